@@ -1,0 +1,1 @@
+"""Shapes, dtypes and axis names, worked out without running the model."""

@@ -1,0 +1,115 @@
+"""Carrying shapes and dtypes from the inputs to every tensor."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from workbench.dims.blame import explain
+from workbench.dims.inference import Inference
+from workbench.findings import Finding
+from workbench.graph.checks import second_writers
+from workbench.graph.graph import Graph, Shape
+from workbench.graph.node import Node
+from workbench.graph.order import behind, topological
+from workbench.limits import Limits
+from workbench.ops.call import UNKNOWN, Call, Info, Mismatch, Suspect, differ
+from workbench.text import UNNAMED, byte_size, quoted, shape_text
+
+
+class Shapes:
+    """The result of one pass over a graph.
+
+    infos: tensor → what is known about it.
+    calls: node → its operands, writers before readers. A node in or behind a cycle has none.
+    faults: node → why it cannot run. Nothing is known about its outputs, so nothing behind it is blamed.
+    """
+
+    def __init__(self, graph: Graph, given: Mapping[str, Info], limits: Limits) -> None:
+        """`given` describes the sources, and any tensor whose value the user has set."""
+        self.graph = graph
+        self.infos: dict[str, Info] = {}
+        self.calls: dict[Node, Call] = {}
+        self.faults: dict[Node, Finding] = {graph.by_name[str(fault.node)]: fault for fault in second_writers(graph)}
+        self._given = given
+        self._limits = limits
+        self._infer = Inference()
+        self._unnamed = 0
+        for name, info in given.items():
+            if name not in graph.writer:
+                self.infos[name] = self._with_stand_ins(info)
+        for node in topological(graph):
+            self._visit(node)
+        for node in self.calls:
+            if node.is_own("Memorize"):  # Only now is its update known.
+                self._visit(node)
+        seen = set(self.faults)
+        self.faults = {node: replace(fault, waiting=behind(graph, node, seen)) for node, fault in self.faults.items()}
+
+    def info(self, tensor: str) -> Info:
+        return self.infos.get(tensor, UNKNOWN)
+
+    def stale_outputs(self) -> Iterator[Finding]:
+        for name in self.graph.output_tensors:
+            declared, info, writer = self.graph.declared.get(name), self.info(name), self.graph.writer.get(name)
+            if declared is None or writer is None:
+                continue
+            other_dtype = declared.dtype is not None and info.dtype is not None and declared.dtype != info.dtype
+            if other_dtype or contradicts(declared.shape, info.shape):
+                message = (
+                    f"Output {quoted(name)} is declared as {shape_text(declared.shape)} {declared.dtype}, but "
+                    f"{writer.title} gives {shape_text(info.shape)} {info.dtype}. The declaration is stale."
+                )
+                yield Finding("shape", "warning", message, writer.name, name)
+
+    def _visit(self, node: Node) -> None:
+        infos, writer = self.infos, self.graph.writer
+        inputs = [infos.get(name, UNKNOWN) if name else None for name in node.reads]
+        try:
+            call = self._infer(node, inputs)
+            check_size(call, self._limits)
+        except Mismatch as mismatch:
+            call = Call(node, inputs, [UNKNOWN] * len(node.outputs))
+            self.faults.setdefault(node, explain(self.graph, self.calls, call, mismatch))
+        call.outputs = [
+            self._given.get(name) or self._with_stand_ins(info)
+            for name, info in zip(node.outputs, call.outputs, strict=True)
+        ]
+        self.calls[node] = call
+        for name, info in zip(node.outputs, call.outputs, strict=True):
+            if writer.get(name) is node:
+                infos[name] = info
+
+    def _with_stand_ins(self, info: Info) -> Info:
+        """Names each unknown size, so that it is recognised when it comes back through Shape and Reshape."""
+        if info.shape is None or None not in info.shape:
+            return info
+        self._unnamed += 1
+        sizes = (f"{UNNAMED}{self._unnamed}.{axis}" if size is None else size for axis, size in enumerate(info.shape))
+        return info._replace(shape=tuple(sizes))
+
+
+def contradicts(first: Shape | None, second: Shape | None) -> bool:
+    if first is None or second is None:
+        return False
+    return len(first) != len(second) or any(map(differ, first, second))
+
+
+def too_large(info: Info, limits: Limits) -> str | None:
+    """The end of a sentence about a tensor that may not be allocated, or None if it may."""
+    size = (info.elements or 0) * (info.dtype.itemsize if info.dtype else 0)
+    if size <= limits.tensor_bytes:
+        return None
+    return (
+        f"{shape_text(info.shape)} {info.dtype}, which is {byte_size(size)} and past the limit of "
+        f"{byte_size(limits.tensor_bytes)} for one tensor"
+    )
+
+
+RAISE_THE_LIMIT = "If that size is meant, pass limits=wb.Limits(tensor_bytes=...)."
+
+
+def check_size(call: Call, limits: Limits) -> None:
+    for index, info in enumerate(call.outputs):
+        if text := too_large(info, limits):
+            shape: Sequence[object] = info.shape or ()
+            suspect = Suspect("That shape", len(call.inputs) + index, tuple(range(len(shape))))
+            raise Mismatch(f"it would make {text}", suspect, remedy=RAISE_THE_LIMIT, outputs=call.outputs)

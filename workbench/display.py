@@ -1,0 +1,20 @@
+"""The notebook display hook. It imports the views only when something is shown."""
+
+import sys
+from typing import Any
+
+
+def in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
+class Displayable:
+    """Appears as the viewer when it ends a notebook cell."""
+
+    def _repr_mimebundle_(self, **options: Any) -> Any:
+        if not in_notebook():
+            return None
+        from workbench.views.widget import show
+
+        return show(self)._repr_mimebundle_(**options)

@@ -1,0 +1,26 @@
+"""Saying what a file is when it is not what was asked for. Only its first bytes are looked at."""
+
+_EXPORT = "export it to ONNX first"
+
+
+def what_it_is(content: bytes) -> str:
+    head = content[:512]
+    if not head:
+        return "it is empty"
+    if head.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer, so fetch the real file with `git lfs pull`"
+    if head.startswith(b"PK"):
+        if b"data.pkl" in head:
+            return f"it is a PyTorch checkpoint, so {_EXPORT}"
+        return "it is a NumPy .npz of tensors" if b".npy" in head else "it is a zip archive"
+    if head[0] == 0x80 and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
+        return f"it is a Python pickle, such as an old PyTorch checkpoint, so {_EXPORT}"
+    if head.startswith(b"\x93NUMPY"):
+        return "it is a NumPy array"
+    if head[8:10] == b'{"':
+        return "it is a safetensors file, which holds weights and no graph"
+    if head.lstrip().startswith(b"<"):
+        return "it is a web page, so download the raw file"
+    if head[0] == 0x08:
+        return "it starts like one, but is cut short or damaged"
+    return "it is in some other format"

@@ -1,0 +1,75 @@
+"""Element types, and converting values between them without changing them."""
+
+from functools import cache
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from workbench.errors import WorkbenchError
+
+Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+
+FLOAT32: DType = np.dtype(np.float32)
+INT64: DType = np.dtype(np.int64)
+HALF_PRECISION: frozenset[DType] = frozenset({np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)})
+
+
+@cache
+def is_float(dtype: DType | None) -> bool:
+    """True for NumPy's floats, and for bfloat16 and the 8-bit floats, which NumPy does not count as such."""
+    return dtype is not None and "float" in dtype.name
+
+
+@cache
+def is_ordinary(dtype: DType) -> bool:
+    """Whether NumPy's arithmetic serves it: booleans, whole bytes of integer, and floats of 16 bits or more."""
+    return dtype in HALF_PRECISION or (dtype.kind in "fiub" and dtype.type.__module__ == "numpy")
+
+
+def from_onnx(element_type: int) -> DType:
+    return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(element_type))
+
+
+def to_onnx(dtype: DType) -> int:
+    return int(onnx.helper.np_dtype_to_tensor_dtype(dtype))
+
+
+def parse(dtype: Any) -> DType:
+    """The dtype that a user named, if ONNX has it."""
+    try:
+        return from_onnx(to_onnx(np.dtype(dtype)))
+    except (TypeError, ValueError, KeyError) as error:
+        raise WorkbenchError(f"{dtype!r} is not a dtype that a graph can hold.") from error
+
+
+def read_only(array: Array) -> Array:
+    array.flags.writeable = False
+    return array
+
+
+def converted(value: Any, dtype: DType | None, what: str) -> Array:
+    """A read-only copy of an array-like in `dtype`. Floats may round; any other change of a value is an error.
+
+    With no dtype, an array keeps its own and Python floats become float32.
+    """
+    if hasattr(value, "detach"):  # A PyTorch tensor refuses NumPy while it tracks gradients.
+        value = value.detach().cpu()
+    try:
+        given = np.asarray(value)
+        if dtype is None:
+            dtype = FLOAT32 if given.dtype.kind == "f" and not hasattr(value, "dtype") else parse(given.dtype)
+        if (given.dtype.kind in "OUSc") != (dtype.kind in "Oc"):
+            raise TypeError(f"it holds {'text or Python objects' if given.dtype.kind in 'OUS' else given.dtype}")
+        with np.errstate(all="ignore"):
+            array = given.astype(dtype, order="C")
+    except (TypeError, ValueError) as error:
+        raise WorkbenchError(f"{what} cannot be read as an array of {dtype or 'numbers'}: {error}") from error
+    if given.dtype != dtype and dtype.kind not in "Oc":
+        changed = np.isfinite(given) & ~np.isfinite(array) if is_float(dtype) else array != given
+        if changed.any():
+            raise WorkbenchError(f"{what} must be {dtype}, which cannot hold its value {given[changed].flat[0]}.")
+    return read_only(array)

@@ -1,0 +1,67 @@
+"""One operator applied to named tensors."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+from workbench.text import printable, quoted
+
+if TYPE_CHECKING:
+    from workbench.graph.graph import Graph
+
+OWN_DOMAIN = "workbench"
+"""Operators that ONNX lacks: the loop nodes, and the helpers that gradients are made of."""
+
+GRADIENT_DOMAIN = "workbench.grad"
+"""Nodes that compute the gradient of one forward node."""
+
+EMPTY: Mapping[Any, Any] = MappingProxyType({})
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Node:
+    """A node of a graph.
+
+    name: unique in its graph.
+    op, domain, opset: the ONNX operator.
+    inputs, outputs: tensor names; "" stands for an optional one that is left out.
+    attributes: numbers, strings, tuples of those, and arrays.
+    source: the line of the user's code that made the node, if known.
+    origin: for a node of the backward pass, the forward node that it belongs to.
+    """
+
+    name: str
+    op: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: Mapping[str, Any] = field(default_factory=lambda: EMPTY)
+    domain: str = ""
+    opset: int = 1
+    source: str | None = None
+    origin: str | None = None
+    # The rest is internal.
+    captures: tuple[str, ...] = ()  # Outer tensors that a branch or loop body reads.
+    metadata: Mapping[str, str] = field(default_factory=lambda: EMPTY)  # The exporter's, kept as it came.
+    picks: Mapping[int, int] = field(default_factory=lambda: EMPTY)  # Input → the one loop iteration that it reads.
+    body: "Graph | None" = None  # The small graph that this node stands for.
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        """Every tensor that must exist before the node runs, by position."""
+        return self.inputs + self.captures
+
+    @property
+    def title(self) -> str:
+        return f"{printable(self.op)} {quoted(self.name)}"
+
+    @property
+    def made_at(self) -> str:
+        """The closing sentence of a message about this node, with a leading space, or nothing."""
+        return f" Made at {printable(self.source)}" if self.source else ""
+
+    def is_own(self, op: str) -> bool:
+        return self.op == op and self.domain == OWN_DOMAIN
+
+    def __repr__(self) -> str:
+        return f"<{self.title}: {', '.join(self.inputs)} → {', '.join(self.outputs)}>"

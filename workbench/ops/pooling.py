@@ -1,0 +1,123 @@
+"""Pooling, as a loop over the elements of the window."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from workbench.graph.dtypes import INT64, Array, is_float
+from workbench.graph.node import OWN_DOMAIN
+from workbench.ops import links, reduction
+from workbench.ops.backward import Backward
+from workbench.ops.broadcasting import like_first
+from workbench.ops.call import Call, Info
+from workbench.ops.indexing import shape_from_attribute
+from workbench.ops.registry import define
+from workbench.ops.window import Window, output_sizes
+
+
+def _pool_info(call: Call) -> list[Info]:
+    shape = (*call.shape()[:2], *output_sizes(call, call.attributes["kernel_shape"]))
+    return [Info(shape, call.dtype()), Info(shape, INT64)]
+
+
+def _fold(window: Window, padded: Array, combine: np.ufunc) -> Array:
+    taps = window.taps(padded)
+    result = next(taps).copy()
+    for tap in taps:
+        combine(result, tap, out=result)
+    return result
+
+
+def _lowest(x: Array) -> Any:
+    return -np.inf if is_float(x.dtype) else np.iinfo(x.dtype).min
+
+
+def _max_pool(x: Array, kernel_shape: tuple[int, ...], **geometry: Any) -> Array:
+    window = Window(x.shape[2:], kernel_shape, geometry)
+    return _fold(window, window.pad(x, _lowest(x)), np.maximum)
+
+
+def _max_pool_gradient(x: Array, y: Array, dy: Array, kernel_shape: tuple[int, ...], **geometry: Any) -> Array:
+    """Each window's gradient goes to the first of its largest elements."""
+    window = Window(x.shape[2:], kernel_shape, geometry)
+    dx = window.blank(x.shape[:2], dy.dtype)
+    unclaimed = np.ones(y.shape, bool)
+    for seen, tap in zip(window.taps(window.pad(x, _lowest(x))), window.taps(dx), strict=True):
+        winner = unclaimed & ((seen == y) | np.isnan(seen))
+        tap += np.where(winner, dy, 0)
+        unclaimed ^= winner
+    return window.interior(dx)
+
+
+define(
+    "MaxPool",
+    "reduction",
+    _max_pool,
+    supports=lambda call: "it does not give the indices" if any(call.node.outputs[1:]) else None,
+    infer=_pool_info,
+    axes=links.unchanged,
+    gradient=lambda g: g.own("MaxPoolGradient", g.x, g.y, g.dy, **g.call.attributes),
+    channels_first=True,
+)
+define("MaxPoolGradient", "reduction", _max_pool_gradient, domain=OWN_DOMAIN, infer=like_first)
+
+
+def _divisors(window: Window, count_include_pad: int, dtype: Any) -> Array:
+    """How many elements each window averages. What hangs over the stated padding never counts."""
+    counted = window.blank((), dtype)
+    if count_include_pad:
+        counted[tuple(slice(size + sum(pads)) for size, pads in zip(window.sizes, window.pads, strict=True))] = 1
+    else:
+        window.interior(counted)[...] = 1
+    return _fold(window, counted, np.add)
+
+
+def _average_pool(x: Array, kernel_shape: tuple[int, ...], count_include_pad: int = 0, **geometry: Any) -> Any:
+    window = Window(x.shape[2:], kernel_shape, geometry)
+    return _fold(window, window.pad(x), np.add) / _divisors(window, count_include_pad, x.dtype)
+
+
+def _average_pool_gradient(
+    dy: Array, shape: tuple[int, ...], kernel_shape: tuple[int, ...], count_include_pad: int = 0, **geometry: Any
+) -> Array:
+    window = Window(shape[2:], kernel_shape, geometry)
+    share = dy / _divisors(window, count_include_pad, dy.dtype)
+    dx = window.blank(shape[:2], dy.dtype)
+    for tap in window.taps(dx):
+        tap += share
+    return window.interior(dx)
+
+
+define(
+    "AveragePool",
+    "reduction",
+    _average_pool,
+    infer=_pool_info,
+    axes=links.unchanged,
+    gradient=lambda g: g.own("AveragePoolGradient", g.dy, shape=g.call.sizes(), **g.call.attributes),
+    channels_first=True,
+)
+define("AveragePoolGradient", "reduction", _average_pool_gradient, domain=OWN_DOMAIN, infer=shape_from_attribute)
+
+
+def _spatial(rank: int) -> reduction.Axes:
+    return tuple(range(2, rank))
+
+
+def _global_pool(op: str, collapse: Callable[..., Any], gradient: Callable[..., Any]) -> None:
+    def rule(g: Backward) -> Any:
+        return gradient(g, g.dy, g.y, _spatial(g.call.rank()))
+
+    define(
+        op,
+        "reduction",
+        lambda x: collapse(x, _spatial(x.ndim)),
+        axes=lambda call: reduction.reduced_links(call, _spatial(call.rank())),
+        gradient=rule,
+        channels_first=True,
+    )
+
+
+_global_pool("GlobalAveragePool", reduction.mean, reduction.mean_gradient)
+_global_pool("GlobalMaxPool", reduction.largest, reduction.extreme_gradient)
