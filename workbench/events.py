@@ -5,7 +5,7 @@ is its start. The waves of the dims phase come before that, so their steps are n
 """
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from workbench.findings import Finding, Phase
 from workbench.text import axes_text, count, listing, names, printable, quoted, shape_text
@@ -96,6 +96,9 @@ class Event:
 
     def __str__(self) -> str:
         return printable(f"{self.step:>4} {self.phase:<8} {self.describe()}")
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
 
 
 @dataclass(frozen=True, slots=True)

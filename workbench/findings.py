@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 Kind = Literal["graph", "shape", "axes", "stall", "unsupported", "kernel", "nonfinite", "gradient"]
 Severity = Literal["error", "warning", "info"]
@@ -36,6 +36,9 @@ class Finding:
 
     def __str__(self) -> str:
         return f"{self.severity} [{self.kind}] {self.message}"
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
 
 
 def root_cause_first(findings: Iterable[Finding]) -> list[Finding]:

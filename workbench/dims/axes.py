@@ -120,7 +120,9 @@ class AxisNames:
                 while due:
                     node = self._nodes[abs(heapq.heappop(due))]
                     self._queued.discard((direction, node))
-                    found = {place: name for link in self.links(node) for place, name in self._pass(node, link, direction)}
+                    found = {
+                        place: name for link in self.links(node) for place, name in self._pass(node, link, direction)
+                    }
                     self._assign(node, found, direction)
 
     def _pass(self, node: Node, link: Link, direction: Direction) -> Iterator[tuple[Place, Name]]:

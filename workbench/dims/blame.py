@@ -128,7 +128,9 @@ class _Trail:
 
 def _axis_causes(call: Call, output: int, axis: int) -> Iterator[Clue]:
     reads = call.node.reads
-    links = [link for link in axis_links(call) if (output, axis) in link.outputs and link.relation is not Relation.NAMED]
+    links = [
+        link for link in axis_links(call) if (output, axis) in link.outputs and link.relation is not Relation.NAMED
+    ]
     given = [link for link in links if link.relation is Relation.GIVEN]
     for link in given or links:
         slots = link.inputs[:1] if link.relation is Relation.SAME else link.inputs

@@ -58,8 +58,8 @@ def _between_operands(names: AxisNames, node: Node) -> Iterator[tuple[Finding, l
             continue
         remedy = "If they are the same axis, give it one name."
         if order is not None:
-            fixes = (_perm(names, pairs, side, order) for side in (1, 0))
-            remedy = "Transpose {} with perm={}, or {} with perm={}.".format(quoted(second), next(fixes), quoted(first), next(fixes))
+            theirs_fixed, ours_fixed = (_perm(names, pairs, side, order) for side in (1, 0))
+            remedy = f"Transpose {quoted(second)} with perm={theirs_fixed}, or {quoted(first)} with perm={ours_fixed}."
         message = (
             f"{node.title} combines {quoted(first)} {axes_text(names.of(first) or ())} with {quoted(second)} "
             f"{axes_text(names.of(second) or ())}: {_sourced(ours[0])} meets {_sourced(theirs[0])}. {remedy}"

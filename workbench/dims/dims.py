@@ -58,7 +58,7 @@ class Dims(Displayable):
         return tuple(dims_events(self._shapes, self._names, self._findings))
 
     def shape(self, tensor: str) -> Shape | None:
-        """A size is a number, the name of an unbound axis, or None if only a run can tell. So can the whole shape be."""
+        """Each size is a number or the name of an unbound axis. None, for a size or the whole, waits for a run."""
         return without_stand_ins(self._shapes.info(self.graph.tensor(tensor)).shape)
 
     def dtype(self, tensor: str) -> DType | None:
@@ -71,7 +71,7 @@ class Dims(Displayable):
 
     def __repr__(self) -> str:
         known = sum(self._shapes.info(name).concrete for name in self.graph.writer)
-        head = f"Dims of {quoted(self.graph.name)}: {known:,} of {count(len(self.graph.writer), 'tensor')} have known sizes"
+        head = f"Dims of {quoted(self.graph.name)}: {known:,} of {count(len(self.graph.writer), 'tensor')} known"
         return "\n".join([head, *map(str, self._findings)])
 
 
@@ -134,7 +134,9 @@ def declaration(graph: Graph, name: str) -> Declaration:
 
 def declared_info(graph: Graph, name: str, bound: Mapping[str, int]) -> Info:
     declared = declaration(graph, name)
-    shape = declared.shape and tuple(bound.get(size, size) if isinstance(size, str) else size for size in declared.shape)
+    shape = declared.shape and tuple(
+        bound.get(size, size) if isinstance(size, str) else size for size in declared.shape
+    )
     return Info(shape, declared.dtype)
 
 

@@ -30,7 +30,9 @@ def folded(call: Call, operator: Operator) -> Sequence[Info]:
 
 def _wants_value(info: Info) -> bool:
     elements = info.elements
-    return info.value is None and info.dtype is not None and elements is not None and worth_folding(elements, info.dtype)
+    return (
+        info.value is None and info.dtype is not None and elements is not None and worth_folding(elements, info.dtype)
+    )
 
 
 def _values(call: Call, operator: Operator) -> Sequence[Array]:
@@ -50,7 +52,7 @@ def _symbolic(call: Call, values: Sequence[Any], symbolic: list[int]) -> Array:
     if op == "Cast" and (dtype := call.outputs[0].dtype) is not None and dtype.kind == "i" and dtype.itemsize >= 4:
         return np.asarray(values[0])
     if op == "Where" and 0 not in symbolic:
-        return np.where(values[0], values[1], values[2])
+        return np.asarray(np.where(values[0], values[1], values[2]))
     if op == "Equal" and symbolic == [0] and None not in values[0] and (values[1] < 0).all():  # No size is negative.
         return np.asarray(values[0] == values[1], bool)
     raise Unknown
@@ -61,7 +63,7 @@ def _value(info: Info) -> Array:
         return info.value
     if info.dtype is None or info.dtype.kind != "i" or not _wants_value(info):
         raise Unknown
-    return np.full(info.shape, None)  # type: ignore[type-var]
+    return np.full(info.shape, None)  # type: ignore[arg-type]
 
 
 def _with_value(info: Info, value: Array) -> Info:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 
 import onnx
 
@@ -54,17 +55,19 @@ def _outputs(call: Call, operator: Operator) -> Sequence[Info]:
     call.outputs = [*(outputs or ()), *[UNKNOWN] * len(node.outputs)][: len(node.outputs)]
     for info in call.outputs:
         if any(isinstance(size, int) and size < 0 for size in info.shape or ()):
-            raise Mismatch(f"{_operands(call)} would give {shape_text(info.shape)}, with a negative size", call.whole(0))
+            raise Mismatch(
+                f"{_operands(call)} would give {shape_text(info.shape)}, with a negative size", call.whole(0)
+            )
     return folded(call, operator)
 
 
 def _by_our_rules(call: Call, operator: Operator) -> Sequence[Info] | None:
-    try:
+    with suppress(*_RULE_GAVE_UP):
         if operator.check:
             operator.check(call)
+    with suppress(*_RULE_GAVE_UP):
         return operator.infer(call) if operator.infer else None
-    except _RULE_GAVE_UP:
-        return None
+    return None
 
 
 def _is_beyond(call: Call, schema: Schema) -> bool:

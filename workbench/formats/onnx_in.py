@@ -1,7 +1,7 @@
 """Reading an ONNX model into a Graph, as it is: nothing is converted, sorted or repaired."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from workbench.errors import WorkbenchError
 from workbench.formats.signatures import what_it_is
 from workbench.formats.weights import MissingWeights, read_sparse, read_tensor
-from workbench.graph.dtypes import Array, from_onnx
+from workbench.graph.dtypes import Array, from_onnx, is_float
 from workbench.graph.graph import Declaration, Graph
 from workbench.graph.names import Namespace
 from workbench.graph.node import EMPTY, Node
@@ -81,11 +81,19 @@ def _graph(model: onnx.ModelProto, name: str, folder: Path | None) -> Graph:
         inputs=tuple(dict.fromkeys(i.name for i in proto.input if i.name not in weights and i.name not in unreadable)),
         outputs=tuple(dict.fromkeys(info.name for info in proto.output)),
         weights=MappingProxyType(weights),
-        constants=frozenset(key for key, array in weights.items() if "float" not in array.dtype.name),
+        constants=_constants(weights, nodes),
         declared=declared,
         unreadable=unreadable,
         opsets=opsets,
         functions=tuple(_detached(function) for function in model.functions),
+    )
+
+
+def _constants(weights: Mapping[str, Array], nodes: Sequence[Node]) -> frozenset[str]:
+    """A file does not say which weights were trained. A lone exponent was not, and its gradient is often NaN."""
+    exponents = {name for node in nodes if node.op == "Pow" for name in node.inputs[1:]}
+    return frozenset(
+        name for name, array in weights.items() if not is_float(array.dtype) or (name in exponents and array.size == 1)
     )
 
 
@@ -151,7 +159,7 @@ def _captures(node: onnx.NodeProto) -> tuple[str, ...]:
     captured: dict[str, None] = {}
     for attribute in node.attribute:
         for graph in (attribute.g,) if attribute.HasField("g") else attribute.graphs:
-            local = {"", *(value.name for value in (*graph.input, *graph.initializer))}
+            local = {"", *(value.name for value in graph.input), *(weight.name for weight in graph.initializer)}
             local.update(name for inner in graph.node for name in inner.output)
             read = [name for inner in graph.node for name in (*inner.input, *_captures(inner))]
             captured |= {name: None for name in (*read, *(value.name for value in graph.output)) if name not in local}

@@ -36,7 +36,9 @@ def _with_external_data(tensor: onnx.TensorProto, folder: Path | None) -> onnx.T
     location = entries.get("location", "")
     # Judged by the text of the path: a download cache makes the file itself a link to somewhere else.
     if Path(location).is_absolute() or ".." in Path(location).parts:
-        raise WorkbenchError(f"The weights of {quoted(tensor.name)} are outside the model's folder: {quoted(location)}.")
+        raise WorkbenchError(
+            f"The weights of {quoted(tensor.name)} are outside the model's folder: {quoted(location)}."
+        )
     if folder is None:
         raise MissingWeights(f"it is stored in {quoted(location)}. Load the model by its path, so that this is found.")
     try:

@@ -16,7 +16,9 @@ def second_writers(graph: Graph) -> Iterator[Finding]:
         for name in node.outputs:
             if name and (first := graph.writer.get(name)) is not node:
                 owner = f"written by {first.title}" if first else graph.source_title(name)
-                message = f"{node.title} writes {quoted(name)}, which is already {owner}. Give one of them another name."
+                message = (
+                    f"{node.title} writes {quoted(name)}, which is already {owner}. Give one of them another name."
+                )
                 yield Finding("graph", "error", message + node.made_at, node.name, name)
                 break
 
@@ -27,7 +29,9 @@ def loose_ends(graph: Graph) -> Iterator[Finding]:
         if name in graph.unreadable or (name not in graph.writer and name not in graph.sources):
             reader = graph.readers[name][0] if name in graph.readers else None
             who = f"{reader.title} reads {quoted(name)}" if reader else f"{quoted(name)} is an output"
-            yield Finding("graph", "error", f"{who}, but {why_absent(graph, name)}", reader and reader.name, name)
+            yield Finding(
+                "graph", "error", f"{who}, but {why_absent(graph, name)}", reader.name if reader else None, name
+            )
     settled = set(topological(graph))
     position = {node: index for index, node in enumerate(graph.nodes)}
 

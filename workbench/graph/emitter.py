@@ -244,7 +244,7 @@ def _output_dtype(
     if element_type := attributes.get("to") or attributes.get("dtype"):
         return dtypes.from_onnx(element_type)
     if isinstance(value := attributes.get("value"), np.ndarray):
-        return value.dtype
+        return dtypes.parse(value.dtype)
     if "value_int" in attributes or "value_ints" in attributes:
         return dtypes.INT64
     return dtypes.FLOAT32 if dtypes.FLOAT32 in formal.dtypes else None

@@ -101,6 +101,7 @@ class Graph(Displayable):
 
     def node(self, name: str) -> Node:
         """The node of that name."""
+        name = getattr(name, "name", name)
         if not isinstance(name, str) or name not in self.by_name:
             raise WorkbenchError(f"The graph has no node {quoted(str(name))}.{suggestion(name, self.by_name)}")
         return self.by_name[name]
@@ -163,7 +164,7 @@ class Graph(Displayable):
 def require_graph(graph: object, function: str) -> None:
     if not isinstance(graph, Graph):
         raise WorkbenchError(
-            f"{function} takes a graph, not {type(graph).__name__}. Make one with wb.load(...) or a Builder's build(...)."
+            f"{function} takes a graph, not {type(graph).__name__}. Make one with wb.load or a Builder's build()."
         )
 
 

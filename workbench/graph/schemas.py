@@ -41,7 +41,7 @@ class Schema:
 @cache
 def find_schema(op: str, opset: int, domain: str = "") -> Schema | None:
     try:
-        schema = onnx.defs.get_schema(op, opset, domain)
+        schema: Any = onnx.defs.get_schema(op, opset, domain)
     except onnx.defs.SchemaError:
         return None
 

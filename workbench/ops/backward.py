@@ -32,7 +32,9 @@ class Backward(Emitter):
             self._placeholder(letters[index], info.dtype) if info else None for index, info in enumerate(call.inputs)
         ]
         marks = [str(index) if index or sum(arriving[1:]) else "" for index in range(len(call.outputs))]
-        self.outputs = [self._placeholder(f"y{mark}", info.dtype) for mark, info in zip(marks, call.outputs, strict=True)]
+        self.outputs = [
+            self._placeholder(f"y{mark}", info.dtype) for mark, info in zip(marks, call.outputs, strict=True)
+        ]
         self.dys: list[Any] = [
             self._placeholder(f"d{output.name}", output.dtype) if arrives else None
             for output, arrives in zip(self.outputs, arriving, strict=True)

@@ -28,7 +28,9 @@ def _by_group(y: Array, group: int) -> Array:
 
 def convolve(x: Array, w: Array, bias: Array | None = None, group: int = 1, **geometry: Any) -> Array:
     window = Window(x.shape[2:], w.shape[2:], geometry)
-    y: Array = (w.reshape(group, len(w) // group, -1) @ _columns(x, window, group)).reshape(len(x), len(w), *window.output)
+    y: Array = (w.reshape(group, len(w) // group, -1) @ _columns(x, window, group)).reshape(
+        len(x), len(w), *window.output
+    )
     if bias is not None:
         y += bias.reshape(-1, *[1] * len(window.output))
     return y

@@ -86,12 +86,14 @@ def _key(op: str, domain: str | None) -> tuple[str, str]:
 def _kernel(
     function: Callable[..., Any], name: str, dtypes: Sequence[Any] | None, supports: Callable[..., str | None] | None
 ) -> Kernel:
-    allowed = None if dtypes is None else [element_types.parse(dtype) for dtype in np.atleast_1d(np.array(dtypes, object))]
+    allowed = (
+        None if dtypes is None else [element_types.parse(dtype) for dtype in np.atleast_1d(np.array(dtypes, object))]
+    )
 
     def refusal(call: Call) -> str | None:
         if allowed is not None and call.info(0).dtype not in allowed:
             return f"it takes {listing(map(str, allowed))}, not {call.info(0).dtype}"
-        answer = supports(*call.inputs, **call.attributes) if supports else None
+        answer: object = supports(*call.inputs, **call.attributes) if supports else None
         return "its `supports` says no" if answer is False else answer if isinstance(answer, str) else None
 
     def owned(*inputs: Any, **attributes: Any) -> Any:

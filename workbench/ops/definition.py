@@ -78,10 +78,7 @@ def numpy_kernel(
                     half = value.dtype
         if half is not None:
             values = [v.astype(np.float32) if v is not None and v.dtype in HALF_PRECISION else v for v in values]
-        if takes_call:
-            result = function(*values, **call.attributes, call=call)
-        else:
-            result = function(*values, **call.attributes)
+        result = function(*values, **({**call.attributes, "call": call} if takes_call else call.attributes))
         arrays = [np.asarray(item) for item in result] if isinstance(result, tuple | list) else [np.asarray(result)]
         return arrays if half is None else _rounded(arrays, call, half)
 

@@ -36,7 +36,8 @@ def _gather_gradient(g: Backward) -> Any:
 def _ungather(picked: Array, indices: Array, axis: int, shape: tuple[int, ...]) -> Array:
     """Zeros, plus each picked slice added back where it came from."""
     result = np.zeros(shape, picked.dtype)
-    np.add.at(result, (slice(None),) * axis + (indices,), picked)
+    places: Any = (slice(None),) * axis + (indices,)
+    np.add.at(result, places, picked)
     return result
 
 
@@ -75,7 +76,7 @@ def _slices(shape: Sequence[int], starts: Any, ends: Any, axes: Any, steps: Any)
 
 
 def _slice(x: Array, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Any:
-    return x[(*_slices(x.shape, starts, ends, axes, steps), ...)]
+    return x[_slices(x.shape, starts, ends, axes, steps)]
 
 
 def _sliced_size(size: Dim, start: Any, end: Any, step: int) -> Dim:

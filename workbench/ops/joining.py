@@ -62,7 +62,9 @@ def _check_split(call: Call) -> None:
     axis, sizes = call.axis(0), call.integers("split")
     if sizes and differ(sum(sizes), call.shape()[axis]):
         suspects = [Suspect(f"The {sum(sizes)}", 1, elements=tuple(range(len(sizes))))] if call.has(1) else []
-        text = f"the parts {list(sizes)} add up to {sum(sizes)}, and do not fit axis {axis} of {shape_text(call.shape())}"
+        text = (
+            f"the parts {list(sizes)} add up to {sum(sizes)}, and do not fit axis {axis} of {shape_text(call.shape())}"
+        )
         raise Mismatch(text, call.suspect(0, axis), *suspects)
 
 

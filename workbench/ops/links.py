@@ -78,7 +78,7 @@ def reshaped(before: Shape, after: Shape) -> list[Link]:
 
 
 def _take_groups(sources: list[tuple[int, Dim]], targets: list[tuple[int, Dim]]) -> list[tuple[list[int], list[int]]]:
-    groups = []
+    groups: list[tuple[list[int], list[int]]] = []
     while sources and targets:
         if (sources[0][1] == 1) != (targets[0][1] == 1):
             del (sources if sources[0][1] == 1 else targets)[0]

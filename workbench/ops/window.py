@@ -49,7 +49,7 @@ class Window:
 
     def interior(self, padded: Array) -> Array:
         """The part of a padded array that is the input."""
-        return padded[(..., *(slice(b, b + size) for (b, _), size in zip(self.pads, self.sizes, strict=True)))]
+        return _trailing(padded, [slice(b, b + size) for (b, _), size in zip(self.pads, self.sizes, strict=True)])
 
     def blank(self, leading: Sequence[int], dtype: Any, fill: Any = 0) -> Array:
         return np.full(self._padded_shape(leading), fill, dtype)
@@ -66,7 +66,7 @@ class Window:
         """For each element of the window, a view of what it sees at every position."""
         for offsets in itertools.product(*map(range, self.kernel)):
             steps = zip(offsets, self.dilations, self.strides, self.output, strict=True)
-            yield padded[(..., *(slice(o * d, o * d + (n - 1) * s + 1, s) for o, d, s, n in steps))]
+            yield _trailing(padded, [slice(o * d, o * d + (n - 1) * s + 1, s) for o, d, s, n in steps])
 
     def patches(self, padded: Array) -> Array:
         """A view shaped N, C, the window's axes, the positions' axes."""
@@ -97,3 +97,7 @@ def output_sizes(call: Call, kernel: Sequence[int]) -> list[Dim]:
                 remedy="Feed a larger input, or pad more.",
             )
     return [positions if is_known else None for positions, is_known in zip(window.output, known, strict=True)]
+
+
+def _trailing(array: Array, slices: Sequence[slice]) -> Array:
+    return array[(slice(None),) * (array.ndim - len(slices)) + tuple(slices)]

@@ -1,0 +1,88 @@
+"""Real models for the tests marked `models`. They are downloaded or exported once, into the user's cache."""
+
+import os
+import warnings
+from pathlib import Path
+
+import numpy as np
+from huggingface_hub import hf_hub_download
+
+CACHE = Path.home() / ".cache" / "nn-workbench-tests"
+
+
+def minilm_path(file="model.onnx"):
+    return hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}")
+
+
+def minilm_inputs(batch=1, tokens=16, padding=0):
+    mask = np.ones((batch, tokens), np.int64)
+    mask[-1, tokens - padding :] = 0
+    ids = np.random.default_rng(0).integers(1000, 30000, (batch, tokens))
+    return {"input_ids": ids * mask, "attention_mask": mask, "token_type_ids": np.zeros_like(mask)}
+
+
+def resnet_inputs(batch=1):
+    return {"pixel_values": np.random.default_rng(0).standard_normal((batch, 3, 224, 224), np.float32)}
+
+
+def gpt2_inputs(tokens=16):
+    ids = np.random.default_rng(0).integers(0, 50257, (1, tokens))
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+
+
+def resnet_module():
+    from transformers import ResNetForImageClassification
+
+    return _logits_only(ResNetForImageClassification.from_pretrained("microsoft/resnet-50"), ["pixel_values"])
+
+
+def gpt2_module():
+    from transformers import GPT2LMHeadModel
+
+    model = GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2", attn_implementation="eager", use_cache=False)
+    return _logits_only(model, ["input_ids", "attention_mask"])
+
+
+def resnet_path():
+    return _exported("resnet-50", resnet_module, resnet_inputs(2), {0: "batch_size"})
+
+
+def gpt2_path():
+    return _exported("distilgpt2", gpt2_module, gpt2_inputs(), {1: "sequence_length"})
+
+
+def _logits_only(model, names):
+    import torch
+
+    class Logits(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = model
+
+        def forward(self, *inputs):
+            return self.model(**dict(zip(names, inputs, strict=True))).logits
+
+    return Logits().eval()
+
+
+def _exported(name, make_module, inputs, dynamic_axes):
+    path = CACHE / f"{name}.onnx"
+    if not path.exists():
+        import torch
+
+        CACHE.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(f".{os.getpid()}.partial")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            torch.onnx.export(
+                make_module(),
+                tuple(map(torch.from_numpy, inputs.values())),
+                partial,
+                input_names=list(inputs),
+                output_names=["logits"],
+                dynamic_shapes=(tuple(dynamic_axes for _ in inputs),),
+                external_data=False,
+                verbose=False,
+            )
+        partial.replace(path)
+    return path

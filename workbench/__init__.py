@@ -1,0 +1,63 @@
+"""Workbench: a visual debugger for neural-network graphs.
+
+import workbench as wb
+
+trace = wb.run(wb.load("model.onnx"), backward=True)
+wb.show(trace)
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from workbench import events
+from workbench.dims.dims import Dims, infer_dims
+from workbench.errors import WorkbenchError, WorkbenchWarning
+from workbench.findings import Finding
+from workbench.formats.onnx_in import load
+from workbench.graph.builder import Builder
+from workbench.graph.emitter import Tensor
+from workbench.graph.graph import Graph
+from workbench.graph.node import Node
+from workbench.limits import Limits
+from workbench.ops.custom import register, unregister
+from workbench.runtime.debugger import Debugger, debug
+from workbench.runtime.run import run
+from workbench.trace.trace import Trace
+
+if TYPE_CHECKING:
+    from workbench.views.widget import show
+
+__all__ = [
+    "Builder",
+    "Debugger",
+    "Dims",
+    "Finding",
+    "Graph",
+    "Limits",
+    "Node",
+    "Tensor",
+    "Trace",
+    "WorkbenchError",
+    "WorkbenchWarning",
+    "debug",
+    "events",
+    "infer_dims",
+    "load",
+    "register",
+    "run",
+    "show",
+    "unregister",
+]
+
+# The widgets and matplotlib take long to import, and a script may need neither.
+_LAZY = {"show": "workbench.views.widget"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'workbench' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""The backward pass as more graph. Start reading at `driver`."""

@@ -1,0 +1,78 @@
+"""The operators of the backward pass: seeds, zero fills, and the gradient of one forward node."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from workbench.autodiff.expansion import expand
+from workbench.dims.inference import Inference
+from workbench.graph.dtypes import Array, is_float
+from workbench.graph.node import GRADIENT_DOMAIN, OWN_DOMAIN, Node
+from workbench.ops import registry
+from workbench.ops.backward import NoGradient
+from workbench.ops.broadcasting import like_first
+from workbench.ops.call import Call, Info, Unknown
+from workbench.ops.definition import Kernel, Operator, zero_gradient
+from workbench.text import shape_text
+
+SEED, ZERO_FILL = "Seed", "ZeroFill"
+
+
+def _seed(output: Array, value: Array | None = None) -> Array:
+    if value is not None and value.ndim and value.shape != output.shape:
+        raise ValueError(f"the seed is {shape_text(value.shape)}, but the tensor is {shape_text(output.shape)}")
+    return np.full(output.shape, 1 if value is None else value, output.dtype)
+
+
+for _op, _function in ((SEED, _seed), (ZERO_FILL, lambda x: np.zeros(x.shape, x.dtype))):
+    registry.define(
+        _op, "gradient", _function, domain=OWN_DOMAIN, any_dtype=True, infer=like_first, gradient=zero_gradient
+    )
+
+
+class Deferred(NamedTuple):
+    """A gradient whose rule is expanded when it fires, because only then are the shapes known.
+
+    Its node reads (*gradients of the outputs, *inputs, *outputs) of the forward node, and writes the wanted gradients.
+    """
+
+    forward: Node
+    wanted: tuple[bool, ...]
+    obstacle: str | None
+
+    def run(self, values: Sequence[Any]) -> list[Any]:
+        written = (len(values) - len(self.wanted)) // 2
+        dys, inputs, outputs = values[:written], values[written:-written], values[-written:]
+        arriving = [dy is not None and _may_carry_gradient(y) for dy, y in zip(dys, outputs, strict=True)]
+        wanted = [want and _may_carry_gradient(x) for want, x in zip(self.wanted, inputs, strict=True)]
+        gradients = {}
+        if any(arriving) and any(wanted):
+            call = Call(self.forward, [None if x is None else Info.of(x) for x in inputs], [*map(Info.of, outputs)])
+            if self.obstacle or not all(value is None or isinstance(value, np.ndarray) for value in values):
+                raise NoGradient(self.obstacle or "gradients do not pass through sequences or optionals")
+            try:
+                expansion = expand(call, arriving, wanted, Inference(built_in=True))
+            except Unknown as error:
+                raise NoGradient("its rule cannot work out the shape of a gradient") from error
+            gradients = dict(
+                zip(expansion.results, expansion.run([values[at] for at in expansion.operands]), strict=True)
+            )
+        return [
+            gradients[index] if index in gradients else np.zeros_like(inputs[index])
+            for index, want in enumerate(self.wanted)
+            if want
+        ]
+
+
+def _may_carry_gradient(value: Any) -> bool:
+    return not isinstance(value, np.ndarray) or is_float(value.dtype)
+
+
+_BY_RULE = Kernel(
+    "gradient rule",
+    lambda call, values: call.attributes["rule"].run(values),
+    lambda call: None,
+    "it runs the rule of the forward operator with the built-in kernels",
+)
+registry.built_in[GRADIENT_DOMAIN, registry.ANY_OP] = Operator(family="gradient", kernels=(_BY_RULE,), foldable=False)

@@ -1,0 +1,10 @@
+"""Findings that come from reading the values of a trace."""
+
+from workbench.diagnosis.nonfinite import blame_nonfinite
+from workbench.findings import Finding, Phase
+from workbench.trace.trace import Trace
+
+
+def diagnose(trace: Trace, phase: Phase) -> list[Finding]:
+    """Called when a pass has ended, whether it finished or stalled."""
+    return blame_nonfinite(trace, phase)

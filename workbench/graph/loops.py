@@ -1,0 +1,40 @@
+"""Which tensors belong to a loop, and how long a loop is.
+
+A *stream* gets a new value on every iteration. Every other tensor is *steady*: it has one value, however often it is
+read.
+"""
+
+from typing import TypeAlias
+
+from workbench.graph.graph import Graph, Shape
+from workbench.graph.node import OWN_DOMAIN, Node
+from workbench.graph.order import reachable
+
+Value: TypeAlias = tuple[str, int]
+"""A tensor and an iteration. The iteration of a steady tensor is 0."""
+
+
+def stream_tensors(graph: Graph) -> set[str]:
+    def passed_on(tensor: str) -> list[str]:
+        return [name for node in graph.readers.get(tensor, ()) if _repeats(node, tensor) for name in node.outputs]
+
+    starts = [name for node in graph.nodes if loop_role(node) in ("Pop", "Memorize") for name in node.outputs]
+    return set(reachable(starts, passed_on)) - {""}
+
+
+def loop_role(node: Node) -> str | None:
+    """Pop, Memorize or Stack, for the nodes that decide for themselves how often they fire."""
+    return node.op if node.domain == OWN_DOMAIN and node.op in ("Pop", "Memorize", "Stack") else None
+
+
+def own_firings(node: Node, first_input: Shape | None) -> int | None:
+    """How often a Pop, Memorize or Stack fires. None for a Pop whose rows are not known."""
+    if node.op == "Pop":
+        return first_input[0] if first_input and isinstance(first_input[0], int) else None
+    return int(node.attributes["steps"] + 1 if node.op == "Memorize" else node.attributes["count"])
+
+
+def _repeats(node: Node, stream: str) -> bool:
+    if node.picks:
+        return any(name == stream and index not in node.picks for index, name in enumerate(node.reads))
+    return not node.is_own("Stack")

@@ -1,0 +1,122 @@
+"""One run, going forwards only: the scheduler decides, the executor computes, and the recording keeps both."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from workbench import events
+from workbench.diagnosis import diagnose
+from workbench.events import Candidate, Event
+from workbench.graph.node import Node
+from workbench.graph.order import behind
+from workbench.ops import registry
+from workbench.runtime.executor import Executor, Outcome
+from workbench.runtime.finiteness import count_nonfinite
+from workbench.runtime.job import Job
+from workbench.scheduler.machine import Scheduler
+from workbench.scheduler.state import Firing
+from workbench.trace.recording import Recording, Step
+from workbench.trace.trace import Trace
+
+Kept = Mapping[tuple[str, int], Outcome]
+"""(node, iteration) → an outcome from an earlier run that is still true."""
+
+
+class Engine:
+    def __init__(self, job: Job, kept: Kept | None = None) -> None:
+        self.job = job
+        self.kept = kept or {}
+        self.revision = registry.revision()
+        self.torn = False  # An interrupt came in the middle of the bookkeeping.
+        self.plan = job.plan()
+        self.recording = Recording(self.plan, job.sources, job.generated)
+        self.scheduler = Scheduler(self.plan.program, self.plan.inferred_shapes, self.recording.sources, job.limits)
+        self._executor = Executor(self.plan)
+        self._passes = iter(self.plan.passes.items())
+        self._candidates: dict[Node, tuple[Candidate, ...]] = {}
+        self._blamed: set[Node] = set()
+        edited = [events.Edited(0, "forward", *value) for value in job.edits if value[0] in job.fed]
+        self.recording.steps.append(Step(None, [*edited, *self.scheduler.start(*next(self._passes))]))
+        self.upcoming: Firing | None = self._look_ahead()
+
+    def advance(self, firing: Firing) -> None:
+        """Takes one step. `firing` is `upcoming`, or another that is ready."""
+        outcome = self._outcome(firing)
+        self.torn = True
+        scheduler, node = self.scheduler, firing.node
+        step, phase = scheduler.step + 1, scheduler.phase
+        log: list[Event] = []
+        if outcome.candidates is not None and outcome.candidates != self._candidates.get(node):
+            self._candidates[node] = outcome.candidates
+            kernel = next((candidate.kernel for candidate in outcome.candidates if candidate.matches), None)
+            log.append(events.KernelChosen(step, phase, node.name, kernel, outcome.candidates))
+        if outcome.results is None:
+            log += scheduler.fail(firing)
+            if outcome.finding:
+                waiting = behind(self.plan.graph if phase == "forward" else self.plan.program, node, self._blamed)
+                log.append(events.Found(step, phase, replace(outcome.finding, phase=phase, waiting=waiting)))
+        else:
+            results, remarks = self._store(firing, outcome.results, step)
+            log += scheduler.fire(firing, [getattr(result, "shape", None) for result in results], outcome.seconds)
+            log += remarks
+        self.recording.steps.append(Step(firing, []))
+        self.recording.log(log)
+        self.upcoming = self._look_ahead()
+        self.torn = False
+
+    def _outcome(self, firing: Firing) -> Outcome:
+        edits = self.job.edits
+        if refusal := self.scheduler.refusal(firing):
+            return Outcome(None, finding=refusal)
+        writes = [value for value in firing.writes if value]
+        if (edits and writes and all(value in edits for value in writes)) or (
+            not writes and firing.node.is_own("Stack")
+        ):
+            return Outcome([None] * len(firing.writes))
+        if kept := self.kept.get((firing.node.name, firing.iteration)):
+            return kept
+        return self._executor.execute(firing, [value and self.recording.load(value) for value in firing.reads], edits)
+
+    def _store(self, firing: Firing, results: Sequence[Any], step: int) -> tuple[list[Any], list[Event]]:
+        recording, edits, phase = self.recording, self.job.edits, self.scheduler.phase
+        stored, remarks = list(results), list[Event]()
+        inherits_finiteness = self._only_moves_finite_values(firing)
+        for index, value in enumerate(firing.writes):
+            if value is None:
+                continue
+            if value in edits:
+                stored[index] = edits[value]
+                remarks.append(events.Edited(step, phase, *value))
+            result = stored[index]
+            if isinstance(result, np.ndarray):
+                result.flags.writeable = False
+            recording.store(value, result, step)
+            if (value in edits or not inherits_finiteness) and (counts := count_nonfinite(result)):
+                recording.nonfinite.add(value)
+                remarks.append(events.NonFinite(step, phase, firing.node.name, *value, *counts))
+        return stored, remarks
+
+    def _only_moves_finite_values(self, firing: Firing) -> bool:
+        """Inputs and weights are not checked, so what is moved straight out of them is."""
+        operator, recording = registry.find(firing.node), self.recording
+        if not (operator.moves and operator.foldable):
+            return False
+        moved = firing.reads if operator.moves == "all" else firing.reads[:1]
+        return not any(value and (value in recording.nonfinite or value[0] in recording.sources) for value in moved)
+
+    def _look_ahead(self) -> Firing | None:
+        """The next firing. A pass that has none is ended, and the next pass begun, within the current step."""
+        scheduler, recording = self.scheduler, self.recording
+        while (firing := scheduler.next_firing()) is None:
+            *findings, ending = scheduler.end()
+            recording.log(findings)
+            diagnosed = diagnose(Trace(recording, scheduler.step), scheduler.phase)
+            recording.log([*(events.Found(scheduler.step, scheduler.phase, finding) for finding in diagnosed), ending])
+            following = next(self._passes, None)
+            if following is None:
+                recording.end = scheduler.step
+                break
+            recording.log(scheduler.start(*following))
+        return firing

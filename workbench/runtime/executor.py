@@ -1,0 +1,129 @@
+"""Running one firing: choosing a kernel, calling it, and turning whatever goes wrong into a finding."""
+
+import traceback
+from collections.abc import Collection, Sequence
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from workbench.dims.blame import explain
+from workbench.dims.inference import Inference
+from workbench.dims.shapes import check_size, contradicts
+from workbench.events import Candidate
+from workbench.findings import Finding, Kind
+from workbench.graph.loops import Value, loop_role
+from workbench.graph.node import Node
+from workbench.ops import registry
+from workbench.ops.backward import NoGradient
+from workbench.ops.call import Call, Info, Mismatch, Unknown
+from workbench.ops.definition import Kernel
+from workbench.ops.fallback import Fallback
+from workbench.scheduler.state import Firing
+from workbench.text import count, listing, printable, quoted, shape_text
+from workbench.trace.plan import Plan
+
+
+class Outcome(NamedTuple):
+    """`results` has one entry per output, or is None if the node failed."""
+
+    results: Sequence[Any] | None
+    seconds: float = 0.0
+    candidates: tuple[Candidate, ...] | None = None  # None if it came to no choice of kernel.
+    finding: Finding | None = None
+
+
+class Executor:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._fallback = plan.graph.remember("fallback", lambda: Fallback(plan.graph))
+        self._infer = Inference()
+
+    def execute(self, firing: Firing, values: Sequence[Any], edited: Collection[Value]) -> Outcome:
+        """`values` are those that the firing reads. The results for `edited` will be replaced, so are not checked."""
+        node = firing.node
+        if node in self._plan.shapes.faults:  # The dims phase has reported it.
+            return Outcome(None)
+        candidates = None
+        try:
+            call, kernel, candidates = self._choose(node, values)
+            if kernel is None:
+                return Outcome(None, 0.0, candidates, self._no_kernel(node, candidates))
+            started = perf_counter()
+            with np.errstate(all="ignore"):
+                results = kernel.run(call, [*values, firing.iteration] if node.is_own("Pop") else values)
+            seconds = perf_counter() - started
+        except Mismatch as mismatch:
+            actual = Call(node, self._actual_infos(node, values), self._planned_outputs(node))
+            finding = explain(self._plan.program, self._plan.shapes.calls, actual, mismatch)
+            return Outcome(None, 0.0, candidates, finding)
+        except NoGradient as error:
+            remedy = "Add one with wb.register(op, gradient=...), or choose a wrt that lies after it."
+            return Outcome(
+                None, 0.0, candidates, self._finding("unsupported", node, f"cannot be computed: {error}. {remedy}")
+            )
+        except Exception as error:  # Any error of a kernel is a fault to show, and the run stays open to inspection.
+            return Outcome(None, 0.0, candidates, self._raised(node, values, error))
+        if wrong := self._disagreement(firing, results, edited):
+            text = f"went wrong: kernel {printable(kernel.name)} gave {wrong}."
+            return Outcome(None, seconds, candidates, self._finding("kernel", node, text))
+        return Outcome(results[: len(node.outputs)], seconds, candidates)
+
+    def _choose(self, node: Node, values: Sequence[Any]) -> tuple[Call, Kernel | None, tuple[Candidate, ...]]:
+        planned = self._plan.shapes.calls.get(node)
+        is_forward = node.name in self._plan.graph.by_name
+        kernels = (registry.find if is_forward else registry.find_built_in)(node).kernels + self._fallback.kernels(node)
+        if planned is not None and planned.concrete:
+            try:
+                return planned, *registry.choose(planned, kernels)
+            except Unknown:  # The choice depends on a value.
+                pass
+        if is_forward and loop_role(node) is None:
+            call = self._infer(node, self._actual_infos(node, values))
+            check_size(call, self._plan.limits)
+        else:
+            call = Call(node, self._actual_infos(node, values), self._planned_outputs(node))
+        return call, *registry.choose(call, kernels)
+
+    def _actual_infos(self, node: Node, values: Sequence[Any]) -> Sequence[Info | None]:
+        if loop_role(node):
+            return [Info.of(value) for value in values if value is not None][:1]
+        return [Info.of(value) if name else None for name, value in zip(node.reads, values, strict=True)]
+
+    def _planned_outputs(self, node: Node) -> list[Info]:
+        return [self._plan.info(name) for name in node.outputs]
+
+    def _disagreement(self, firing: Firing, results: Sequence[Any], edited: Collection[Value]) -> str | None:
+        """Later nodes were planned for the inferred shapes, so a result of another shape must not pass."""
+        if len(results) < len(firing.writes):
+            return f"{count(len(results), 'result')} for {count(len(firing.writes), 'output')}"
+        for value, result in zip(firing.writes, results, strict=False):
+            if value is not None and value not in edited and isinstance(result, np.ndarray):
+                shape, dtype, _ = self._plan.info(value[0])
+                if (dtype is not None and result.dtype != dtype) or (
+                    result.shape != shape and contradicts(result.shape, shape)
+                ):
+                    return f"{_operand(result)} for {quoted(value[0])}, which must be {shape_text(shape)} {dtype}"
+        return None
+
+    def _no_kernel(self, node: Node, candidates: Sequence[Candidate]) -> Finding:
+        operator = printable(f"{node.domain}.{node.op}" if node.domain else node.op)
+        tried = "; ".join(printable(str(candidate)) for candidate in candidates) or "none is registered"
+        domain = f", domain={quoted(node.domain)}" if node.domain else ""
+        remedy = f"Add one with wb.register({quoted(node.op)}, kernel=...{domain})."
+        return self._finding("unsupported", node, f"has no kernel for {operator}: {tried}. {remedy}")
+
+    def _raised(self, node: Node, values: Sequence[Any], error: Exception) -> Finding:
+        operands = listing(_operand(value) for value in values if isinstance(value, np.ndarray))
+        reason = printable(str(error).strip().partition("\n")[0].rstrip("."))
+        text = f"raised {type(error).__name__}{f' on {operands}' if operands else ''}{f': {reason}' if reason else ''}."
+        return self._finding("kernel", node, text, "".join(traceback.format_exception(error)))
+
+    def _finding(self, kind: Kind, node: Node, predicate: str, details: str = "") -> Finding:
+        origin = self._plan.graph.by_name.get(node.origin or "")
+        subject = f"The gradient of {origin.title}" if origin else node.title
+        return Finding(kind, "error", f"{subject} {predicate}{node.made_at}", (origin or node).name, details=details)
+
+
+def _operand(array: Any) -> str:
+    return f"{shape_text(array.shape)} {array.dtype}"

@@ -1,0 +1,55 @@
+"""Starting a run again without losing its work: after an edit, a new kernel, or an interrupt."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from workbench.events import Fired, KernelChosen
+from workbench.graph.loops import Value
+from workbench.runtime.engine import Engine
+from workbench.runtime.executor import Outcome
+from workbench.runtime.job import Job
+from workbench.scheduler.state import Firing
+from workbench.trace.recording import Recording
+
+
+def replayed(old: Engine, job: Job, step: int, changed: Value | None = None) -> Engine:
+    """A new engine that has taken the old one's first `step` steps, except those that depend on `changed`.
+
+    No kernel runs for a result that is kept. An earlier edit goes with the firing that it was made to. The old
+    recording is left as it is, so earlier traces stay true.
+    """
+    stale: set[Value | str | None] = {changed} if changed else set()
+    survivors = list(_survivors(old.recording, step, stale))
+    job = replace(
+        job, edits={value: array for value, array in job.edits.items() if value == changed or value not in stale}
+    )
+    kept = {(firing.node.name, firing.iteration): outcome for firing, outcome in survivors if outcome}
+    engine = Engine(job, kept)
+    for firing, outcome in survivors:
+        node = engine.plan.program.by_name.get(firing.node.name)
+        # A failure is tried again only if nothing has changed; else the node is left ready, for the next step.
+        if outcome is None and (engine.revision != old.revision or changed in firing.writes):
+            continue
+        if node and (again := engine.scheduler.firing_of(node)) and again.iteration == firing.iteration:
+            if again.reads != firing.reads or again.writes != firing.writes:  # A gradient node of another plan.
+                kept.pop((node.name, firing.iteration), None)
+            engine.advance(again)
+    for key in list(kept):  # What could not be replayed in its place is computed afresh, if it is a gradient.
+        if key[0] not in engine.plan.graph.by_name or changed is None:
+            del kept[key]
+    return engine
+
+
+def _survivors(
+    recording: Recording, step: int, stale: set[Value | str | None]
+) -> Iterator[tuple[Firing, Outcome | None]]:
+    """The firings that read nothing stale, with None for a failure. What the others wrote becomes stale."""
+    for firing, log in recording.steps[1 : step + 1]:
+        assert firing is not None
+        if firing.node.name in stale or not stale.isdisjoint(firing.reads):
+            stale.update([*filter(None, firing.writes), *([firing.node.name] if firing.node.is_own("Stack") else [])])
+            continue
+        fired = next((event for event in log if isinstance(event, Fired)), None)
+        candidates = next((event.candidates for event in log if isinstance(event, KernelChosen)), None)
+        results = [value and recording.load(value) for value in firing.writes] if fired else None
+        yield firing, Outcome(results, fired.seconds, candidates) if fired else None

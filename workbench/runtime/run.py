@@ -1,0 +1,48 @@
+"""`wb.run`: a whole run in one call."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from workbench.display import in_notebook
+from workbench.errors import WorkbenchWarning
+from workbench.graph.graph import Graph
+from workbench.limits import DEFAULT_LIMITS, Limits
+from workbench.runtime.engine import Engine
+from workbench.runtime.job import Job
+from workbench.trace.trace import Trace
+
+
+def run(
+    graph: Graph,
+    inputs: Any = None,
+    backward: Any = False,
+    wrt: Any = None,
+    *,
+    dims: Mapping[str, int] | None = None,
+    limits: Limits = DEFAULT_LIMITS,
+) -> Trace:
+    """Run a graph, and keep every event and tensor.
+
+    inputs: name → anything array-like; one array for a model with one input; or the path of a tensor file. Weights may
+        be overridden by name. With None, the declared inputs are generated from a fixed seed.
+    backward: True (ones into every float output), a tensor's name, or {name: seed array}.
+    wrt: the names to differentiate with respect to; by default every float input and parameter. The gradients of the
+        tensors in between are kept too.
+    dims: sizes for the dynamic axes of generated inputs, as in {"batch_size": 2}.
+
+    A fault in the model does not raise. It becomes one of `trace.findings`, and the trace holds all that ran.
+    """
+    trace = run_job(Job.of(graph, inputs, backward, wrt, dims, limits))
+    if not trace.ok and not in_notebook():
+        warnings.warn(f"The run is not ok: {trace.findings[0]}", WorkbenchWarning, stacklevel=2)
+    return trace
+
+
+def run_job(job: Job, on_step: Callable[[], object] | None = None) -> Trace:
+    engine = Engine(job)
+    while engine.upcoming:
+        engine.advance(engine.upcoming)
+        if on_step:
+            on_step()
+    return Trace(engine.recording, engine.recording.head)

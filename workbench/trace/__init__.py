@@ -1,0 +1,1 @@
+"""What a run leaves behind: its events, its tensors, and the questions that they can answer."""

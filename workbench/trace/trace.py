@@ -1,0 +1,175 @@
+"""The Trace: a run as far as one step."""
+
+import operator
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+from workbench.dims.dims import Dims
+from workbench.display import Displayable
+from workbench.errors import WorkbenchError
+from workbench.events import Candidate, Counter, Event, Fired, KernelChosen
+from workbench.findings import Finding, root_cause_first
+from workbench.graph.checks import why_absent
+from workbench.graph.dtypes import is_float
+from workbench.graph.graph import Graph
+from workbench.scheduler.timing import Slot, early_and_late
+from workbench.text import count, names, quoted
+from workbench.trace.changes import change_table
+from workbench.trace.recording import Recording
+from workbench.trace.summary import summary
+from workbench.trace.why import Why, why
+
+
+class Trace(Displayable):
+    """The events and tensors of a run. It never changes, and its arrays are read-only.
+
+    graph: the graph that ran. dims: its inferred shapes and axis names.
+    step: how many firings it holds.
+    generated: the names of the inputs that were generated because none were given.
+    """
+
+    def __init__(self, recording: Recording, step: int) -> None:
+        self._recording = recording
+        self._plan = recording.plan
+        self.graph: Graph = recording.plan.graph
+        self.dims: Dims = recording.plan.dims
+        self.step = step
+        self.generated = recording.generated
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What is wrong or suspicious, root cause first."""
+        during_the_run = [event.finding for event in self._recording.found if event.step <= self.step]
+        return root_cause_first([*self.dims.findings, *during_the_run])
+
+    @property
+    def ok(self) -> bool:
+        """Whether there is no finding of severity "error"."""
+        return all(finding.severity != "error" for finding in self.findings)
+
+    @property
+    def paused(self) -> bool:
+        """Whether a debugger stopped here with nodes still ready to fire."""
+        return self.step != self._recording.end
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        """Name → array, for the inputs that were fed or generated."""
+        return {name: self._recording.sources[name] for name in self.graph.inputs if name in self._recording.sources}
+
+    @property
+    def outputs(self) -> Mapping[str, Any]:
+        """Name → array, for the outputs that were computed. Asking for another one raises with the reason."""
+        labelled = zip(self.graph.outputs, self.graph.output_tensors, strict=True)
+        return _Outputs({label: self.value(name) for label, name in labelled if self.iterations(name)}, self)
+
+    @cached_property
+    def events(self) -> tuple[Event, ...]:
+        """Every decision of the engine, in order. `str(event)` is one log line."""
+        return (*self.dims.events, *self._run_events())
+
+    def iterations(self, name: str) -> int:
+        """How many values a tensor has had: 0 if it was never computed, and more than 1 only in a loop."""
+        return bisect_right(self._recording.written_at(self._plan.program.tensor(name)), self.step)
+
+    def value(self, name: str, iteration: int | None = None) -> Any:
+        """The array of a tensor. In a loop it is the latest, unless `iteration` picks another."""
+        tensor = self._plan.program.tensor(name)
+        if not self.iterations(tensor):
+            raise WorkbenchError(f"{quoted(tensor)} was never computed{self._why_no_value(tensor)}")
+        return self._recording.load((tensor, self._iteration(tensor, iteration)))
+
+    def grad(self, name: str, iteration: int | None = None) -> Any:
+        """The gradient of a tensor. In a loop it is that of the latest value, unless `iteration` picks another."""
+        tensor, backward = self.graph.tensor(name), self._plan.backward
+        if backward is None:
+            raise WorkbenchError(f"{quoted(tensor)} has no gradient: there was no backward pass. Pass backward=True.")
+        if not self.iterations(tensor):
+            raise WorkbenchError(f"{quoted(tensor)} has no gradient: it was never computed{self._why_no_value(tensor)}")
+        gradient = backward.gradients.get((tensor, self._iteration(tensor, iteration)))
+        if gradient is None:
+            dtype = getattr(self.value(tensor), "dtype", None)
+            reason = f"it is {dtype}, and only floats have one."
+            if is_float(dtype):
+                reason = f"it is on no path from wrt to {names(backward.seeds)}. Add it to wrt, if it should be."
+                reason = "a cycle lies between it and the seed." if tensor in backward.wrt else reason
+            raise WorkbenchError(f"{quoted(tensor)} has no gradient: {reason}")
+        if not self.iterations(gradient):
+            raise WorkbenchError(f"The gradient of {quoted(tensor)} was never computed{self._why_no_value(gradient)}")
+        return self._recording.load((gradient, 0))
+
+    def order(self, phase: str = "forward") -> list[str]:
+        """The names of the nodes of the "forward" or "backward" pass, in the order in which they fired."""
+        return [event.node for event in self._fired(phase)]
+
+    def counters(self, node: str, step: int | None = None) -> list[Counter]:
+        """C, R and P of each input of a node after `step` firings; by default, at the end of this trace."""
+        return change_table(self._recording).counters(self._plan.program.node(node), self._checked(step))
+
+    def why(self, node: str, step: int | None = None) -> Why:
+        """Why a node has or has not fired after `step` firings; by default, at the end of this trace."""
+        return why(self._recording, self._plan.program.node(node), self._checked(step), self.findings)
+
+    def kernels(self, node: str) -> tuple[Candidate, ...]:
+        """The kernels that were considered for a node, each with its reason. The first that matches ran."""
+        name = self._plan.program.node(node).name
+        choices = [event for event in self._run_events() if isinstance(event, KernelChosen) and event.node == name]
+        return choices[-1].candidates if choices else ()
+
+    def schedule(self, phase: str = "forward") -> list[Slot]:
+        """Every firing of a pass, with its early and late step, its slack and its measured time."""
+        fired = self._fired(phase)
+        early, late = early_and_late(
+            [firing for event in fired if (firing := self._recording.steps[event.step].firing)]
+        )
+        return [
+            Slot(event.node, event.iteration, first, last, event.step, event.seconds)
+            for event, first, last in zip(fired, early, late, strict=True)
+        ]
+
+    def __repr__(self) -> str:
+        return summary(self)
+
+    def _run_events(self) -> Iterator[Event]:
+        return (event for step in self._recording.steps[: self.step + 1] for event in step.events)
+
+    def _fired(self, phase: str) -> list[Fired]:
+        if phase not in ("forward", "backward"):
+            raise WorkbenchError(f'The phase is "forward" or "backward", not {phase!r}.')
+        return [event for event in self._run_events() if isinstance(event, Fired) and event.phase == phase]
+
+    def _checked(self, step: int | None) -> int:
+        if step is not None and not (hasattr(step, "__index__") and 0 <= step <= self.step):
+            raise WorkbenchError(f"This trace has the steps 0 to {self.step}, and no step {step!r}.")
+        return self.step if step is None else operator.index(step)
+
+    def _iteration(self, tensor: str, iteration: int | None) -> int:
+        have = self.iterations(tensor)
+        if iteration is not None and not (hasattr(iteration, "__index__") and -have <= iteration < have):
+            raise WorkbenchError(f"{quoted(tensor)} has {count(have, 'value')}, so no iteration {iteration!r}.")
+        return have - 1 if iteration is None else operator.index(iteration) % have
+
+    def _why_no_value(self, tensor: str) -> str:
+        writer = self._plan.program.writer.get(tensor)
+        return f". {self.why(writer.name)}" if writer else f", because {why_absent(self.graph, tensor)}"
+
+
+class _Outputs(dict[str, Any]):
+    def __init__(self, computed: Mapping[str, Any], trace: Trace) -> None:
+        super().__init__(computed)
+        self._labels = trace.graph.outputs
+        self._value: Callable[[str], Any] = trace.value
+
+    def __missing__(self, name: str) -> Any:
+        if name in self._labels:
+            return self._value(name)
+        raise _NoSuchOutput(f"The graph has no output {quoted(str(name))}. Its outputs are {names(self._labels)}.")
+
+    def __reduce__(self) -> Any:
+        return dict, (dict(self),)  # A copy is of the arrays, and not of the whole trace.
+
+
+class _NoSuchOutput(WorkbenchError, KeyError):
+    __str__ = WorkbenchError.__str__

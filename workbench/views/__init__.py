@@ -1,0 +1,1 @@
+"""What people see: the layout, the data sent to the browser, and the widgets."""
