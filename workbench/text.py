@@ -64,5 +64,6 @@ def byte_size(amount: float) -> str:
 
 def suggestion(word: object, known: Iterable[str]) -> str:
     """A sentence that offers the closest known name, with a leading space, or nothing."""
-    close = difflib.get_close_matches(str(word), list(known), n=1)
-    return f" Did you mean {quoted(close[0])}?" if close else ""
+    spellings = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(str(word).lower(), spellings, n=1)
+    return f" Did you mean {quoted(spellings[close[0]])}?" if close else ""

@@ -6,12 +6,12 @@ once, so the spreading ends, and takes linear time.
 
 import heapq
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from workbench.dims.blame import axis_links
 from workbench.dims.shapes import Shapes
-from workbench.graph.graph import Dim
+from workbench.graph.graph import Declaration, Dim
 from workbench.graph.node import Node
 from workbench.ops import registry
 from workbench.ops.links import Link, Relation, Slot
@@ -48,7 +48,8 @@ def layout(rank: int) -> tuple[str, ...]:
 
 
 class AxisNames:
-    def __init__(self, shapes: Shapes) -> None:
+    def __init__(self, shapes: Shapes, declared: Mapping[str, Declaration]) -> None:
+        """`declared` describes the sources."""
         self.shapes = shapes
         self.names: dict[Place, Name] = {}
         self.history: list[Naming] = []
@@ -62,7 +63,7 @@ class AxisNames:
         for node in self._nodes:
             if not self._from_inputs.isdisjoint(node.reads):
                 self._from_inputs.update(filter(None, node.outputs))
-        self._name_sources()
+        self._name_sources(declared)
         self._spread()
         for node in self._nodes:
             if registry.find(node).channels_first:
@@ -92,8 +93,8 @@ class AxisNames:
             path.append(previous)
         return [tensor for tensor, _ in reversed(path)]
 
-    def _name_sources(self) -> None:
-        for tensor, declared in self._graph.declared.items():
+    def _name_sources(self, declarations: Mapping[str, Declaration]) -> None:
+        for tensor, declared in declarations.items():
             shape = self.shapes.info(tensor).shape
             if tensor not in self._graph.sources or shape is None or len(declared.shape or ()) != len(shape):
                 continue
@@ -101,7 +102,7 @@ class AxisNames:
             found = {}
             for axis, size in enumerate(declared.shape or ()):
                 if declared.axes and (text := declared.axes[axis]):
-                    found[tensor, axis] = Name(text, "given", origin)
+                    found[tensor, axis] = Name(text, "file" if tensor in self._graph.cuts else "given", origin)
                 elif isinstance(size, str) and not _GENERATED.fullmatch(size):
                     found[tensor, axis] = Name(size, "file", origin)
             self._assign(None, found, "down")

@@ -33,7 +33,7 @@ class Dims(Displayable):
     def __init__(self, graph: Graph, given: Mapping[str, Info], limits: Limits, *, for_run: bool) -> None:
         self.graph = graph
         self._shapes = Shapes(graph, _sources(graph, given) | dict(given), limits)
-        self._names = AxisNames(self._shapes)
+        self._names = AxisNames(self._shapes, {**graph.declared, **{n: declaration(graph, n) for n in graph.cuts}})
         faults = list(self._shapes.faults.values())
         misfits = _misfits(graph, given, fatal=for_run and not faults)
         # An input of another size explains a different output, and a run reports loose ends as stalls.
