@@ -55,6 +55,9 @@ class Graph(Displayable):
     cuts: Mapping[str, "Graph"] = field(default_factory=lambda: EMPTY)  # Input → the graph that it was cut from.
     opsets: Mapping[str, int] = field(default_factory=lambda: EMPTY)
     functions: tuple[Any, ...] = ()  # The file's local functions, as onnx.FunctionProto.
+    header: Any = None  # The file's onnx.ModelProto with only its versions, descriptions and metadata.
+    listed_weights: frozenset[str] = frozenset()  # Weights that the file also lists as inputs.
+    captured: tuple[str, ...] = ()  # In a branch or loop body: the last inputs, which are outer tensors.
 
     @cached_property
     def parameters(self) -> tuple[str, ...]:

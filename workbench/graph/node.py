@@ -45,6 +45,9 @@ class Node:
     metadata: Mapping[str, str] = field(default_factory=lambda: EMPTY)  # The exporter's, kept as it came.
     picks: Mapping[int, int] = field(default_factory=lambda: EMPTY)  # Input → the one loop iteration that it reads.
     body: "Graph | None" = None  # The small graph that this node stands for.
+    calls_function: bool = False  # It calls a local function of the file, which is then its `body`.
+    overload: str = ""  # Which of several local functions of one name.
+    doc: str = ""
 
     @property
     def reads(self) -> tuple[str, ...]:
