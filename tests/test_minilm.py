@@ -62,8 +62,7 @@ def test_the_hidden_states_of_every_layer_keep_their_axis_names(minilm, shapes):
     for layer in range(6):
         for block in ("attention/self/Reshape_3", "attention/output/LayerNorm/Add_1", "output/LayerNorm/Add_1"):
             assert dims.axes(f"/encoder/layer.{layer}/{block}")[:2] == ("batch_size", "sequence_length")
-    if shapes is None:
-        assert dims.shape("last_hidden_state") == ("batch_size", "sequence_length", 384)
+    assert dims.shape("last_hidden_state")[::2] == (shapes["batch_size"] if shapes else "batch_size", 384)
 
 
 @pytest.mark.parametrize(

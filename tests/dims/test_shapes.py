@@ -40,7 +40,8 @@ def test_a_wrong_size_is_traced_to_the_axes_of_the_input():
     finding = only_finding(trace)
     assert (finding.kind, finding.node, finding.path[:3]) == ("shape", "fc", ("x", "conv", "flat"))
     assert finding.message.startswith(
-        'MatMul "fc": 1×256 cannot multiply 196×10. The 256 comes from input "x" (H=18, W=18) through "conv" and "flat".'
+        'MatMul "fc": 1×256 cannot multiply 196×10. '
+        'The 256 comes from input "x" (H=18, W=18) through "conv" and "flat".'
     )
     assert trace.order() == ["conv", "flat", "aside"]
     assert trace.value("flat").shape == (1, 256)

@@ -13,7 +13,8 @@ def test_why_at_any_step():
     assert trace.why("d", step=1) == 'Tanh "d" is ready, behind "b".'
     waiting = trace.why("add", step=1)
     assert waiting == (
-        'Add "add" waits for input 0, "c": C 0:0 + R 2:1 > P 0:0. That comes from "c", which waits for "b", which is ready.'
+        'Add "add" waits for input 0, "c": C 0:0 + R 2:1 > P 0:0. '
+        'That comes from "c", which waits for "b", which is ready.'
     )
     assert (waiting.state, waiting.input.tensor, waiting.chain) == ("waiting", "c", ("c", "b"))
     assert set(waiting.priors) == {"b", "d"}

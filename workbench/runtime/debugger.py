@@ -181,11 +181,12 @@ class Debugger(Displayable):
         self._publish(self._engine.recording.steps[self._step].events)
         return True
 
-    def _run(self, points: list[Breakpoint]) -> Breakpoint | None:
+    def _run(self, points: list[Breakpoint], most_steps: int | None = None) -> Breakpoint | None:
         recording = self._engine.recording
+        limit = None if most_steps is None else self._step + most_steps
         # Having stopped before this node once, it goes on.
         leaving = self._stopped_at is not None and self._stopped_at[1].when is None
-        while firing := self._next_firing():
+        while self._step != limit and (firing := self._next_firing()):
             hit = next(
                 (point for point in points if not leaving and stops_before(point, recording, firing, self._step)), None
             )

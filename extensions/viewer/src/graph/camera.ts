@@ -1,0 +1,102 @@
+// Which part of the drawing is on screen.
+import { prefersStillness } from "../dom";
+import { clamp } from "../format";
+import type { Drawing, Frame } from "../scene";
+
+const READABLE = 0.85;
+const GLIDE_MILLISECONDS = 260;
+
+export class Camera {
+  /** The point of the drawing in the middle of the screen. */
+  x = 0;
+  y = 0;
+  scale = 1;
+  width = 0;
+  height = 0;
+  onMove = () => {};
+  private glide = 0;
+
+  constructor(public drawing: Drawing) {}
+
+  get visible(): Frame {
+    const [width, height] = [this.width / this.scale, this.height / this.scale];
+    return [this.x - width / 2, this.y - height / 2, width, height];
+  }
+
+  get showsAll(): boolean {
+    return this.scale <= this.fittingScale * 1.001;
+  }
+
+  private get fittingScale(): number {
+    return Math.min(this.width / this.drawing.width, this.height / this.drawing.height);
+  }
+
+  /** All of the drawing if its text is readable so, else the part around `focus`. */
+  open(focus: Frame | undefined): void {
+    const fits = this.fittingScale >= READABLE * 0.85;
+    this.scale = fits ? Math.min(this.fittingScale, 1.25) : READABLE;
+    const [x, y] = fits || !focus ? [this.drawing.width / 2, this.drawing.height / 2] : middle(focus);
+    this.moveTo(...this.withoutEmptySpace(x, y));
+  }
+
+  fit(): void {
+    this.scale = this.allowed(Math.min(this.fittingScale, 1.25));
+    this.moveTo(...this.withoutEmptySpace(this.x, this.y));
+  }
+
+  moveTo(x: number, y: number): void {
+    cancelAnimationFrame(this.glide);
+    this.x = clamp(x, 0, this.drawing.width);
+    this.y = clamp(y, 0, this.drawing.height);
+    this.onMove();
+  }
+
+  /** Keeps still the point that is `right` and `down` of the middle of the screen. */
+  zoom(factor: number, right = 0, down = 0): void {
+    const before = this.scale;
+    this.scale = this.allowed(before * factor);
+    const shift = 1 / before - 1 / this.scale;
+    this.moveTo(this.x + right * shift, this.y + down * shift);
+  }
+
+  /** Moves only if the frame is near the edge of the screen or beyond it. */
+  reveal(frame: Frame, atOnce: boolean): void {
+    const [x, y] = middle(frame);
+    const [, , width, height] = this.visible;
+    const [offX, offY] = [Math.abs(x - this.x) + frame[2] / 2 > width * 0.42, Math.abs(y - this.y) > height * 0.3];
+    if (!offX && !offY) return;
+    const [fromX, fromY] = [this.x, this.y];
+    const [toX, toY] = this.withoutEmptySpace(x, y);
+    if (atOnce || prefersStillness() || Math.hypot(toX - fromX, toY - fromY) > 2 * height) {
+      this.moveTo(toX, toY);
+      return;
+    }
+    const started = performance.now();
+    const advance = () => {
+      const eased = 1 - (1 - Math.min((performance.now() - started) / GLIDE_MILLISECONDS, 1)) ** 3;
+      this.moveTo(fromX + (toX - fromX) * eased, fromY + (toY - fromY) * eased);
+      if (eased < 1) this.glide = requestAnimationFrame(advance);
+    };
+    advance();
+  }
+
+  /** Zooming out stops before more nodes are on screen than the browser can move smoothly. */
+  private allowed(scale: number): number {
+    return clamp(scale, Math.min(Math.max(this.fittingScale * 0.7, 0.12), 0.6), 3);
+  }
+
+  private withoutEmptySpace(x: number, y: number): [number, number] {
+    const [, , width, height] = this.visible;
+    const within = (at: number, seen: number, whole: number) =>
+      seen >= whole ? whole / 2 : clamp(at, seen / 2, whole - seen / 2);
+    return [within(x, width, this.drawing.width), within(y, height, this.drawing.height)];
+  }
+}
+
+export function middle([x, y, width, height]: Frame): [number, number] {
+  return [x + width / 2, y + height / 2];
+}
+
+export function overlap(a: Frame, b: Frame): boolean {
+  return a[0] < b[0] + b[2] && b[0] < a[0] + a[2] && a[1] < b[1] + b[3] && b[1] < a[1] + a[3];
+}

@@ -1,0 +1,99 @@
+// The entry point for anywidget: it joins a Store to the widget's model. See workbench/views/widget.py.
+import "./styles/viewer.css";
+import { html } from "./dom";
+import { Run } from "./run";
+import type { DebuggerStatus, Scene, Steps } from "./scene";
+import { type Kernel, Store } from "./store";
+import { Viewer } from "./viewer";
+
+interface Traits {
+  cursor: number;
+  selection: string | null;
+  _height: number;
+  _scene: DataView<ArrayBuffer>;
+  _latest: DataView<ArrayBuffer>;
+  _status: DebuggerStatus | null;
+}
+
+interface Reply {
+  id: string;
+  answer?: unknown;
+  error?: string;
+}
+
+interface Model {
+  get<K extends keyof Traits>(name: K): Traits[K];
+  set<K extends keyof Traits>(name: K, value: Traits[K]): void;
+  save_changes(): void;
+  send(message: object): void;
+  on(event: string, listener: (reply: Reply) => void): void;
+}
+
+function unpack<T>(packed: DataView<ArrayBuffer>): Promise<T> {
+  return new Response(new Blob([packed]).stream().pipeThrough(new DecompressionStream("deflate"))).json();
+}
+
+function kernelOf(model: Model): Kernel {
+  const waiting = new Map<string, (reply: Reply) => void>();
+  const view = Math.random().toString(36); // Every view of a widget hears every reply.
+  let asked = 0;
+  model.on("msg:custom", (reply) => {
+    waiting.get(reply.id)?.(reply);
+    waiting.delete(reply.id);
+  });
+  return {
+    ask: <T>(kind: string, parameters: object) =>
+      new Promise<T>((resolve, reject) => {
+        const id = `${view} ${asked++}`;
+        waiting.set(id, (reply) => (reply.error ? reject(new Error(reply.error)) : resolve(reply.answer as T)));
+        model.send({ id, kind, arguments: parameters });
+      }),
+    report(cursor, selection) {
+      model.set("cursor", cursor);
+      model.set("selection", selection);
+      model.save_changes();
+    },
+  };
+}
+
+async function render({ model, el }: { model: Model; el: HTMLElement }): Promise<() => void> {
+  let scene = model.get("_scene");
+  let latest: Traits["_latest"] | undefined;
+  const store = new Store(new Run(await unpack<Scene>(scene)), kernelOf(model));
+  const root = html("div", { class: "wb", style: `height: ${model.get("_height")}px` });
+
+  async function follow(): Promise<void> {
+    if (scene !== model.get("_scene")) {
+      scene = model.get("_scene");
+      store.update({ run: new Run(await unpack<Scene>(scene)), lit: null });
+    }
+    if (latest !== model.get("_latest")) {
+      latest = model.get("_latest");
+      const { run } = store;
+      if (latest.byteLength && !run.extend(await unpack<Steps>(latest))) {
+        run.extend(await store.kernel.ask<Steps>("steps", { start: run.last + 1 }));
+      }
+    }
+    const selection = model.get("selection");
+    store.run.seek(model.get("cursor"));
+    store.update({
+      status: model.get("_status"),
+      selection,
+      reveals: store.reveals + Number(selection !== store.selection),
+    });
+  }
+
+  // Unpacking takes a moment, and changes must be applied in the order in which they came.
+  let following = follow();
+  for (const name of ["cursor", "selection", "_scene", "_latest", "_status"]) {
+    model.on(`change:${name}`, () => {
+      following = following.then(follow).catch((error: Error) => store.update({ notice: error.message }));
+    });
+  }
+  await following;
+  el.append(root);
+  const viewer = new Viewer(root, store);
+  return () => viewer.dispose();
+}
+
+export default { render };

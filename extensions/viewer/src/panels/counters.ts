@@ -1,0 +1,103 @@
+// C, R and P of every input of every node in the pass that is playing.
+import { html } from "../dom";
+import { formatPair } from "../format";
+import type { Part, Store } from "../store";
+import { List, nameCell } from "./list";
+
+export class CountersPanel implements Part {
+  readonly element: HTMLElement;
+  private readonly list = new List(
+    (index) => this.row(index),
+    (index) => this.store.select(this.store.run.scene.nodes[this.rows[index].node].name, true),
+  );
+  /** A heading per node, whose port is -1, and then a row per port. */
+  private rows: { node: number; port: number }[] = [];
+  private rowOfNode = new Map<number, number>();
+  private backward: boolean | null = null;
+  private followed = { cursor: Number.NaN, selection: null as string | null, row: -1 };
+
+  constructor(private readonly store: Store) {
+    const titles = { C: "Consumed so far", R: "Required by one firing", P: "Produced so far" };
+    const [c, r, p] = Object.entries(titles).map(([letter, title]) => html("span", { title }, letter));
+    const head = html(
+      "div",
+      { class: "wb-row wb-port wb-head" },
+      html("span", {}, "input"),
+      c,
+      html("i"),
+      r,
+      html("i"),
+      p,
+    );
+    const key = html(
+      "p",
+      { class: "wb-key" },
+      "A node fires when Consumed + Required ≤ Produced on every input. Each is elements:tokens.",
+    );
+    this.element = html("div", { class: "wb-column" }, key, head, this.list.element);
+  }
+
+  draw(): void {
+    const { run, selection } = this.store;
+    const backward = run.phase === "backward";
+    if (backward !== this.backward) this.listPass(backward);
+    const { followed } = this;
+    const selected = selection !== followed.selection ? run.nodeNamed.get(selection ?? "") : undefined;
+    if (selected !== undefined || run.cursor !== followed.cursor) {
+      followed.row = this.rowOfNode.get(selected ?? run.step.node ?? -1) ?? 0;
+    }
+    Object.assign(followed, { cursor: run.cursor, selection });
+    this.list.draw(this.rows.length, followed.row);
+  }
+
+  private listPass(backward: boolean): void {
+    const { run } = this.store;
+    this.backward = backward;
+    this.rows = [];
+    this.rowOfNode.clear();
+    for (const [node, described] of run.scene.nodes.entries()) {
+      if (described.backward !== backward) continue;
+      this.rowOfNode.set(node, this.rows.length);
+      for (const port of [-1, ...run.portsOf[node]]) this.rows.push({ node, port });
+    }
+  }
+
+  private row(index: number): HTMLElement {
+    const { run } = this.store;
+    const { node, port } = this.rows[index];
+    const { name, op } = run.scene.nodes[node];
+    const current = node === run.step.node;
+    if (port < 0) {
+      const state = run.now.state[node] === "blocked" ? "waiting" : run.now.state[node];
+      const cells = [html("b", {}, op), nameCell(name), html("span", { class: `wb-tag wb-${state}` }, state)];
+      return html("div", { class: "wb-row wb-heading", "data-current": current }, ...cells);
+    }
+    const { consumed, required, produced, satisfied } = run.counter(port);
+    const spent = run.isSpent(port);
+    const tensor = run.scene.tensors[run.scene.ports[port][2]];
+    const verdict = spent
+      ? "spent"
+      : run.now.stuck[port]
+        ? "stuck"
+        : satisfied
+          ? "met"
+          : tensor.fed
+            ? "on demand"
+            : "short";
+    return html(
+      "div",
+      {
+        class: "wb-row wb-port",
+        "data-port": `${name}:${run.scene.ports[port][1]}`,
+        "data-verdict": verdict,
+        "data-current": current,
+      },
+      nameCell(tensor.name),
+      html("span", {}, formatPair(consumed)),
+      html("i", {}, spent ? "" : "+"),
+      html("span", { class: "wb-required" }, formatPair(required)),
+      html("i", {}, spent ? "" : satisfied ? "≤" : ">"),
+      html("span", { title: tensor.fed && "An input or weight is delivered on demand" }, formatPair(produced)),
+    );
+  }
+}

@@ -1,0 +1,60 @@
+// A list of any length, of which only the rows on screen are in the page.
+import { fill, html } from "../dom";
+
+const ROW_PIXELS = 22;
+const SPARE_ROWS = 12;
+
+export class List {
+  private readonly rows = html("div", { class: "wb-rows" });
+  readonly element = html("div", { class: "wb-list", onscroll: () => this.drawRows() }, this.rows);
+  private count = 0;
+  private followed = -1;
+  private pressed = false;
+
+  constructor(
+    private readonly row: (index: number) => HTMLElement,
+    onPick: (index: number) => void,
+  ) {
+    // Rows are replaced as the run plays, so a click is placed by where it fell and not by what it hit.
+    this.rows.addEventListener("pointerdown", () => {
+      this.pressed = true;
+    });
+    this.rows.addEventListener("pointerup", (event) => {
+      const index = Math.floor((event.clientY - this.rows.getBoundingClientRect().top) / ROW_PIXELS);
+      if (this.pressed && event.button === 0 && index < this.count) onPick(index);
+      this.pressed = false;
+    });
+  }
+
+  /** Scrolls to the row `follow` when that changes, and otherwise leaves the scrolling to the user. */
+  draw(count: number, follow: number): void {
+    const { element } = this;
+    this.count = count;
+    this.rows.style.height = `${count * ROW_PIXELS}px`;
+    const offset = follow * ROW_PIXELS - element.scrollTop;
+    if (follow >= 0 && follow !== this.followed && (offset < 0 || offset > element.clientHeight - 4 * ROW_PIXELS)) {
+      element.scrollTop = follow * ROW_PIXELS - element.clientHeight / 3;
+    }
+    this.followed = follow;
+    this.drawRows();
+  }
+
+  private drawRows(): void {
+    const { scrollTop, clientHeight } = this.element;
+    const first = Math.max(0, Math.floor(scrollTop / ROW_PIXELS) - SPARE_ROWS);
+    const end = Math.min(this.count, Math.ceil((scrollTop + clientHeight) / ROW_PIXELS) + SPARE_ROWS);
+    this.rows.style.paddingTop = `${first * ROW_PIXELS}px`;
+    fill(this.rows, ...Array.from({ length: end - first }, (_, index) => this.row(first + index)));
+  }
+}
+
+/** A name that loses its start, not its end, when there is no room. */
+export function nameCell(name: string): HTMLElement {
+  return html("span", { class: "wb-cut", title: name }, html("bdi", {}, name));
+}
+
+export function choices<T extends string>(options: T[], chosen: T, choose: (option: T) => void): HTMLElement {
+  const option = (text: T) =>
+    html("button", { type: "button", "aria-pressed": String(text === chosen), onclick: () => choose(text) }, text);
+  return html("span", { class: "wb-choices" }, ...options.map(option));
+}

@@ -1,0 +1,39 @@
+// Every event, one line each. A click goes to its step.
+import { html } from "../dom";
+import type { Part, Store } from "../store";
+import { List } from "./list";
+
+export class LogPanel implements Part {
+  private readonly list = new List(
+    (index) => this.row(index),
+    (index) => this.store.visit(this.lines[index].step),
+  );
+  readonly element = html("div", { class: "wb-column wb-log" }, this.list.element);
+  private readonly lines: { step: number; text: string }[] = [];
+  private readonly firstLines: number[] = [];
+
+  constructor(private readonly store: Store) {}
+
+  draw(): void {
+    const { run } = this.store;
+    for (let index = this.firstLines.length; index < run.steps.length; index++) {
+      this.firstLines.push(this.lines.length);
+      for (const text of run.steps[index].log) this.lines.push({ step: run.scene.first + index, text });
+    }
+    this.list.draw(this.lines.length, this.firstLines[run.cursor - run.scene.first]);
+  }
+
+  private row(index: number): HTMLElement {
+    const { run } = this.store;
+    const { step, text } = this.lines[index];
+    const attributes = {
+      class: "wb-row",
+      title: text,
+      "data-step": step,
+      "data-current": step === run.cursor,
+      "data-future": step > run.cursor,
+    };
+    const number = this.lines[index - 1]?.step === step ? "" : String(step);
+    return html("div", attributes, html("span", { class: `wb-step wb-${run.stepAt(step).phase}` }, number), text);
+  }
+}

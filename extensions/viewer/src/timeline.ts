@@ -1,0 +1,68 @@
+// A bar per phase, to scrub through, with marks for findings and breakpoints.
+import { visibleFindings } from "./banner";
+import { fill, html, onDrag, setAttributes } from "./dom";
+import { clamp } from "./format";
+import type { Phase } from "./scene";
+import type { Part, Store } from "./store";
+
+const MOST_MARKS = 50;
+
+export class Timeline implements Part {
+  readonly element = html("div", { class: "wb-timeline", role: "slider", "aria-label": "Step" });
+  private readonly tracks = new Map<Phase, HTMLElement>();
+
+  constructor(private readonly store: Store) {
+    for (const { phase } of store.run.spans()) {
+      const track = html("div", { class: "wb-track", "data-track": phase });
+      this.tracks.set(phase, track);
+      this.element.append(track);
+    }
+    onDrag(this.element, (event) => this.scrub(event.clientX));
+  }
+
+  draw(): void {
+    const { run, status } = this.store;
+    setAttributes(this.element, {
+      "aria-valuemin": run.scene.first,
+      "aria-valuemax": run.last,
+      "aria-valuenow": run.cursor,
+    });
+    const findings = visibleFindings(this.store).slice(0, MOST_MARKS);
+    for (const { phase, from, to } of run.spans()) {
+      const track = this.tracks.get(phase) as HTMLElement;
+      const length = to - from + 1;
+      const share = (step: number) => `${clamp((step - from + 1) / Math.max(length, 1), 0, 1) * 100}%`;
+      const mark = (step: number, className: string, title: string) =>
+        step >= from &&
+        step <= to &&
+        html("i", { class: `wb-mark ${className}`, style: `left: ${share(step)}`, title });
+      const breakpoints = (status?.breakpoints ?? []).map(({ node, text, phase: where }) => {
+        const index = run.nodeNamed.get(node ?? "") ?? -1;
+        const target = where === "backward" ? (run.backwardOf[index]?.[0] ?? index) : index;
+        // Until the node has fired, its place in the file stands in for its step.
+        const fired = run.steps.findIndex((step) => step.node === target);
+        return index >= 0 && mark(fired < 0 ? target : fired + run.scene.first - 1, "wb-breakpoint-mark", text);
+      });
+      const stalled = phase !== "dims" && run.now.progress[Number(phase === "backward")] === "stalled";
+      track.style.flexGrow = String(phase === "dims" ? length / 4 : Math.max(length, 1));
+      setAttributes(track, { "data-stalled": stalled });
+      fill(
+        track,
+        html("div", { class: "wb-progress", style: `width: ${share(run.cursor)}` }),
+        html("span", {}, stalled ? `${phase}: stalled` : phase),
+        ...findings.map((finding) => mark(finding.step, `wb-${finding.severity}-mark`, finding.message)),
+        ...breakpoints,
+        mark(run.cursor, "wb-handle", ""),
+      );
+    }
+  }
+
+  private scrub(x: number): void {
+    const spans = this.store.run
+      .spans()
+      .map((span) => ({ ...span, box: this.tracks.get(span.phase)?.getBoundingClientRect() as DOMRect }));
+    const { from, to, box } = spans.findLast((span) => x >= span.box.left) ?? spans[0];
+    this.store.pause();
+    this.store.seek(clamp(from - 1 + Math.round(((x - box.left) / box.width) * (to - from + 1)), from, to));
+  }
+}

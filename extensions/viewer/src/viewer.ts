@@ -1,0 +1,95 @@
+// The whole screen: toolbar, banner, graph, panels and timeline.
+import { Banner } from "./banner";
+import { fill, html, setAttributes } from "./dom";
+import { GraphView } from "./graph/view";
+import { Panels } from "./panels/panels";
+import type { Run } from "./run";
+import type { Part, Store } from "./store";
+import { Timeline } from "./timeline";
+import { Toolbar } from "./toolbar";
+
+export class Viewer {
+  private parts: Part[] = [];
+  private graph: GraphView | null = null;
+  private run: Run | null = null;
+  private readonly resizing: ResizeObserver;
+
+  constructor(
+    private readonly root: HTMLElement,
+    private readonly store: Store,
+  ) {
+    setAttributes(root, {
+      tabindex: 0,
+      role: "group",
+      "aria-label": `Workbench: ${store.run.scene.title}`,
+      onkeydown: (event: KeyboardEvent) => this.onKey(event),
+    });
+    const [finding] = store.run.findings;
+    store.lit = finding && finding.severity !== "info" && finding.step <= store.run.cursor ? finding : null;
+    if (store.selection !== null || store.run.last < 0) store.tab = "Node";
+    store.onDraw = () => this.draw();
+    // The first call comes when the page gives the viewer a size, which may be well after it was made.
+    this.resizing = new ResizeObserver(() => store.update());
+    this.resizing.observe(root);
+    store.update();
+  }
+
+  dispose(): void {
+    this.store.pause();
+    this.resizing.disconnect();
+  }
+
+  private draw(): void {
+    const { root, store } = this;
+    if (!root.clientWidth) return;
+    if (this.run !== store.run) this.build();
+    setAttributes(root, {
+      "data-phase": store.run.phase,
+      "data-cursor": store.run.cursor,
+      "data-playing": store.playing,
+    });
+    for (const part of this.parts) part.draw();
+    setAttributes(root, { "data-workbench-ready": "true" });
+  }
+
+  private build(): void {
+    const { store } = this;
+    this.run = store.run;
+    this.graph = new GraphView(store, this.graph?.camera);
+    const [toolbar, banner, panels, timeline] = [Toolbar, Banner, Panels, Timeline].map((Kind) => new Kind(store));
+    this.parts = [toolbar, banner, timeline, panels, this.graph];
+    const middle = html("div", { class: "wb-middle" }, this.graph.element, panels.element);
+    fill(this.root, toolbar.element, banner.element, middle, timeline.element);
+  }
+
+  private onKey(event: KeyboardEvent): void {
+    const { store, graph } = this;
+    if (event.ctrlKey || event.metaKey || event.altKey || (event.key === "Enter" && event.shiftKey)) return;
+    const target = event.target as HTMLElement;
+    const actions: Record<string, (() => void) | undefined> = {
+      ArrowRight: () => store.stepBy(1),
+      ArrowLeft: () => store.stepBy(-1),
+      ArrowDown: () => graph?.selectNeighbour(1),
+      ArrowUp: () => graph?.selectNeighbour(-1),
+      Home: () => store.seekStart(),
+      End: () => store.seekEnd(),
+      " ": target.matches("button, summary") ? undefined : () => store.togglePlay(),
+      c: () => store.status && store.command("advance", { steps: null }),
+      b: () => graph?.toggleBreakpoint(store.selection),
+      f: () => graph?.fit(),
+      "+": () => graph?.zoom(1),
+      "-": () => graph?.zoom(-1),
+      Escape: () => {
+        store.update({ lit: null });
+        store.select(null);
+      },
+    };
+    event.stopPropagation();
+    const action = target.matches("input, select") ? undefined : actions[event.key];
+    if (action) {
+      event.preventDefault();
+      action();
+      store.drawNow();
+    }
+  }
+}

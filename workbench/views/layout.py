@@ -1,0 +1,168 @@
+"""Giving a drawing its positions, with Graphviz's dot.
+
+dot's time explodes with long edges and with size. So it gets the graph in chunks of consecutive ranks, without the
+long edges; the chunks are stacked, and the edges that it did not see are routed here. It sees sizes and numbers only,
+never a name from the model.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from statistics import median
+
+import graphviz
+import pygraphviz
+
+from workbench.views.drawing import Box, Drawing, Edge
+
+_LONGEST_EDGE = 20  # In ranks.
+_CHUNK = 300  # Boxes.
+_RANKS_CROSSED = 1500  # By all edges of a chunk: dot makes a node for each crossing.
+_POINTS_PER_INCH = 72
+_CHUNK_GAP = 52
+_LABEL_HEIGHT = 28
+_LANES, _LANE_GAP = 12, 7
+_MARGIN = 16
+
+
+def lay_out(drawing: Drawing) -> Drawing:
+    rank = _ranks(drawing)
+    chunks = list(_chunks(sorted(drawing.boxes, key=rank.__getitem__), drawing.edges))
+    chunk_of = {box: index for index, chunk in enumerate(chunks) for box in chunk}
+    inside: list[list[Edge]] = [[] for _ in chunks]
+    entering: list[list[Edge]] = [[] for _ in chunks]
+    for edge in drawing.edges:
+        (inside if chunk_of[edge.source] == chunk_of[edge.target] else entering)[chunk_of[edge.target]].append(edge)
+
+    def span(edge: Edge) -> int:
+        return abs(rank[edge.target] - rank[edge.source])
+
+    top = 0.0
+    for boxes, edges, arrivals in zip(chunks, inside, entering, strict=True):
+        short = sorted((edge for edge in edges if span(edge) <= _LONGEST_EDGE), key=span)
+        afforded = {
+            edge for edge, total in zip(short, accumulate(map(span, short)), strict=True) if total <= _RANKS_CROSSED
+        }
+        given = [edge for edge in edges if edge in afforded]
+        height = _place(boxes, given)
+        offsets = [edge.source.x - edge.target.x for edge in arrivals if span(edge) == 1]
+        _move(boxes, given, median(offsets) if offsets else -median(box.x for box in boxes), top)
+        top += height + _CHUNK_GAP
+    _route([edge for edge in drawing.edges if not edge.points], drawing)
+    _frame(drawing)
+    return drawing
+
+
+def _ranks(drawing: Drawing) -> dict[Box, int]:
+    """The longest path to each box, with those that have no parent moved down to their first reader."""
+    children: dict[Box, list[Box]] = {box: [] for box in drawing.boxes}
+    parents = dict.fromkeys(drawing.boxes, 0)
+    for edge in drawing.edges:
+        children[edge.source].append(edge.target)
+        parents[edge.target] += 1
+    sources = [box for box in drawing.boxes if not parents[box]]
+    rank = dict.fromkeys(drawing.boxes, 0)
+    placed: set[Box] = set()
+    for start in (*sources, *drawing.boxes):  # What is left after the sources lies in a loop or a cycle.
+        due = [start]
+        while due:
+            if (box := due.pop()) in placed:
+                continue
+            placed.add(box)
+            for child in children[box]:
+                parents[child] -= 1
+                if child not in placed:
+                    rank[child] = max(rank[child], rank[box] + 1)
+                    due += [] if parents[child] else [child]
+    for box in sources:
+        rank[box] = min((rank[child] - 1 for child in children[box]), default=0)
+    return rank
+
+
+def _chunks(boxes: Sequence[Box], edges: Sequence[Edge]) -> Iterator[Sequence[Box]]:
+    """Cuts where the fewest edges cross."""
+    position = {box: index for index, box in enumerate(boxes)}
+    change = [0] * (len(boxes) + 1)
+    for edge in edges:
+        first, last = sorted((position[edge.source], position[edge.target]))
+        change[first + 1] += 1
+        change[last + 1] -= 1
+    crossing = list(accumulate(change))
+    start = 0
+    while len(boxes) - start > _CHUNK:
+        end = min(range(start + _CHUNK, start + _CHUNK // 2, -1), key=crossing.__getitem__)
+        yield boxes[start:end]
+        start = end
+    if boxes:
+        yield boxes[start:]
+
+
+def _place(boxes: Sequence[Box], edges: Sequence[Edge]) -> float:
+    """Positions one chunk with its top at 0, and returns its height."""
+    dot = graphviz.Digraph(
+        graph_attr={"nodesep": "0.3", "ranksep": "0.22", "nslimit": "20", "mclimit": "0.5"},
+        node_attr={"shape": "box", "fixedsize": "true", "label": ""},
+        edge_attr={"dir": "none"},
+    )
+    number = {box: str(index) for index, box in enumerate(boxes)}
+    for box in boxes:
+        dot.node(number[box], width=str(box.width / _POINTS_PER_INCH), height=str(box.height / _POINTS_PER_INCH))
+    for index, edge in enumerate(edges):
+        size = f'width="{edge.label_width + 10}" height="{_LABEL_HEIGHT}"'
+        space = f'<<table border="0" fixedsize="true" {size}><tr><td></td></tr></table>>'
+        dot.edge(number[edge.source], number[edge.target], space, id=str(index))
+    result = json.loads(pygraphviz.AGraph(string=dot.source).draw(format="json0", prog="dot"))
+    height = float(result["bb"].split(",")[3])
+
+    def point(text: str) -> tuple[float, float]:
+        x, y = text.split(",")
+        return float(x), height - float(y)
+
+    for placed in result["objects"]:
+        box = boxes[int(placed["name"])]
+        box.x, box.y = point(placed["pos"])
+    for routed in result.get("edges", ()):
+        if "pos" in routed:
+            edge, (x, y) = edges[int(routed["id"])], point(routed["lp"])
+            edge.points = [point(text) for text in routed["pos"].split(";")[0].split()]
+            edge.label = x - edge.label_width / 2 + 2, y
+    return height
+
+
+def _move(boxes: Sequence[Box], edges: Sequence[Edge], right: float, down: float) -> None:
+    for box in boxes:
+        box.x, box.y = box.x + right, box.y + down
+    for edge in edges:
+        edge.points = [(x + right, y + down) for x, y in edge.points]
+        edge.label = edge.label and (edge.label[0] + right, edge.label[1] + down)
+
+
+def _route(edges: Sequence[Edge], drawing: Drawing) -> None:
+    """A short way is one curve. A long one goes round the drawing, in a lane that all readers of its tensor share."""
+    outside = max((box.x + box.width / 2 for box in drawing.boxes), default=0) + 150
+    lanes: dict[str, float] = {}
+    for edge in edges:
+        source, target = edge.source, edge.target
+        (x0, y0), (x1, y1) = (source.x, source.y + source.height / 2), (target.x, target.y - target.height / 2)
+        if 0 < y1 - y0 < 4 * _CHUNK_GAP:
+            edge.points = [(x0, y0), (x0, (y0 + y1) / 2), (x1, (y0 + y1) / 2), (x1, y1)]
+            edge.label = (x0 + x1) / 2 + 7, (y0 + y1) / 2
+            continue
+        lane = lanes.setdefault(edge.tensor, outside + len(lanes) % _LANES * _LANE_GAP)
+        x0, x1 = x0 + source.width / 2 - 12, x1 + target.width / 2 - 12
+        corners = [(x0, y0), (x0, y0 + 7), (lane, y0 + 7), (lane, y1 - 9), (x1, y1 - 9), (x1, y1)]
+        edge.points = [corners[0]]
+        for corner in corners[1:]:
+            edge.points += [edge.points[-1], corner, corner]
+        edge.is_long = True
+
+
+def _frame(drawing: Drawing) -> None:
+    corners = [
+        (box.x + side * box.width / 2, box.y + side * box.height / 2) for box in drawing.boxes for side in (-1, 1)
+    ]
+    corners += [point for edge in drawing.edges for point in edge.points]
+    corners += [(edge.label[0] + edge.label_width, edge.label[1]) for edge in drawing.edges if edge.label]
+    xs, ys = zip(*corners or [(0, 0)], strict=True)
+    _move(drawing.boxes, drawing.edges, _MARGIN - min(xs), _MARGIN - min(ys))
+    drawing.width, drawing.height = max(xs) - min(xs) + 2 * _MARGIN, max(ys) - min(ys) + 2 * _MARGIN

@@ -1,0 +1,102 @@
+"""One plain sentence per step: what it did, and why."""
+
+from collections.abc import Iterable, Sequence
+
+from workbench import events
+from workbench.autodiff.operators import SEED, ZERO_FILL
+from workbench.events import Event, Fired
+from workbench.graph.node import GRADIENT_DOMAIN, Node
+from workbench.text import axes_text, count, listing, quoted, shape_text
+from workbench.trace.plan import Plan
+from workbench.views.formula import formulas
+from workbench.views.labels import short_name
+
+_MOST_NAMED = 3
+
+
+def narrate(plan: Plan, log: Sequence[Event]) -> str:
+    if not log or log[0].phase == "dims":
+        return _wave(log)
+    sentences = []
+    for event in log:
+        if isinstance(event, Fired):
+            node = plan.program.by_name[event.node]
+            sentences.append(_forward(node, event) if event.phase == "forward" else _backward(plan, node))
+        elif isinstance(event, events.Failed):
+            sentences.append(f"It was the turn of {_title(plan.program.by_name[event.node])}, and it could not run.")
+        elif isinstance(event, events.NonFinite):
+            sentences.append(f"{_name(event.tensor)} holds {'NaN' if event.nans else 'Inf'}.")
+        elif isinstance(event, events.Edited):
+            sentences.append(f"{_name(event.tensor)} holds the value that you set.")
+        elif isinstance(event, events.Started) and event.phase == "forward":
+            sentences.append("Nothing has fired yet. A node is ready when every input has C + R ≤ P.")
+        elif isinstance(event, events.Finished):
+            sentences.append(f"The {event.phase} pass is finished.")
+        elif isinstance(event, events.Stalled):
+            sentences.append(f"The {event.phase} pass stalls: no node is ready, and work is left.")
+    if ready := [event.node for event in log if isinstance(event, events.Ready)]:
+        sentences.append(f"Now {_names(ready)} {'is' if len(ready) == 1 else 'are'} ready.")
+    return " ".join(sentences)
+
+
+def gradient_formula(plan: Plan, node: Node) -> str:
+    """dx = …, for a gradient node whose rule is short enough to read."""
+    if node.body is None or node.domain != GRADIENT_DOMAIN:
+        return ""
+    texts = node.body.remember("formulas", lambda: formulas(node.body) if node.body else [])
+    results = getattr(node.attributes["rule"], "results", ())
+    single = sum(map(bool, plan.graph.by_name[str(node.origin)].inputs)) == 1
+    if None in texts or len(texts) > _MOST_NAMED or max(results, default=0) > 2:
+        return ""
+    return "; ".join(f"d{'x' if single else 'abc'[index]} = {text}" for index, text in zip(results, texts, strict=True))
+
+
+def _name(name: str) -> str:
+    return quoted(short_name(name, 40))
+
+
+def _names(names: Iterable[str]) -> str:
+    return listing(map(_name, dict.fromkeys(names)), _MOST_NAMED)
+
+
+def _title(node: Node) -> str:
+    return f"{short_name(node.op)} {_name(node.name)}"
+
+
+def _wave(log: Sequence[Event]) -> str:
+    shapes = [event for event in log if isinstance(event, events.DimsInferred)]
+    named = [event for event in log if isinstance(event, events.AxesNamed)]
+    if shapes:
+        facts = listing((f"{_name(event.tensor)} is {shape_text(event.shape)}" for event in shapes), _MOST_NAMED)
+        return f"{'Shapes travel down' if shapes[-1].node else 'Shapes start at the inputs and weights'}: {facts}."
+    if named:
+        facts = listing((f"{_name(event.tensor)} is {axes_text(event.axes)}" for event in named), _MOST_NAMED)
+        return f"Axis names travel {named[0].direction}: {facts}."
+    return "The shapes are worked out."
+
+
+def _forward(node: Node, event: Fired) -> str:
+    needed = [counter for counter in event.counters if counter.required_tokens or counter.required]
+    turn = f" (iteration {event.iteration})" if event.iteration or not event.last else ""
+    if len(needed) == 1:
+        (counter,) = needed
+        cause = (
+            f"{_name(counter.tensor)} had arrived: C {counter.consumed} + R {counter.required} ≤ P {counter.produced}"
+        )
+    else:
+        cause = f"{_names(counter.tensor for counter in needed)} had arrived" if needed else "it needs no input"
+    return f"{_title(node)} fired{turn}, because {cause}."
+
+
+def _backward(plan: Plan, node: Node) -> str:
+    primals = _names(plan.primal(name) for name in node.outputs)
+    if node.domain == GRADIENT_DOMAIN:
+        formula = gradient_formula(plan, node)
+        origin = plan.graph.by_name[str(node.origin)]
+        return f"{_title(origin)} passes the gradient back to {primals}{f': {formula}' if formula else ''}."
+    if node.op == SEED:
+        start = "the seed that you gave" if node.attributes else "ones"
+        return f"The gradient starts at {primals}, as {start}."
+    if node.op == ZERO_FILL:
+        return f"No gradient reaches {primals}, so its gradient is filled with zeros."
+    return f"{primals} was used in {count(len(node.inputs), 'place')}, so its gradient is the sum of their parts."
