@@ -1,18 +1,35 @@
-"""The sizes past which a run refuses to go on."""
+"""The sizes past which a run refuses to go on, or moves its tensors to disk."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from numbers import Real
+
+from workbench.errors import WorkbenchError
+
+MOST_NODES = 1_000_000
+"""In one model. The nodes of branches and loop bodies count, and those of a local function count once per call."""
+
+MOST_NESTING = 24
+"""How deep branches, loop bodies and local functions may lie in each other."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """Pass as `limits=` to `run`, `debug` or `infer_dims` to move a limit. Passing one is a finding.
+    """Pass as `limits=` to `run`, `debug` or `infer_dims` to move a limit.
 
-    tensor_bytes: the largest tensor that may be allocated.
-    firings: how often one node of a loop may fire.
+    tensor_bytes: the largest tensor that may be allocated. A larger one is a finding.
+    firings: how often one node of a loop may fire. A longer loop is a finding.
+    memory_bytes: how much of a run's recorded tensors stays in memory. The oldest of the rest go to a temporary file.
     """
 
     tensor_bytes: int = 4 * 2**30
     firings: int = 100_000
+    memory_bytes: int = 4 * 2**30
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if not (isinstance(value, Real) and float(value) >= 0):
+                raise WorkbenchError(f"The limit {field.name} must be a number, 0 or more, not {value!r}.")
 
 
 DEFAULT_LIMITS = Limits()

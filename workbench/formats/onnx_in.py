@@ -1,166 +1,103 @@
-"""Reading an ONNX model into a Graph, as it is: nothing is converted, sorted or repaired."""
+"""`wb.load`: opening an ONNX model."""
 
+import io
+import mmap
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any
 
-import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
 from workbench.errors import WorkbenchError
 from workbench.formats.signatures import what_it_is
-from workbench.formats.weights import MissingWeights, read_sparse, read_tensor
-from workbench.graph.dtypes import Array, from_onnx, is_float
-from workbench.graph.graph import Declaration, Graph
-from workbench.graph.names import Namespace
-from workbench.graph.node import EMPTY, Node
-from workbench.graph.protos import shape_from_proto
+from workbench.formats.weights import Weights
+from workbench.formats.wire import parse_model
+from workbench.graph.collector import few_collections
+from workbench.graph.graph import Graph
+from workbench.graph.nesting import check_limits, checked_extent
+from workbench.graph.reading import MissingWeights, Reader, Scope, detached, opsets_of
+from workbench.limits import MOST_NESTING
 from workbench.text import quoted
+
+_HEADER_FIELDS = ("ir_version", "producer_name", "producer_version", "domain", "model_version", "doc_string")
 
 
 def load(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Graph:
     """Open an ONNX model from a path, from its bytes, or from an `onnx.ModelProto`.
 
     A model that is wrong still opens, so that it can be drawn and run up to its fault. A file that is no ONNX model
-    raises WorkbenchError.
+    raises WorkbenchError. Weights in external files are mapped into memory, so leave those files as they are.
     """
     if isinstance(source, onnx.ModelProto):
-        return _graph(source, source.graph.name or "model", None)
+        return _graph(source, Weights(None), "This model")
     if isinstance(source, bytes | bytearray | memoryview):
-        model = _parse(bytes(source), "These bytes")
-        return _graph(model, model.graph.name or "model", None)
+        content = bytes(source)
+        return _read(content, io.BytesIO(content), None)
     if not isinstance(source, str | os.PathLike):
-        raise WorkbenchError(f"load takes a path, bytes or an onnx.ModelProto, not {type(source).__name__}.")
-    path = Path(source).expanduser()
+        hint = " Open a PyTorch module with wb.from_torch(module, args)." if hasattr(source, "state_dict") else ""
+        raise WorkbenchError(f"load takes a path, bytes or an onnx.ModelProto, not {type(source).__name__}.{hint}")
     try:
-        model = _parse(path.read_bytes(), quoted(str(path)))
-    except OSError as error:
-        raise WorkbenchError(f"Cannot read {quoted(str(path))}: {error.strerror}.") from error
-    return _graph(model, path.name, path.parent)
+        path = Path(source).expanduser()
+        if path.exists() and not path.is_file():
+            raise WorkbenchError(f"Cannot read {quoted(str(path))}: it is a folder or a device. Name the .onnx file.")
+        with path.open("rb") as file:
+            if not path.stat().st_size:
+                return _read(b"", file, path)
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapping:
+                return replace(_read(mapping, file, path), name=path.name)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise WorkbenchError(f"Cannot read {quoted(str(source))}: {getattr(error, 'strerror', error)}.") from error
 
 
-def _parse(content: bytes, what: str) -> onnx.ModelProto:
+def _read(content: Any, file: io.BufferedIOBase, path: Path | None) -> Graph:
+    what, head = quoted(str(path)) if path else "These bytes", content[:512]
     try:
-        model = onnx.ModelProto.FromString(content)
-    except DecodeError:
-        model = None
-    if model is None or not (model.graph.node or model.graph.output):
-        raise WorkbenchError(f"{what} cannot be opened as an ONNX model: {what_it_is(content)}.")
+        model, spans = parse_model(content)
+    except DecodeError as error:
+        if head[:1] == b"\x08" and "depth" in str(error).lower():
+            check_limits(0, MOST_NESTING + 1)
+        model, spans = onnx.ModelProto(), {}
+    if not (model.graph.node or model.graph.output):
+        raise WorkbenchError(f"{what} cannot be opened as an ONNX model: {what_it_is(head)}.")
     if not model.opset_import and model.ir_version >= 3:
         raise WorkbenchError(f"{what} cannot be opened as an ONNX model: it names no opset, so it may be cut short.")
-    return model
+    if isinstance(content, mmap.mmap):
+        content.close()  # Its pages would count as ours, beside the arrays.
+    return _graph(model, Weights(path, file, spans), what)
 
 
-def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
-
-
-def _graph(model: onnx.ModelProto, name: str, folder: Path | None) -> Graph:
-    proto = model.graph
-    opsets = {_domain(opset.domain): opset.version for opset in model.opset_import}
-    declared = {info.name: _declaration(info.type) for info in (*proto.output, *proto.input)}
-    weights: dict[str, Array] = {}
-    unreadable: dict[str, str] = {}
-    for tensor in proto.initializer:
-        try:
-            weights[tensor.name] = read_tensor(tensor, folder)
-        except MissingWeights as missing:
-            unreadable[tensor.name] = str(missing)
-            declared[tensor.name] = Declaration(tuple(tensor.dims), from_onnx(tensor.data_type))
-    weights |= {sparse.values.name: read_sparse(sparse, folder) for sparse in proto.sparse_initializer}
+def _graph(model: onnx.ModelProto, weights: Weights, what: str) -> Graph:
     try:
-        nodes = tuple(_nodes(proto, opsets, folder))
+        with few_collections():
+            graph = Reader(weights, model.functions).graph(model.graph, Scope(opsets_of(model.opset_import)))
+        _check_text(graph)
+        functions = tuple(map(detached, model.functions))
+        graph = replace(graph, functions=functions, header=_header(model), mapped_files=weights.mapped)
     except MissingWeights as missing:
-        raise WorkbenchError(f"A constant of {quoted(name)} could not be loaded: {missing}") from missing
-    return Graph(
-        name=name,
-        nodes=nodes,
-        inputs=tuple(dict.fromkeys(i.name for i in proto.input if i.name not in weights and i.name not in unreadable)),
-        outputs=tuple(dict.fromkeys(info.name for info in proto.output)),
-        weights=MappingProxyType(weights),
-        constants=_constants(weights, nodes),
-        declared=declared,
-        unreadable=unreadable,
-        opsets=opsets,
-        functions=tuple(_detached(function) for function in model.functions),
-    )
+        raise WorkbenchError(f"{what} has a sparse weight that could not be loaded: {missing}") from missing
+    except (TypeError, ValueError) as error:
+        raise WorkbenchError(f"{what} cannot be opened as an ONNX model: it is damaged ({error}).") from error
+    checked_extent(graph)
+    return graph
 
 
-def _constants(weights: Mapping[str, Array], nodes: Sequence[Node]) -> frozenset[str]:
-    """A file does not say which weights were trained. A lone exponent was not, and its gradient is often NaN."""
-    exponents = {name for node in nodes if node.op == "Pow" for name in node.inputs[1:]}
-    return frozenset(
-        name for name, array in weights.items() if not is_float(array.dtype) or (name in exponents and array.size == 1)
-    )
+def _check_text(graph: Graph) -> None:
+    """Protobuf hands over bytes where a name is not UTF-8, and joining refuses those."""
+    try:
+        for node in graph.nodes:
+            "".join((node.name, node.op, node.domain, *node.inputs, *node.outputs, *node.attributes))
+        "".join((graph.name, *graph.sources, *graph.outputs))
+    except TypeError as error:
+        raise ValueError("a name is not UTF-8 text") from error
 
 
-def _declaration(proto: onnx.TypeProto) -> Declaration:
-    if not proto.HasField("tensor_type"):
-        return Declaration(container=_detached(proto) if proto.WhichOneof("value") else None)
-    element_type = proto.tensor_type.elem_type
-    return Declaration(shape_from_proto(proto.tensor_type), from_onnx(element_type) if element_type else None)
-
-
-def _nodes(graph: onnx.GraphProto, opsets: Mapping[str, int], folder: Path | None) -> Iterator[Node]:
-    unused = Namespace(node.name for node in graph.node)
-    named: set[str] = {""}
-    for proto in graph.node:
-        name = proto.name if proto.name not in named else unused.numbered(proto.name or proto.op_type)
-        named.add(name)
-        domain = _domain(proto.domain)
-        attributes = {attribute.name: _attribute(attribute, folder) for attribute in proto.attribute}
-        metadata = {entry.key: entry.value for entry in proto.metadata_props}
-        yield Node(
-            name,
-            proto.op_type,
-            _without_trailing_blanks(proto.input),
-            _without_trailing_blanks(proto.output),
-            MappingProxyType(attributes) if attributes else EMPTY,
-            domain,
-            opsets.get(domain, 1),
-            captures=_captures(proto) if attributes else (),
-            metadata=metadata or EMPTY,
-        )
-
-
-def _without_trailing_blanks(names: Any) -> tuple[str, ...]:
-    kept = names[:]
-    while kept and not kept[-1]:
-        kept.pop()
-    return tuple(kept)
-
-
-def _attribute(proto: onnx.AttributeProto, folder: Path | None) -> Any:
-    def plain(value: Any) -> Any:
-        if isinstance(value, onnx.TensorProto):
-            return read_tensor(value, folder)
-        if isinstance(value, onnx.SparseTensorProto):
-            return read_sparse(value, folder)
-        if isinstance(value, bytes):
-            return value.decode(errors="replace")
-        return value if np.isscalar(value) or value is None else _detached(value)
-
-    value = onnx.helper.get_attribute_value(proto)
-    return tuple(map(plain, value)) if isinstance(value, list) else plain(value)
-
-
-def _detached(message: Any) -> Any:
-    """A copy, since a part of the model would keep all of it in memory, and change when the caller changes it."""
-    copy = type(message)()
-    copy.CopyFrom(message)
-    return copy
-
-
-def _captures(node: onnx.NodeProto) -> tuple[str, ...]:
-    """The outer tensors that a node's branches or bodies read. Protobuf limits how deep this recursion can go."""
-    captured: dict[str, None] = {}
-    for attribute in node.attribute:
-        for graph in (attribute.g,) if attribute.HasField("g") else attribute.graphs:
-            local = {"", *(value.name for value in graph.input), *(weight.name for weight in graph.initializer)}
-            local.update(name for inner in graph.node for name in inner.output)
-            read = [name for inner in graph.node for name in (*inner.input, *_captures(inner))]
-            captured |= {name: None for name in (*read, *(value.name for value in graph.output)) if name not in local}
-    return tuple(captured)
+def _header(model: onnx.ModelProto) -> onnx.ModelProto:
+    header = onnx.ModelProto(**{name: getattr(model, name) for name in _HEADER_FIELDS if model.HasField(name)})  # type: ignore[arg-type]
+    header.metadata_props.extend(model.metadata_props)
+    header.graph.name = model.graph.name
+    header.graph.metadata_props.extend(model.graph.metadata_props)
+    if model.graph.doc_string:
+        header.graph.doc_string = model.graph.doc_string
+    return header

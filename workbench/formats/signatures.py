@@ -1,5 +1,6 @@
 """Saying what a file is when it is not what was asked for. Only its first bytes are looked at."""
 
+LFS_POINTER = b"version https://git-lfs"
 _EXPORT = "export it to ONNX first"
 
 
@@ -7,7 +8,7 @@ def what_it_is(content: bytes) -> str:
     head = content[:512]
     if not head:
         return "it is empty"
-    if head.startswith(b"version https://git-lfs"):
+    if head.startswith(LFS_POINTER):
         return "it is a Git LFS pointer, so fetch the real file with `git lfs pull`"
     if head.startswith(b"PK"):
         if b"data.pkl" in head:

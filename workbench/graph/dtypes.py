@@ -30,6 +30,11 @@ def is_ordinary(dtype: DType) -> bool:
     return dtype in HALF_PRECISION or (dtype.kind in "fiub" and dtype.type.__module__ == "numpy")
 
 
+def is_packed(dtype: DType) -> bool:
+    """Whether a file holds several of its elements in one byte."""
+    return dtype.name.startswith(("int4", "uint4", "int2", "uint2", "float4", "float6"))
+
+
 def from_onnx(element_type: int) -> DType:
     return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(element_type))
 

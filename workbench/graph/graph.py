@@ -57,6 +57,7 @@ class Graph(Displayable):
     functions: tuple[Any, ...] = ()  # The file's local functions, as onnx.FunctionProto.
     header: Any = None  # The file's onnx.ModelProto with only its versions, descriptions and metadata.
     listed_weights: frozenset[str] = frozenset()  # Weights that the file also lists as inputs.
+    mapped_files: Mapping[str, Any] = field(default_factory=lambda: EMPTY)  # Path → its os.stat_result at loading.
     captured: tuple[str, ...] = ()  # In a branch or loop body: the last inputs, which are outer tensors.
 
     @cached_property

@@ -1,0 +1,89 @@
+"""Finding the large weights in the bytes of a model, so that protobuf never holds them.
+
+Parsed whole, a model is in memory three times: as bytes, as a message and as arrays. Here the message is parsed without
+its large weights, and each of those is read once, straight into its array.
+
+A protobuf message is a row of fields. Each starts with a number and a kind, and a nested message, like a string of
+bytes, gives its length next. So all but the way to the weights can be stepped over.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError
+
+_WAY_TO_THE_WEIGHTS = (7, 5, 9)  # ModelProto.graph, GraphProto.initializer, TensorProto.raw_data.
+_LARGE_BYTES = 2**16
+_VARINT, _SIZED = 0, 2
+_FIXED_SIZES = {1: 8, 5: 4}
+
+Span = tuple[int, int]
+
+
+def parse_model(content: Any) -> tuple[onnx.ModelProto, dict[str, Span]]:
+    """The model, and where in `content` the data of each weight lies that was left out. Raises DecodeError."""
+    spans: dict[str, Span] = {}
+    if len(content) < 64 * _LARGE_BYTES:
+        return onnx.ModelProto.FromString(content[:]), spans
+    try:
+        return onnx.ModelProto.FromString(_without_weights(content, 0, len(content), 0, spans)), spans
+    except IndexError as error:
+        raise DecodeError("it ends too early") from error
+
+
+def _without_weights(content: Any, start: int, end: int, level: int, spans: dict[str, Span]) -> bytes:
+    kept = []
+    for number, field_start, data_start, field_end in _fields(content, start, end):
+        if number != _WAY_TO_THE_WEIGHTS[level] or field_end - data_start < _LARGE_BYTES:
+            continue
+        kept.append(content[start:field_start])
+        start = field_end
+        if level == len(_WAY_TO_THE_WEIGHTS) - 1:
+            # Fields may come in any order, so a message can be added to by writing more of it.
+            key = f"span {data_start}"
+            spans[key] = data_start, field_end - data_start
+            kept.append(onnx.TensorProto(raw_data=key.encode()).SerializeToString())
+        else:
+            inner = _without_weights(content, data_start, field_end, level + 1, spans)
+            kept += [_encoded(number << 3 | _SIZED), _encoded(len(inner)), inner]
+    return b"".join([*kept, content[start:end]])
+
+
+def _fields(content: Any, position: int, end: int) -> Iterator[tuple[int, int, int, int]]:
+    """The number of each field, where it starts, where its data starts, and where it ends."""
+    while position < end:
+        start = position
+        tag, position = _varint(content, position)
+        if tag & 7 == _SIZED:
+            size, position = _varint(content, position)
+        elif tag & 7 == _VARINT:
+            size = _varint(content, position)[1] - position
+        elif tag & 7 in _FIXED_SIZES:
+            size = _FIXED_SIZES[tag & 7]
+        else:
+            raise DecodeError("a field is of no known kind")
+        if position + size > end or not tag >> 3:
+            raise DecodeError("a field is damaged")
+        yield tag >> 3, start, position, position + size
+        position += size
+
+
+def _varint(content: Any, position: int) -> tuple[int, int]:
+    """A number in seven bits a byte, the lowest first, and the position after it."""
+    value = 0
+    for shift in range(0, 70, 7):
+        byte = content[position]
+        position += 1
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value, position
+    raise DecodeError("a number does not end")
+
+
+def _encoded(value: int) -> bytes:
+    encoded = bytearray()
+    while value >= 0x80:
+        encoded.append(value & 0x7F | 0x80)
+        value >>= 7
+    return bytes([*encoded, value])
