@@ -59,6 +59,11 @@ class Backward(Emitter):
     def sum(self, tensor: Tensor, axes: Sequence[int], keepdims: int = 1) -> Any:
         return self.ReduceSum(tensor, axes=list(axes), keepdims=keepdims) if axes else tensor
 
+    def total(self, *terms: Tensor | None) -> Any:
+        """The sum of the terms that are there, or None."""
+        given = [term for term in terms if term is not None]
+        return self.Sum(*given) if len(given) > 1 else next(iter(given), None)
+
     def transposed(self, tensor: Tensor, rank: int) -> Any:
         """With its last two axes swapped."""
         return self.Transpose(tensor, perm=[*range(rank - 2), rank - 1, rank - 2])

@@ -112,6 +112,7 @@ class Call:
             tuple(node.attributes.items()),
             tuple([info and (info.shape, info.dtype, _content(info.value)) for info in self.inputs]),
             tuple(map(bool, node.outputs)),
+            node.op == "Dropout" and self.has(2) and node.name,  # Its gradient draws the mask that its name seeds.
         )
         try:
             hash(key[3])

@@ -1,8 +1,10 @@
 """Convolution in any number of dimensions, as a strided view and one matrix product."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from workbench.graph.dtypes import Array
 from workbench.graph.node import OWN_DOMAIN
@@ -11,8 +13,9 @@ from workbench.ops.backward import Backward
 from workbench.ops.call import Call, Info, Mismatch, differ
 from workbench.ops.indexing import shape_from_attribute
 from workbench.ops.links import Link, Relation, link
+from workbench.ops.rearranging import pad
 from workbench.ops.registry import define
-from workbench.ops.window import Window, output_sizes
+from workbench.ops.window import Window, check_geometry, output_sizes
 from workbench.text import count, shape_text
 
 
@@ -53,7 +56,7 @@ def _weight_gradient(dy: Array, x: Array, shape: tuple[int, ...], group: int = 1
     return result
 
 
-def _conv_info(call: Call) -> list[Info]:
+def conv_info(call: Call) -> list[Info]:
     x, w, group = call.shape(0), call.sizes(1), call.argument("group", 1)
     if len(w) < 3 or call.argument("kernel_shape", w[2:]) != w[2:] or group < 1 or w[0] % group:
         window = shape_text(call.argument("kernel_shape", ["window"]))
@@ -68,17 +71,22 @@ def _conv_info(call: Call) -> list[Info]:
             remedy="The channels seem to be last: transpose them to axis 1." if last else "These two must be equal.",
         )
     spatial = output_sizes(call, w[2:])
-    if call.has(2) and (call.rank(2) != 1 or differ(call.shape(2)[0], w[0])):
-        text = f"the bias is {shape_text(call.shape(2))}, but {shape_text(w)} has {count(w[0], 'filter')}"
-        raise Mismatch(text, call.suspect(2, *range(call.rank(2))), call.suspect(1, 0))
+    _check_bias(call, w[0], 0)
     return [Info((x[0], w[0], *spatial), call.dtype())]
 
 
-def conv_axes(call: Call) -> Iterator[Link]:
+def _check_bias(call: Call, filters: int, axis: int) -> None:
+    if call.has(2) and (call.rank(2) != 1 or differ(call.shape(2)[0], filters)):
+        weights = shape_text(call.shape(1))
+        text = f"the bias is {shape_text(call.shape(2))}, but {weights} has {count(filters, 'filter')}"
+        raise Mismatch(text, call.suspect(2, *range(call.rank(2))), call.suspect(1, axis))
+
+
+def conv_axes(call: Call, filters: int = 0) -> Iterator[Link]:
     kept = [0, *range(2, call.rank())]
     yield from links.surviving(kept, kept)
     yield link(1, 1, Relation.NAMED)
-    yield link(0, 1, Relation.SIZED, input=1)
+    yield link(filters, 1, Relation.SIZED, input=1)
 
 
 def _conv_gradient(g: Backward) -> Any:
@@ -90,6 +98,89 @@ def _conv_gradient(g: Backward) -> Any:
     )
 
 
-define("Conv", "layer", convolve, infer=_conv_info, axes=conv_axes, gradient=_conv_gradient, channels_first=True)
-define("ConvInputGradient", "layer", _input_gradient, domain=OWN_DOMAIN, infer=shape_from_attribute)
-define("ConvWeightGradient", "layer", _weight_gradient, domain=OWN_DOMAIN, infer=shape_from_attribute)
+def _geometry(g: Backward) -> dict[str, Any]:
+    return {name: value for name, value in g.call.attributes.items() if name != "shape"}
+
+
+def _second_of_input(g: Backward) -> Any:
+    dy, w = g.inputs
+    return g.Conv(g.dy, w, **_geometry(g)), g.own("ConvWeightGradient", dy, g.dy, shape=g.call.sizes(1), **_geometry(g))
+
+
+def _second_of_weights(g: Backward) -> Any:
+    dy, x = g.inputs
+    return g.Conv(x, g.dy, **_geometry(g)), g.own("ConvInputGradient", dy, g.dy, shape=g.call.sizes(1), **_geometry(g))
+
+
+define("Conv", "layer", convolve, infer=conv_info, axes=conv_axes, gradient=_conv_gradient, channels_first=True)
+for _op, _kernel, _rule in (
+    ("ConvInputGradient", _input_gradient, _second_of_input),
+    ("ConvWeightGradient", _weight_gradient, _second_of_weights),
+):
+    define(_op, "layer", _kernel, domain=OWN_DOMAIN, infer=shape_from_attribute, gradient=_rule)
+
+
+class _Transposed:
+    """ConvTranspose is the input gradient of an unpadded Conv, `full` in size, whose margins are then changed."""
+
+    def __init__(self, sizes: Sequence[int], kernel: Sequence[int], attributes: Mapping[str, Any]) -> None:
+        self.geometry = {name: attributes[name] for name in ("strides", "dilations", "group") if name in attributes}
+        window, rank = Window(sizes, kernel, self.geometry), len(sizes)
+        mode = attributes.get("auto_pad", "NOTSET")
+        pads = (mode != "VALID" and attributes.get("pads")) or (0,) * 2 * rank
+        extra = attributes.get("output_padding") or (0,) * rank
+        wanted = attributes.get("output_shape", ())[-rank:]
+        if not wanted and mode.startswith("SAME"):
+            wanted = [size * stride for size, stride in zip(sizes, window.strides, strict=True)]
+        self.full = [(sizes[axis] - 1) * window.strides[axis] + window.spans[axis] for axis in range(rank)]
+        if wanted:
+            excess = [max(0, self.full[axis] + extra[axis] - wanted[axis]) for axis in range(rank)]
+            pads = [amount // 2 if mode == "SAME_UPPER" else amount - amount // 2 for amount in excess]
+        self.output = wanted or [self.full[at] + extra[at] - pads[at] - pads[at + rank] for at in range(rank)]
+        after = [self.output[axis] + pads[axis] - self.full[axis] for axis in range(rank)]
+        self.margins = np.array([0, 0, *(-amount for amount in pads[:rank]), 0, 0, *after])
+
+
+def _convolve_transposed(x: Array, w: Array, bias: Array | None = None, **attributes: Any) -> Any:
+    plan = _Transposed(x.shape[2:], w.shape[2:], attributes)
+    shape = (len(x), w.shape[1] * attributes.get("group", 1), *plan.full)
+    y = pad(_input_gradient(x, w, shape, **plan.geometry), plan.margins)
+    if bias is not None:
+        y += bias.reshape(-1, *[1] * len(plan.full))
+    return y
+
+
+def _transposed_info(call: Call) -> list[Info]:
+    x, w, group = call.shape(0), call.sizes(1), call.argument("group", 1)
+    if len(w) < 3 or call.argument("kernel_shape", w[2:]) != w[2:] or group < 1 or w[0] % group:
+        window = shape_text(call.argument("kernel_shape", ["window"]))
+        raise Mismatch(f"the weights {shape_text(w)} are not channels×filters×{window} in {count(group, 'group')}")
+    check_geometry(call, w[2:])
+    if differ(x[1], w[0]):
+        text = f"{shape_text(x)} has {x[1]} channels, but the filters {shape_text(w)} take {w[0]}"
+        raise Mismatch(text, call.suspect(0, 1), call.suspect(1, 0), remedy="These two must be equal.")
+    _check_bias(call, w[1] * group, 1)
+    output = _Transposed([size if isinstance(size, int) else 1 for size in x[2:]], w[2:], call.attributes).output
+    spatial = [new if isinstance(old, int) else None for old, new in zip(x[2:], output, strict=True)]
+    return [Info((x[0], w[1] * group, *spatial), call.dtype())]
+
+
+def _transposed_gradient(g: Backward) -> Any:
+    plan = _Transposed(g.call.sizes()[2:], g.call.sizes(1)[2:], g.call.attributes)
+    d_full = g.Pad(g.dy, -plan.margins)
+    return (
+        g.Conv(d_full, g.inputs[1], **plan.geometry),
+        g.own("ConvWeightGradient", g.x, d_full, shape=g.call.sizes(1), **plan.geometry),
+        g.sum(g.dy, [0, *range(2, g.call.rank())], keepdims=0),
+    )
+
+
+define(
+    "ConvTranspose",
+    "layer",
+    _convolve_transposed,
+    infer=_transposed_info,
+    axes=lambda call: conv_axes(call, filters=1),
+    gradient=_transposed_gradient,
+    channels_first=True,
+)

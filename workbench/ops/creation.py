@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from workbench.graph.dtypes import FLOAT32, INT64, Array
+from workbench.graph.dtypes import FLOAT32, INT64, Array, from_onnx
+from workbench.ops.backward import Backward
 from workbench.ops.call import Call, Info, Mismatch, Suspect, element_count, integers
 from workbench.ops.definition import zero_gradient
-from workbench.ops.links import Link, Relation, link
+from workbench.ops.links import Link, Relation, link, unchanged
 from workbench.ops.registry import define
 from workbench.text import shape_text
 
@@ -100,4 +101,24 @@ def _range_info(call: Call) -> list[Info]:
     return [Info((_range_length(start, limit, delta),), call.dtype())]
 
 
-define("Range", "data", _range, infer=_range_info, axes=lambda call: [link(0, 0, Relation.GIVEN, input=1)])
+def _range_gradient(g: Backward) -> Any:
+    steps = g.Cast(g.Range(0, g.call.output_shape()[0], 1), to=g.x.dtype)
+    return g.sum(g.dy, [0], keepdims=0), None, g.sum(g.dy * steps, [0], keepdims=0)
+
+
+define(
+    "Range",
+    "data",
+    _range,
+    infer=_range_info,
+    axes=lambda call: [link(0, 0, Relation.GIVEN, input=1)],
+    gradient=_range_gradient,
+)
+define(
+    "EyeLike",
+    "data",
+    lambda x, dtype=0, k=0: np.eye(x.shape[0], x.shape[1], k, from_onnx(dtype) if dtype else x.dtype),
+    any_dtype=True,
+    axes=unchanged,
+    gradient=zero_gradient,
+)

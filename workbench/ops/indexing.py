@@ -33,7 +33,7 @@ def _gather_gradient(g: Backward) -> Any:
     return g.own("Ungather", g.dy, g.inputs[1], axis=g.call.axis(0), shape=g.call.sizes())
 
 
-def _ungather(picked: Array, indices: Array, axis: int, shape: tuple[int, ...]) -> Array:
+def ungather(picked: Array, indices: Array, axis: int, shape: tuple[int, ...]) -> Array:
     """Zeros, plus each picked slice added back where it came from."""
     result = np.zeros(shape, picked.dtype)
     places: Any = (slice(None),) * axis + (indices,)
@@ -49,7 +49,7 @@ define("Gather", "shape", _gather, moves="first", axes=_gather_axes, gradient=_g
 define(
     "Ungather",
     "shape",
-    _ungather,
+    ungather,
     domain=OWN_DOMAIN,
     infer=shape_from_attribute,
     gradient=lambda g: g.Gather(g.dy, g.inputs[1], axis=g.call.attributes["axis"]),

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from workbench.graph.dtypes import Array
+from workbench.ops import links
 from workbench.ops.backward import Backward
 from workbench.ops.call import Call, Mismatch, Suspect, differ, integers
 from workbench.ops.links import Link, Relation
@@ -52,9 +53,15 @@ define(
 )
 
 
+def _part_sizes(whole: int, split: Any, parts: int) -> tuple[int, ...]:
+    if split is not None and len(split):
+        return integers(split)
+    usual = -(-whole // parts)
+    return tuple(min(usual, max(0, whole - part * usual)) for part in range(parts))
+
+
 def _split(x: Array, split: Any = None, axis: int = 0, num_outputs: int = 0, *, call: Call) -> list[Array]:
-    parts = len(call.node.outputs)
-    sizes = integers(split) if split is not None and len(split) else [-(-x.shape[axis] // parts)] * parts
+    sizes = _part_sizes(x.shape[axis], split, len(call.node.outputs))
     return np.split(x, np.cumsum(sizes[:-1], dtype=np.int64), axis)
 
 
@@ -68,16 +75,14 @@ def _check_split(call: Call) -> None:
         raise Mismatch(text, call.suspect(0, axis), *suspects)
 
 
-def _split_axes(call: Call) -> Iterator[Link]:
-    for axis in range(call.rank()):
-        yield Link(((0, axis),), tuple((index, axis) for index in range(len(call.outputs))))
-
-
 def _split_gradient(g: Backward) -> Any:
+    axis, shape = g.call.axis(0), g.call.sizes()
+    sizes = _part_sizes(shape[axis], g.call.argument("split"), len(g.dys))
     parts = [
-        g.zeros(g.call.output_shape(index), g.call.dtype()) if dy is None else dy for index, dy in enumerate(g.dys)
+        g.zeros((*shape[:axis], size, *shape[axis + 1 :]), g.call.dtype()) if dy is None else dy
+        for size, dy in zip(sizes, g.dys, strict=True)
     ]
-    return g.Concat(*parts, axis=g.call.axis(0))
+    return g.Concat(*parts, axis=axis)
 
 
-define("Split", "shape", _split, moves="first", check=_check_split, axes=_split_axes, gradient=_split_gradient)
+define("Split", "shape", _split, moves="first", check=_check_split, axes=links.all_alike, gradient=_split_gradient)

@@ -39,6 +39,12 @@ def unchanged(call: Call) -> Iterator[Link]:
     return (link(axis, axis) for axis in range(call.rank()))
 
 
+def all_alike(call: Call) -> Iterator[Link]:
+    """Every output has the axes of the first input."""
+    for axis in range(call.rank()):
+        yield Link(((0, axis),), tuple((index, axis) for index in range(len(call.outputs))))
+
+
 def broadcast(call: Call) -> Iterator[Link]:
     shapes = {index: shape for index in call.given if (shape := call.info(index).shape) is not None}
     return aligned_right(shapes, call.output_shape())

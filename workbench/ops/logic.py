@@ -1,14 +1,13 @@
-"""Comparing, choosing and casting."""
+"""Comparing, choosing, and working on bits."""
 
 from typing import Any
 
 import numpy as np
 
-from workbench.graph.dtypes import Array, from_onnx, is_ordinary
-from workbench.ops import links
-from workbench.ops.broadcasting import pointwise
+from workbench.graph.dtypes import Array
+from workbench.ops.broadcasting import check_broadcast, pointwise
 from workbench.ops.call import Call
-from workbench.ops.registry import define
+from workbench.ops.layouts import check_choice
 
 pointwise("Equal", np.equal, any_dtype=True)
 pointwise("Greater", np.greater)
@@ -28,21 +27,18 @@ pointwise(
 )
 
 
-def _cast(x: Array, to: int, saturate: int = 1, round_mode: str = "up") -> Any:
-    return x.astype(from_onnx(to), copy=False)
+def _is_infinite(x: Array, detect_negative: int = 1, detect_positive: int = 1) -> Any:
+    return np.isinf(x) & np.where(x > 0, bool(detect_positive), bool(detect_negative))
 
 
-def _cast_refusal(call: Call) -> str | None:
-    dtype = from_onnx(call.attributes["to"])
-    return None if is_ordinary(dtype) else f"it does not cast to {dtype}"
+def _check_shift(call: Call) -> None:
+    check_choice(call, "direction", "LEFT", "RIGHT")
+    check_broadcast(call)
 
 
-define("Cast", "shape", _cast, supports=_cast_refusal, widen=False, axes=links.unchanged, gradient=lambda g: g.dy)
-define(
-    "CastLike",
-    "shape",
-    lambda x, like, saturate=1, round_mode="up": x.astype(like.dtype, copy=False),
-    widen=False,
-    axes=links.unchanged,
-    gradient=lambda g: g.dy,
-)
+pointwise("IsInf", _is_infinite)
+pointwise("BitwiseAnd", np.bitwise_and)
+pointwise("BitwiseOr", np.bitwise_or)
+pointwise("BitwiseXor", np.bitwise_xor)
+pointwise("BitwiseNot", np.invert)
+pointwise("BitShift", lambda x, y, direction: x << y if direction == "LEFT" else x >> y, check=_check_shift)

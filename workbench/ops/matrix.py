@@ -16,7 +16,15 @@ from workbench.ops.registry import define
 from workbench.text import shape_text
 
 
+def _magnitude(x: Array) -> int:
+    return max(-int(x.min(initial=0)), int(x.max(initial=0)))
+
+
 def matmul(a: Array, b: Array) -> Any:
+    if (
+        a.dtype.kind in "iu" and _magnitude(a) * _magnitude(b) * a.shape[-1] <= 2**53
+    ):  # Exact in float64, which has BLAS.
+        return matmul(a.astype(np.float64), b.astype(np.float64)).astype(np.int64).astype(a.dtype, copy=False)
     if a.ndim > 2 and b.ndim == 2:  # One large product is faster than one per batch entry.
         return (a.reshape(math.prod(a.shape[:-1]), a.shape[-1]) @ b).reshape(*a.shape[:-1], b.shape[1])
     return np.matmul(a, b)
@@ -32,7 +40,7 @@ def _check_inner(call: Call, left: int, right: int, a_text: str, b_text: str) ->
         )
 
 
-def _check_matmul(call: Call) -> None:
+def check_matmul(call: Call) -> None:
     a, b = call.shape(0), call.shape(1)
     if not a or not b:
         raise Mismatch(f"{shape_text(a)} cannot multiply {shape_text(b)}", remedy="Use Mul for a scalar.")
@@ -40,7 +48,7 @@ def _check_matmul(call: Call) -> None:
     check_aligned(call, {0: a[:-2], 1: b[:-2]})
 
 
-def _matmul_axes(call: Call) -> Iterator[Link]:
+def matmul_axes(call: Call) -> Iterator[Link]:
     a, b, result = call.shape(0), call.shape(1), call.output_shape()
     batch = max(len(a), len(b), 2) - 2
     yield from links.aligned_right({0: a[:-2], 1: b[:-2]}, result[:batch])
@@ -67,16 +75,18 @@ def _matmul_gradient(g: Backward) -> Any:
     return da, g.Squeeze(db, [-1]) if g.call.rank(1) == 1 else db
 
 
-define("MatMul", "layer", matmul, check=_check_matmul, axes=_matmul_axes, gradient=_matmul_gradient)
+define("MatMul", "layer", matmul, check=check_matmul, axes=matmul_axes, gradient=_matmul_gradient)
 
 
 def _gemm(
     a: Array, b: Array, c: Array | None = None, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0
 ) -> Any:
-    product = (a.T if transA else a) @ (b.T if transB else b)
-    result = product if alpha == 1 else alpha * product
+    result = matmul(a.T if transA else a, b.T if transB else b)
+    if alpha != 1:
+        result = alpha * result
     if c is not None and beta != 0:
-        result = result + (c if beta == 1 else beta * c)
+        bias = c if beta == 1 else beta * c
+        result = np.add(result, bias, out=result if result.dtype == bias.dtype else None)
     return result.astype(a.dtype, copy=False)
 
 

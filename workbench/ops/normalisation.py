@@ -1,20 +1,24 @@
-"""Normalisation layers."""
+"""Normalisation layers that learn a scale."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from workbench.graph.dtypes import Array
+from workbench.graph.dtypes import Array, from_onnx
 from workbench.graph.schemas import input_name
 from workbench.ops import links
-from workbench.ops.backward import Backward, NoGradient
-from workbench.ops.broadcasting import check_stretches
-from workbench.ops.call import Call, Mismatch, differ
-from workbench.ops.reduction import mean
+from workbench.ops.backward import Backward
+from workbench.ops.broadcasting import check_stretches, like_first
+from workbench.ops.call import Call, Info, Mismatch, differ
+from workbench.ops.layouts import Layout, check_layout, numbered
+from workbench.ops.reduction import Axes, mean
 from workbench.ops.registry import define
 from workbench.text import shape_text
 
 _EPSILON = 1e-5
+_MOMENTUM = 0.9
 
 
 def check_per_channel(call: Call) -> None:
@@ -33,64 +37,168 @@ def check_per_channel(call: Call) -> None:
             )
 
 
+def _standardised(x: Array, axes: Axes, epsilon: float) -> tuple[Array, Array, Array]:
+    """x with mean 0 and variance 1, as a new array; then the mean and the variance that it had."""
+    centre = mean(x, axes)
+    result = x - centre
+    variance = mean(result * result, axes)
+    result *= 1 / np.sqrt(variance + epsilon)
+    return result, centre, variance
+
+
+class _Standardising:
+    """The same as nodes, for a gradient rule."""
+
+    def __init__(self, g: Backward, x: Any, shape: Sequence[int], axes: Sequence[int]) -> None:
+        self._g, self._axes, self._share = g, list(axes), 1 / max(1, math.prod(shape[axis] for axis in axes))
+        self._centred = x - self._mean(x)
+        self.inverse = 1 / g.Sqrt(self._mean(self._centred * self._centred) + g.call.argument("epsilon", _EPSILON))
+        self.normal = self._centred * self.inverse
+
+    def _mean(self, x: Any) -> Any:
+        return self._g.ReduceMean(x, self._axes)
+
+    def back(self, d_normal: Any, d_mean: Any = None, d_variance: Any = None) -> Any:
+        """The gradient of x, from those of the three results that have one."""
+        terms = [None if d_mean is None else d_mean * self._share]
+        if d_normal is not None:
+            along = self.normal * self._mean(d_normal * self.normal)
+            terms.append(self.inverse * (d_normal - self._mean(d_normal) - along))
+        if d_variance is not None:
+            terms.append(d_variance * (2 * self._share) * self._centred)
+        return self._g.total(*terms)
+
+
+def _is_training(call: Call) -> bool:
+    return bool(call.argument("training_mode")) or (call.node.opset < 14 and any(call.node.outputs[1:]))
+
+
+def _batch_layout(rank: int, parameter: Sequence[int]) -> tuple[tuple[int, ...], Axes]:
+    """The shape that lines a parameter up with x, and the axes of x that share one of its elements."""
+    return (*parameter, *[1] * (rank - 1 - len(parameter))), (0, *range(1 + len(parameter), rank))
+
+
 def _batch_norm(
     x: Array,
-    scale: Array,
-    bias: Array,
-    running_mean: Array,
-    variance: Array,
+    *parameters: Array,
     epsilon: float = _EPSILON,
-    momentum: float = 0.9,
+    momentum: float = _MOMENTUM,
     training_mode: int = 0,
+    spatial: int = 1,
+    call: Call,
 ) -> Any:
-    per_channel = (-1,) + (1,) * (x.ndim - 2)
-    result = x - running_mean.astype(x.dtype, copy=False).reshape(per_channel)
-    result *= (scale / np.sqrt(variance + epsilon)).reshape(per_channel)
-    result += bias.reshape(per_channel)
-    return result
+    shape, axes = _batch_layout(x.ndim, parameters[0].shape)
+    scale, bias, centre, variance = (parameter.astype(x.dtype, copy=False).reshape(shape) for parameter in parameters)
+    statistics = []
+    if _is_training(call):
+        result, *batch = _standardised(x, axes, epsilon)
+        saved = [new.reshape(old.shape).astype(old.dtype) for new, old in zip(batch, parameters[2:], strict=True)]
+        running = [old * momentum + new * (1 - momentum) for new, old in zip(saved, parameters[2:], strict=True)]
+        statistics = [*running, *saved]
+    else:
+        result, scale = x - centre, scale / np.sqrt(variance + epsilon)
+    result *= scale
+    result += bias
+    return [result, *statistics] if statistics else [result] * len(call.node.outputs)
 
 
-def _refuse_training(call: Call) -> str | None:
-    training = call.argument("training_mode") or any(call.node.outputs[1:])
-    return "it does not compute batch statistics, as training mode asks" if training else None
+def _check_batch_norm(call: Call) -> None:
+    if call.argument("spatial", 1):
+        check_per_channel(call)
+    else:
+        labels = numbered(call.rank())
+        check_layout(call, Layout({0: labels, **dict.fromkeys(range(1, 5), labels[1:])}))
 
 
 def _batch_norm_gradient(g: Backward) -> Any:
-    if refusal := _refuse_training(g.call):
-        raise NoGradient(refusal)
-    x, scale, _, running_mean, variance = g.inputs
-    rank = g.call.rank()
-    per_channel, others = (-1,) + (1,) * (rank - 2), [0, *range(2, rank)]
-    inverse = 1 / g.Sqrt(variance + g.call.argument("epsilon", _EPSILON))
-    gain = scale * inverse
-    d_bias = g.sum(g.dy, others, keepdims=0)
-    d_scale = g.sum(g.dy * (x - g.Reshape(running_mean, per_channel)), others, keepdims=0) * inverse
-    return g.dy * g.Reshape(gain, per_channel), d_scale, d_bias, -d_bias * gain, -0.5 * d_scale * gain * inverse
+    parameter = g.call.sizes(1)
+    shape, axes = _batch_layout(g.call.rank(), parameter)
+
+    def lined_up(tensor: Any) -> Any:
+        return tensor if tensor is None else g.reshape(g.Cast(tensor, to=g.x.dtype), shape)
+
+    def collected(tensor: Any) -> Any:
+        return g.reshape(g.sum(tensor, axes), parameter)
+
+    scale, _, centre, variance = map(lined_up, g.inputs[1:])
+    dy = g.zeros(g.call.sizes(), g.call.dtype()) if g.dy is None else g.dy
+    if not _is_training(g.call):
+        inverse = 1 / g.Sqrt(variance + g.call.argument("epsilon", _EPSILON))
+        gain, d_bias, d_scale = scale * inverse, g.sum(dy, axes), g.sum(dy * (g.x - centre), axes) * inverse
+        small = d_scale, d_bias, -d_bias * gain, -0.5 * d_scale * gain * inverse
+        return dy * gain, *(g.reshape(gradient, parameter) for gradient in small)
+    momentum, dys = g.call.argument("momentum", _MOMENTUM), [*g.dys, *[None] * 4]
+    d_running = [None if d is None else d * momentum for d in dys[1:3]]
+    d_batch = [
+        lined_up(g.total(None if d is None else d * (1 - momentum), dys[at])) for at, d in enumerate(dys[1:3], 3)
+    ]
+    batch = _Standardising(g, g.x, g.call.sizes(), axes)
+    return batch.back(dy * scale, *d_batch), collected(dy * batch.normal), collected(dy), *d_running
 
 
 define(
     "BatchNormalization",
     "normalisation",
     _batch_norm,
-    supports=_refuse_training,
-    check=check_per_channel,
+    check=_check_batch_norm,
     axes=links.unchanged,
     gradient=_batch_norm_gradient,
 )
 
 
+def _grouped(shape: Sequence[int], groups: int) -> tuple[int, int, int]:
+    return shape[0], groups, math.prod(shape[1:]) // max(1, groups)
+
+
+def _group_norm(
+    x: Array, scale: Array, bias: Array, num_groups: int = 0, epsilon: float = _EPSILON, stash_type: int = 1
+) -> Array:
+    """With no groups it is instance normalisation. Opset 18 has a scale per group, and later ones per channel."""
+    result = _standardised(x.reshape(_grouped(x.shape, num_groups or x.shape[1])), (2,), epsilon)[0]
+    result = result.reshape(_grouped(x.shape, len(scale)))
+    result *= scale[:, None]
+    result += bias[:, None]
+    return result.reshape(x.shape)
+
+
+def _check_group_norm(call: Call) -> None:
+    channels, groups = call.shape()[1], call.attributes["num_groups"]
+    if groups < 1 or (isinstance(channels, int) and channels % groups):
+        text = f"the {channels} channels of {shape_text(call.shape())} do not divide into {groups} groups"
+        raise Mismatch(text, call.suspect(0, 1))
+    if call.node.opset >= 21 or not call.shape(1) == call.shape(2) == (groups,):
+        check_per_channel(call)
+
+
+def _group_norm_gradient(g: Backward) -> Any:
+    shape = g.call.sizes()
+    groups, scaled = _grouped(shape, g.call.argument("num_groups", shape[1])), _grouped(shape, g.call.sizes(1)[0])
+    group, dy = _Standardising(g, g.reshape(g.x, groups), groups, [2]), g.reshape(g.dy, scaled)
+    dx = group.back(g.reshape(dy * g.Unsqueeze(g.inputs[1], [1]), groups))
+    d_scale = g.sum(dy * g.reshape(group.normal, scaled), [0, 2], keepdims=0)
+    return g.reshape(dx, shape), d_scale, g.sum(dy, [0, 2], keepdims=0)
+
+
+for _op, _check in (("InstanceNormalization", check_per_channel), ("GroupNormalization", _check_group_norm)):
+    define(
+        _op,
+        "normalisation",
+        _group_norm,
+        check=_check,
+        infer=like_first,
+        axes=links.unchanged,
+        gradient=_group_norm_gradient,
+    )
+
+
 def _layer_norm(
     x: Array, scale: Array, bias: Array | None = None, axis: int = -1, epsilon: float = _EPSILON, stash_type: int = 1
 ) -> Any:
-    axes = tuple(range(axis % x.ndim, x.ndim))
-    centre = mean(x, axes)
-    result = x - centre
-    inverse = 1 / np.sqrt(mean(result * result, axes) + epsilon)
-    result *= inverse
+    result, centre, variance = _standardised(x, tuple(range(axis % x.ndim, x.ndim)), epsilon)
     result *= scale
     if bias is not None:
         result += bias
-    return result, centre.astype(np.float32), inverse.astype(np.float32)
+    return result, centre.astype(from_onnx(stash_type)), (1 / np.sqrt(variance + epsilon)).astype(from_onnx(stash_type))
 
 
 def _check_layer_norm(call: Call) -> None:
@@ -105,14 +213,12 @@ def _check_layer_norm(call: Call) -> None:
 
 
 def _layer_norm_gradient(g: Backward) -> Any:
-    if any(dy is not None for dy in g.dys[1:]):
-        raise NoGradient("its Mean and InvStdDev outputs are not differentiated")
-    axes = list(range(g.call.axis(-1), g.call.rank()))
-    centred = g.x - g.ReduceMean(g.x, axes)
-    inverse = 1 / g.Sqrt(g.ReduceMean(centred * centred, axes) + g.call.argument("epsilon", _EPSILON))
-    normal, d_normal = centred * inverse, g.dy * g.inputs[1]
-    dx = inverse * (d_normal - g.ReduceMean(d_normal, axes) - normal * g.ReduceMean(d_normal * normal, axes))
-    return dx, g.dy * normal, g.dy
+    layer = _Standardising(g, g.x, g.call.sizes(), range(g.call.axis(-1), g.call.rank()))
+    d_mean, d_inverse = (None if d is None else g.Cast(d, to=g.x.dtype) for d in (*g.dys, None, None)[1:3])
+    d_variance = None if d_inverse is None else -0.5 * d_inverse * layer.inverse**3
+    if g.dy is None:
+        return layer.back(None, d_mean, d_variance)
+    return layer.back(g.dy * g.inputs[1], d_mean, d_variance), g.dy * layer.normal, g.dy
 
 
 define(
@@ -122,4 +228,29 @@ define(
     check=_check_layer_norm,
     axes=links.unchanged,
     gradient=_layer_norm_gradient,
+)
+
+
+def _rms_norm(x: Array, scale: Array, axis: int = -1, epsilon: float = _EPSILON, stash_type: int = 1) -> Any:
+    result = x / np.sqrt(mean(x * x, tuple(range(axis % x.ndim, x.ndim))) + epsilon)
+    result *= scale
+    return result.astype(scale.dtype, copy=False)
+
+
+def _rms_norm_gradient(g: Backward) -> Any:
+    axes = list(range(g.call.axis(-1), g.call.rank()))
+    dy, scale = (g.Cast(tensor, to=g.x.dtype) for tensor in (g.dy, g.inputs[1]))
+    inverse = 1 / g.Sqrt(g.ReduceMean(g.x * g.x, axes) + g.call.argument("epsilon", _EPSILON))
+    normal, d_normal = g.x * inverse, dy * scale
+    return inverse * (d_normal - normal * g.ReduceMean(d_normal * normal, axes)), dy * normal
+
+
+define(
+    "RMSNormalization",
+    "normalisation",
+    _rms_norm,
+    check=_check_layer_norm,
+    infer=lambda call: [Info(call.info(0).shape, call.dtype(1))],
+    axes=links.unchanged,
+    gradient=_rms_norm_gradient,
 )

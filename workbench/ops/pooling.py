@@ -1,5 +1,6 @@
 """Pooling, as a loop over the elements of the window."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from workbench.graph.dtypes import INT64, Array, is_float
 from workbench.graph.node import OWN_DOMAIN
 from workbench.ops import links, reduction
+from workbench.ops.adjoints import by_kernel
 from workbench.ops.backward import Backward
 from workbench.ops.broadcasting import like_first
 from workbench.ops.call import Call, Info
@@ -29,13 +31,31 @@ def _fold(window: Window, padded: Array, combine: np.ufunc) -> Array:
     return result
 
 
+def _spread(window: Window, shares: Array) -> Array:
+    """Adds each position's share to every element of its window."""
+    padded = window.blank(shares.shape[:2], shares.dtype)
+    for tap in window.taps(padded):
+        tap += shares
+    return window.interior(padded)
+
+
 def _lowest(x: Array) -> Any:
     return -np.inf if is_float(x.dtype) else np.iinfo(x.dtype).min
 
 
-def _max_pool(x: Array, kernel_shape: tuple[int, ...], **geometry: Any) -> Array:
+def _max_pool(x: Array, kernel_shape: tuple[int, ...], storage_order: int = 0, *, call: Call, **geometry: Any) -> Any:
     window = Window(x.shape[2:], kernel_shape, geometry)
-    return _fold(window, window.pad(x, _lowest(x)), np.maximum)
+    padded = window.pad(x, _lowest(x))
+    y = _fold(window, padded, np.maximum)
+    if not any(call.node.outputs[1:]):
+        return [y] * len(call.node.outputs)
+    plane = math.prod(window.sizes)
+    places = window.pad(np.arange(plane).reshape(window.sizes, order="F" if storage_order else "C"), -1)
+    indices = np.full(y.shape, -1, np.int64)
+    for seen, place in zip(window.taps(padded), window.taps(places), strict=True):
+        np.copyto(indices, place, where=(indices < 0) & ((seen == y) | np.isnan(seen)))
+    planes = np.arange(math.prod(x.shape[:2])).reshape(*x.shape[:2], *[1] * len(kernel_shape))
+    return y, indices + planes * plane
 
 
 def _max_pool_gradient(x: Array, y: Array, dy: Array, kernel_shape: tuple[int, ...], **geometry: Any) -> Array:
@@ -54,9 +74,8 @@ define(
     "MaxPool",
     "reduction",
     _max_pool,
-    supports=lambda call: "it does not give the indices" if any(call.node.outputs[1:]) else None,
     infer=_pool_info,
-    axes=links.unchanged,
+    axes=links.all_alike,
     gradient=lambda g: g.own("MaxPoolGradient", g.x, g.y, g.dy, **g.call.attributes),
     channels_first=True,
 )
@@ -82,11 +101,7 @@ def _average_pool_gradient(
     dy: Array, shape: tuple[int, ...], kernel_shape: tuple[int, ...], count_include_pad: int = 0, **geometry: Any
 ) -> Array:
     window = Window(shape[2:], kernel_shape, geometry)
-    share = dy / _divisors(window, count_include_pad, dy.dtype)
-    dx = window.blank(shape[:2], dy.dtype)
-    for tap in window.taps(dx):
-        tap += share
-    return window.interior(dx)
+    return _spread(window, dy / _divisors(window, count_include_pad, dy.dtype))
 
 
 define(
@@ -101,18 +116,39 @@ define(
 define("AveragePoolGradient", "reduction", _average_pool_gradient, domain=OWN_DOMAIN, infer=shape_from_attribute)
 
 
+def _lp_pool(x: Array, kernel_shape: tuple[int, ...], p: int = 2, **geometry: Any) -> Any:
+    window = Window(x.shape[2:], kernel_shape, geometry)
+    return _fold(window, window.pad(np.abs(x) ** p), np.add) ** (1 / p)
+
+
+def _lp_pool_gradient(dys: Any, x: Array, kernel_shape: tuple[int, ...], p: int = 2, **geometry: Any) -> list[Array]:
+    window, y = Window(x.shape[2:], kernel_shape, geometry), _lp_pool(x, kernel_shape, p, **geometry)
+    return [_spread(window, dys[0] / np.where(y == 0, 1, y) ** (p - 1)) * np.sign(x) * np.abs(x) ** (p - 1)]
+
+
+define(
+    "LpPool",
+    "reduction",
+    _lp_pool,
+    infer=_pool_info,
+    axes=links.unchanged,
+    gradient=by_kernel("LpPool", _lp_pool_gradient, 0),
+    channels_first=True,
+)
+
+
 def _spatial(rank: int) -> reduction.Axes:
     return tuple(range(2, rank))
 
 
 def _global_pool(op: str, collapse: Callable[..., Any], gradient: Callable[..., Any]) -> None:
     def rule(g: Backward) -> Any:
-        return gradient(g, g.dy, g.y, _spatial(g.call.rank()))
+        return gradient(g, g.dy, g.y, _spatial(g.call.rank()), **g.call.attributes)
 
     define(
         op,
         "reduction",
-        lambda x: collapse(x, _spatial(x.ndim)),
+        lambda x, **attributes: collapse(x, _spatial(x.ndim), **attributes),
         axes=lambda call: reduction.reduced_links(call, _spatial(call.rank())),
         gradient=rule,
         channels_first=True,
@@ -121,3 +157,4 @@ def _global_pool(op: str, collapse: Callable[..., Any], gradient: Callable[..., 
 
 _global_pool("GlobalAveragePool", reduction.mean, reduction.mean_gradient)
 _global_pool("GlobalMaxPool", reduction.largest, reduction.extreme_gradient)
+_global_pool("GlobalLpPool", reduction.norm, reduction.norm_gradient)

@@ -30,28 +30,35 @@ def _reduced(call: Call) -> Axes:
 
 
 def _reduction(
-    op: str, collapse: Callable[[Array, Axes], Any], gradient: Callable[[Backward, Any, Any, Axes], Any] | None
+    op: str, collapse: Callable[[Array, Axes], Any], gradient: Callable[[Backward, Any, Any, Axes], Any]
 ) -> None:
     """`collapse` keeps the reduced axes, and `gradient` is given dy and y with those axes in place."""
 
     def kernel(x: Array, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Any:
-        chosen = tuple({axis % x.ndim for axis in integers(axes)}) if axes is not None else ()
+        chosen = tuple({range(x.ndim)[axis] for axis in integers(axes)}) if axes is not None else ()
         chosen = chosen or (() if noop_with_empty_axes else tuple(range(x.ndim)))
         result = np.asarray(collapse(x, chosen)).astype(x.dtype, copy=False)
         return result if keepdims else result.squeeze(chosen)
 
     def rule(g: Backward) -> Any:
-        assert gradient is not None
         axes, dy, y = _reduced(g.call), g.dy, g.y
         if 0 < len(g.call.output_shape()) < g.call.rank():
             dy, y = g.Unsqueeze(dy, axes), g.Unsqueeze(y, axes)
         return gradient(g, dy, y, axes)
 
-    define(op, "reduction", kernel, axes=lambda call: reduced_links(call, _reduced(call)), gradient=gradient and rule)
+    define(
+        op, "reduction", kernel, check=_reduced, axes=lambda call: reduced_links(call, _reduced(call)), gradient=rule
+    )
 
 
 def total(x: Array, axes: Axes) -> Any:
     return np.add.reduce(x, axes, keepdims=True)
+
+
+def sum_to(x: Array, shape: tuple[int, ...]) -> Any:
+    """Undoes a broadcast from `shape`."""
+    extra = x.ndim - len(shape)
+    return total(x, (*range(extra), *(extra + axis for axis, size in enumerate(shape) if size == 1))).reshape(shape)
 
 
 def mean(x: Array, axes: Axes) -> Any:
@@ -84,6 +91,40 @@ def extreme_gradient(g: Backward, dy: Any, y: Any, axes: Axes) -> Any:
     return winners * (dy / g.sum(winners, axes))
 
 
+def _log_sum_exp(x: Array, axes: Axes) -> Any:
+    x = x if is_float(x.dtype) else x.astype(np.float64)
+    shift = np.nan_to_num(largest(x, axes), posinf=0, neginf=0)
+    return np.log(total(np.exp(x - shift), axes)) + shift
+
+
+def _product_gradient(g: Backward, dy: Any, _: Any, axes: Axes) -> Any:
+    """The product of the other elements. y / x would be 0 / 0 at a zero."""
+    if not axes:
+        return dy
+    zero = g.Equal(g.x, 0)
+    is_zero, nonzero = g.Cast(zero, to=g.x.dtype), g.Where(zero, 1, g.x)
+    other_zeros = g.sum(is_zero, axes) - is_zero
+    # A single other zero stays in as a factor, so that second derivatives see it.
+    zeros = g.Where(zero, g.x, 0)
+    factor = g.Where(other_zeros > 1, 0, g.Where(other_zeros > 0, g.sum(zeros, axes) - zeros, 1))
+    return dy * factor * g.ReduceProd(nonzero, list(axes)) / nonzero
+
+
+def norm(x: Array, axes: Axes, p: float = 2) -> Any:
+    return np.sqrt(total(x * x, axes)) if p == 2 else total(np.abs(x) ** p, axes) ** (1 / p)
+
+
+def norm_gradient(g: Backward, dy: Any, y: Any, _: Axes, p: float = 2) -> Any:
+    """A norm of 0 has a kink, and gets the gradient 0."""
+    share = g.x / g.Where(g.Equal(y, 0), 1, y)
+    return dy * (share if p == 2 else g.Sign(g.x) * g.Abs(share) ** (p - 1))
+
+
+_reduction("ReduceL1", lambda x, axes: total(np.abs(x), axes), lambda g, dy, y, axes: dy * g.Sign(g.x))
+_reduction("ReduceL2", norm, norm_gradient)
+_reduction("ReduceProd", lambda x, axes: np.multiply.reduce(x, axes, keepdims=True), _product_gradient)
+_reduction("ReduceLogSum", lambda x, axes: np.log(total(x, axes)), lambda g, dy, y, axes: dy / g.sum(g.x, axes))
+_reduction("ReduceLogSumExp", _log_sum_exp, lambda g, dy, y, axes: dy * g.Exp(g.x - y))
 _reduction("ReduceSum", total, lambda g, dy, y, axes: g.expand(dy, g.call.sizes()))
 _reduction("ReduceMean", mean, mean_gradient)
 _reduction("ReduceMax", largest, extreme_gradient)

@@ -44,3 +44,16 @@ def sigmoid(x: Array) -> Array:
     # Where exp overflows the true result is below the smallest normal number, and 1 / Inf gives 0.
     result: Array = 1 / (1 + np.exp(-x))
     return result
+
+
+def softplus(x: Array) -> Array:
+    result: Array = np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
+    return result
+
+
+def cubic_weights(distance: Array, a: float) -> tuple[Array, Array]:
+    """The weight of a pixel at this distance in cubic convolution, and its slope."""
+    d, near, far = distance, distance <= 1, distance >= 2
+    weight = np.where(near, ((a + 2) * d - (a + 3)) * d * d + 1, a * (d - 1) * (d - 2) ** 2)
+    slope = np.where(near, (3 * (a + 2) * d - 2 * (a + 3)) * d, a * (d - 2) * (3 * d - 4))
+    return np.where(far, 0, weight), np.where(far, 0, slope)

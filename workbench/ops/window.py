@@ -9,6 +9,7 @@ import numpy as np
 from workbench.graph.dtypes import Array
 from workbench.graph.graph import Dim
 from workbench.ops.call import Call, Mismatch
+from workbench.ops.layouts import check_choice
 from workbench.text import count, shape_text
 
 
@@ -76,8 +77,10 @@ class Window:
         return np.lib.stride_tricks.as_strided(padded, shape, strides, writeable=False)
 
 
-def output_sizes(call: Call, kernel: Sequence[int]) -> list[Dim]:
-    """The spatial sizes of the result, after checking that the window fits the first input."""
+def check_geometry(call: Call, kernel: Sequence[int]) -> None:
+    check_choice(call, "auto_pad", "NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID", "")
+    if min(kernel, default=0) < 1:
+        raise Mismatch(f"its window {list(kernel)} is empty")
     shape, rank = call.shape(), len(kernel)
     if len(shape) != rank + 2:
         text = f"a {shape_text(kernel)} window needs {rank + 2} axes (N, C and {rank} more), not {shape_text(shape)}"
@@ -86,6 +89,12 @@ def output_sizes(call: Call, kernel: Sequence[int]) -> list[Dim]:
         given = call.attributes.get(name)
         if given and (len(given) != length or min(given) < least):
             raise Mismatch(f"{name} must be {count(length, 'number')} of {least} or more, not {list(given)}")
+
+
+def output_sizes(call: Call, kernel: Sequence[int]) -> list[Dim]:
+    """The spatial sizes of the result, after checking that the window fits the first input."""
+    check_geometry(call, kernel)
+    shape = call.shape()
     known = [isinstance(size, int) for size in shape[2:]]
     window = Window([size if isinstance(size, int) else 1 for size in shape[2:]], kernel, call.attributes)
     for axis, positions in enumerate(window.output):

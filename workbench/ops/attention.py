@@ -1,0 +1,212 @@
+"""Attention and rotary position embeddings."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from workbench.graph.dtypes import Array
+from workbench.ops import links
+from workbench.ops.adjoints import by_kernel
+from workbench.ops.broadcasting import check_stretches
+from workbench.ops.call import Call, Mismatch
+from workbench.ops.layouts import Layout, check_layout, layout_links
+from workbench.ops.rearranging import pad
+from workbench.ops.reduction import largest, sum_to, total
+from workbench.ops.registry import define
+from workbench.ops.softmax import softmax
+from workbench.text import shape_text
+
+
+def _heads_apart(x: Array, heads: int) -> Array:
+    """batch × heads × sequence × head size, from that or from batch × sequence × hidden."""
+    return x if x.ndim == 4 else x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
+
+
+def _heads_as(x: Array, rank: int) -> Array:
+    return x if rank == 4 else x.swapaxes(1, 2).reshape(len(x), x.shape[2], x.shape[1] * x.shape[3])
+
+
+class _Attention:
+    """One evaluation, with what the gradient needs of it."""
+
+    def __init__(self, *operands: Any, **attributes: Any) -> None:
+        q, k, v, self.mask, past_key, past_value, lengths = (*operands, *[None] * 4)[:7]
+        self.attributes, self.rank = attributes, q.ndim
+        self.q = _heads_apart(q, attributes.get("q_num_heads", 0))
+        k, v = (_heads_apart(x, attributes.get("kv_num_heads", 0)) for x in (k, v))
+        self.past = 0 if past_key is None else past_key.shape[2]
+        self.k = k if past_key is None else np.concatenate((past_key, k), 2)
+        self.v = v if past_value is None else np.concatenate((past_value, v), 2)
+        self.scale = attributes.get("scale", 1 / math.sqrt(max(1, self.q.shape[3])))
+        self.cap = max(0.0, attributes.get("softcap", 0.0))
+        raw = (self.q * self.scale) @ self.shared(self.k).swapaxes(2, 3)
+        capped = self.cap * np.tanh(raw / self.cap) if self.cap else raw
+        bias = self._bias(lengths)
+        biased = capped if bias is None else capped + bias
+        weights = softmax(biased)
+        if bias is not None and (blind := largest(bias, (-1,)) == -np.inf).any():
+            weights = np.where(blind, 0, weights)  # A query that may see no key gives zeros.
+        self.stages = raw, capped, biased, weights
+
+    def shared(self, x: Array) -> Array:
+        """Keys or values, with each head repeated for the query heads that share it."""
+        return x if x.shape[1] == self.q.shape[1] else np.repeat(x, self.q.shape[1] // x.shape[1], 1)
+
+    def _bias(self, lengths: Array | None) -> Any:
+        queries, keys, dtype = self.q.shape[2], np.arange(self.k.shape[2]), self.q.dtype.type
+        ends: Any = self.past + queries if lengths is None else lengths.reshape(-1, 1, 1, 1)
+        ahead = keys - (np.arange(queries)[:, None] + ends - queries)
+        conditions = [] if lengths is None else [keys < ends]
+        if self.attributes.get("is_causal"):
+            conditions.append(ahead <= 0)
+        if (left := self.attributes.get("left_window_size", -1)) >= 0:
+            conditions.append(ahead >= -left)
+        if (right := self.attributes.get("right_window_size", -1)) >= 0:
+            conditions.append(ahead <= right)
+        bias = None
+        if (mask := self.mask) is not None:
+            bias = np.where(mask, dtype(0), dtype(-np.inf)) if mask.dtype == bool else mask.astype(dtype, copy=False)
+            bias = pad(bias, (0, len(keys) - bias.shape[-1]), -np.inf, (-1,))
+        for allowed in conditions:
+            bias = np.where(allowed, dtype(0) if bias is None else bias, dtype(-np.inf))
+        return bias
+
+
+def _attention(*operands: Any, **attributes: Any) -> Any:
+    run = _Attention(*operands, **attributes)
+    y = _heads_as(run.stages[3] @ run.shared(run.v), run.rank).astype(run.q.dtype, copy=False)
+    return y, run.k, run.v, run.stages[attributes.get("qk_matmul_output_mode", 0)]
+
+
+def _attention_gradient(dys: Sequence[Any], *operands: Any, **attributes: Any) -> list[Any]:
+    run = _Attention(*operands, **attributes)
+    _, capped, _, weights = run.stages
+    dy, d_keys, d_values, d_shown = dys
+    dy = np.zeros((*run.q.shape[:3], run.v.shape[3]), run.q.dtype) if dy is None else _heads_apart(dy, run.q.shape[1])
+
+    def at_stage(stage: int, gradient: Array) -> Any:
+        shown = d_shown is not None and stage == attributes.get("qk_matmul_output_mode", 0)
+        return gradient + d_shown if shown else gradient
+
+    def unshared(gradient: Array, direct: Array | None) -> Any:
+        heads = run.k.shape[1]
+        summed = gradient.reshape(len(gradient), heads, run.q.shape[1] // heads, *gradient.shape[2:]).sum(2)
+        return summed if direct is None else summed + direct
+
+    d_weights = at_stage(3, dy @ run.shared(run.v).swapaxes(2, 3))
+    d_biased = at_stage(2, weights * (d_weights - total(d_weights * weights, (-1,))))
+    d_capped = at_stage(1, d_biased)
+    d_raw = at_stage(0, d_capped * (1 - (capped / run.cap) ** 2) if run.cap else d_capped) * run.scale
+    dk, dv = unshared(d_raw.swapaxes(2, 3) @ run.q, d_keys), unshared(weights.swapaxes(2, 3) @ dy, d_values)
+    d_mask = None if run.mask is None else sum_to(d_biased[..., : run.mask.shape[-1]], run.mask.shape)
+    new = (d_raw @ run.shared(run.k), dk[:, :, run.past :], dv[:, :, run.past :])
+    return [*(_heads_as(part, run.rank) for part in new), d_mask, dk[:, :, : run.past], dv[:, :, : run.past]]
+
+
+def _attention_layout(call: Call) -> Layout:
+    past = {4: ("batch", "key heads", "past", "head size"), 5: ("batch", "key heads", "past", "value size")}
+    if call.rank() == 3:
+        q, kv = ("batch", "queries", None), ("batch", "keys", None)
+        return Layout(
+            {0: q, 1: kv, 2: kv, **past, 6: ("batch",)}, [q, ("batch",), ("batch",), ("batch", None, "queries")]
+        )
+    queries, keys = ("batch", "heads", "queries"), ("batch", "key heads", "keys")
+    return Layout(
+        {0: (*queries, "head size"), 1: (*keys, "head size"), 2: (*keys, "value size"), **past, 6: ("batch",)},
+        [(*queries, "value size"), (*keys[:2], None, "head size"), (*keys[:2], None, "value size"), queries],
+    )
+
+
+def _head_count(call: Call, index: int, attribute: str) -> tuple[int, int]:
+    """The heads of an operand, and their size."""
+    shape = call.sizes(index)
+    if len(shape) == 4:
+        return shape[1], shape[3]
+    heads = call.argument(attribute, 0)
+    if heads < 1 or shape[2] % heads:
+        raise Mismatch(f"{shape_text(shape)} does not divide into {attribute}={heads} heads", call.suspect(index, 2))
+    return heads, shape[2] // heads
+
+
+def _check_attention(call: Call) -> None:
+    check_layout(call, _attention_layout(call))
+    if call.has(4) != call.has(5):
+        raise Mismatch("it needs both past_key and past_value, or neither")
+    heads, size = _head_count(call, 0, "q_num_heads")
+    key_heads, key_size = _head_count(call, 1, "kv_num_heads")
+    if size != key_size or heads % key_heads:
+        text = f"{heads} query heads of size {size} cannot share {key_heads} key heads of size {key_size}"
+        raise Mismatch(text, call.whole(0), call.whole(1))
+    if call.has(3):
+        keys = call.sizes(1)[-2] + (call.sizes(4)[2] if call.has(4) else 0)
+        scores = (call.sizes()[0], heads, call.sizes()[-2], min(keys, call.sizes(3)[-1]))  # A short mask is padded.
+        check_stretches(call, 3, scores, "the mask")
+
+
+define(
+    "Attention",
+    "layer",
+    _attention,
+    check=_check_attention,
+    axes=lambda call: layout_links(call, _attention_layout(call)),
+    gradient=by_kernel("Attention", _attention_gradient, *range(6)),
+)
+
+
+def _pairs(x: Array, half: int, interleaved: int) -> tuple[Array, Array]:
+    """Views of the two coordinates of each pair that is rotated."""
+    return (
+        (x[..., : 2 * half : 2], x[..., 1 : 2 * half : 2]) if interleaved else (x[..., :half], x[..., half : 2 * half])
+    )
+
+
+def _rotate(
+    x: Array,
+    cos: Array,
+    sin: Array,
+    position_ids: Array | None = None,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+) -> Array:
+    cos, sin = ((table if position_ids is None else table[position_ids])[:, None] for table in (cos, sin))
+    result = x.copy()
+    first, second = _pairs(_heads_apart(result, num_heads), cos.shape[-1], interleaved)
+    first[...], second[...] = cos * first - sin * second, sin * first + cos * second
+    return result
+
+
+def _rotate_gradient(dys: Any, x: Array, cos: Array, sin: Array, position_ids: Any = None, **attributes: int) -> Any:
+    heads, interleaved = attributes.get("num_heads", 0), attributes.get("interleaved", 0)
+    (a, b), (da, db) = (_pairs(_heads_apart(array, heads), cos.shape[-1], interleaved) for array in (x, dys[0]))
+    gradients = [_rotate(dys[0], cos, -sin, position_ids, **attributes)]
+    for per_token in ((da * a + db * b).sum(1), (db * a - da * b).sum(1)):
+        if position_ids is None:
+            gradients.append(sum_to(per_token, cos.shape))
+        else:
+            gradients.append(np.zeros_like(cos))
+            np.add.at(gradients[-1], position_ids, sum_to(per_token, (*position_ids.shape, cos.shape[-1])))
+    return gradients
+
+
+def _check_rotary(call: Call) -> None:
+    x = ("batch", None, "sequence", None) if call.rank() == 4 else ("batch", "sequence", None)
+    check_layout(call, Layout({0: x}))
+    size = _head_count(call, 0, "num_heads")[1]
+    rotated = call.argument("rotary_embedding_dim") or size
+    if rotated % 2 or rotated > size:
+        raise Mismatch(f"it cannot rotate {rotated} elements in pairs, in a head of {size}", call.suspect(0, -1))
+    table = ("positions", rotated // 2) if call.has(3) else ("batch", "sequence", rotated // 2)
+    check_layout(call, Layout({0: x, 1: table, 2: table, 3: ("batch", "sequence")}, stretches=True))
+
+
+define(
+    "RotaryEmbedding",
+    "layer",
+    _rotate,
+    check=_check_rotary,
+    axes=links.unchanged,
+    gradient=by_kernel("RotaryEmbedding", _rotate_gradient, 0, 1, 2),
+)

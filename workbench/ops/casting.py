@@ -1,0 +1,38 @@
+"""Changing the dtype. Text is left to the fallback."""
+
+from typing import Any
+
+import numpy as np
+import onnx
+
+from workbench.graph.dtypes import Array, DType, from_onnx, is_float, is_ordinary
+from workbench.ops import links
+from workbench.ops.call import Call
+from workbench.ops.registry import define
+
+
+def cast(x: Array, dtype: DType, saturate: int = 1, round_mode: str = "up") -> Any:
+    if x.dtype == dtype:
+        return x
+    if x.dtype.type.__module__ != "numpy":  # The narrow types do not all convert to each other. This step is exact.
+        x = x.astype(np.float32 if is_float(x.dtype) else np.int8)
+    if dtype.name == "float8_e8m0fnu":
+        return onnx.numpy_helper.to_float8e8m0(x, bool(saturate), round_mode).astype(dtype)
+    if saturate and dtype.name.startswith("float8"):
+        return onnx.numpy_helper.saturate_cast(x if is_float(x.dtype) else x.astype(np.float64), dtype)
+    return x.astype(dtype, copy=False)
+
+
+def _only_numbers(call: Call) -> str | None:
+    dtypes = [call.dtype(), from_onnx(call.attributes["to"]) if "to" in call.attributes else call.dtype(1)]
+    others = [dtype for dtype in dtypes if not is_ordinary(dtype) and dtype.kind in "Oc"]
+    return "it casts only between real numbers" if others else None
+
+
+for _op, _function in {
+    "Cast": lambda x, to, saturate=1, round_mode="up": cast(x, from_onnx(to), saturate, round_mode),
+    "CastLike": lambda x, like, saturate=1, round_mode="up": cast(x, like.dtype, saturate, round_mode),
+}.items():
+    define(
+        _op, "shape", _function, supports=_only_numbers, any_dtype=True, axes=links.unchanged, gradient=lambda g: g.dy
+    )
