@@ -1,0 +1,179 @@
+import numpy as np
+import pytest
+
+import workbench as wb
+
+INF, NAN = np.inf, np.nan
+
+
+def floats(*values):
+    return np.array(values, np.float32)
+
+
+def run(build, x, dtype="float32", **options):
+    b = wb.Builder()
+    graph = b.build(build(b, b.input("x", np.shape(x), dtype=dtype)))
+    return wb.run(graph, {"x": x}, **options)
+
+
+def only(trace):
+    (finding,) = trace.findings
+    assert finding.kind == "nonfinite"
+    return finding
+
+
+def log_of_relu(b, x):
+    log = b.Log(b.Relu(x, name="relu"), name="log")
+    return b.Softmax(b.MatMul(log, b.parameter("w", floats([1, -1], [2, 3])), name="fc"), name="softmax")
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_log_of_zero_is_blamed_once(backward):
+    finding = only(run(log_of_relu, [[2, -1]], backward=backward))
+    assert (finding.severity, finding.node, finding.tensor, finding.phase) == ("error", "log", "log", "forward")
+    assert finding.path == ("log", "fc", "softmax")
+    for part in ("-Inf at [0, 1]", "logarithm of zero", '"relu" is 0', "test_nonfinite.py"):
+        assert part in finding.message
+
+
+def test_a_mask_is_not_blamed_for_a_later_square_root():
+    finding = only(run(lambda b, x: b.Sqrt(b.Softmax(x + floats(0, 0, -INF)) - 0.2, name="root"), [1, 2, 3]))
+    assert finding.node == "root"
+    assert "NaN at [2]" in finding.message
+    assert "Sqrt(-0.2)" in finding.message
+
+
+def guarded_root(b, x):
+    return b.Where(x > 0, b.Sqrt(x, name="root"), x, name="y")
+
+
+def test_the_branch_not_taken_spoils_only_the_gradient():
+    forward = run(guarded_root, [-1, 4])
+    assert forward.findings == []
+    assert forward.outputs["y"].tolist() == [-1, 2]
+    finding = only(run(guarded_root, [-1, 4], backward=True))
+    assert (finding.severity, finding.node, finding.phase) == ("error", "root", "backward")
+    assert "branch not taken" in finding.message
+    assert (finding.path[0], finding.path[-1]) == ("root", "d(x)")
+
+
+def test_an_absorbed_overflow_is_a_warning():
+    trace = run(
+        lambda b, x: b.Div(x, b.Sqrt(b.ReduceMean(b.Mul(x, x, name="square"))), name="y"), [300, 1, 1, 1], "float16"
+    )
+    assert trace.ok
+    assert not trace.outputs["y"].any()
+    finding = only(trace)
+    assert (finding.severity, finding.node, finding.path[-1]) == ("warning", "square", "y")
+    assert "300 × 300 overflows float16" in finding.message
+
+
+LOWEST = np.finfo(np.float32).min
+HARMLESS = {
+    "absorbed mask": lambda b, x: b.Softmax(x + floats(0, 0, -INF)),
+    "masked logits as the output": lambda b, x: b.LogSoftmax(b.Where(x > 1, x, -INF)),
+    "two masks of the lowest float": lambda b, x: b.Softmax(x + floats(0, 0, LOWEST) + floats(0, LOWEST, LOWEST)),
+    "a mask narrowed to float16": lambda b, x: b.Softmax(b.Cast(b.Where(x > 1, x, -1e9), to="float16")),
+    "a mask made by Log": lambda b, x: b.Softmax(x + b.Log(floats(1, 1, 0))),
+    "a mask that is a parameter": lambda b, x: b.Softmax(x + b.parameter("bias", floats(0.5, 1, -INF))),
+    "a NaN that is sliced off": lambda b, x: b.Sqrt(floats(1, 1, -1))[0:2] + x[0:2],
+}
+
+
+@pytest.mark.parametrize("build", HARMLESS.values(), ids=HARMLESS)
+def test_no_false_alarm(build):
+    assert run(build, [1, 2, 3], backward=True, wrt="x").findings == []
+
+
+def test_the_first_node_to_make_a_nan_of_a_mask():
+    finding = only(run(lambda b, x: b.Softmax(x + floats([0, 0], [-INF, -INF]), name="soft") * 2, np.ones((2, 2))))
+    assert finding.node == "soft"
+    assert "[1, 0]" in finding.message
+    assert "every element of that row is -Inf" in finding.message
+    assert only(run(lambda b, x: b.Relu(b.Mul(x, -INF, name="mask")), [0, 1])).node == "mask"
+
+
+def test_an_infinite_loss_made_of_a_mask_is_an_error():
+    assert only(run(lambda b, x: b.Neg(b.LogSoftmax(x + floats(0, -INF))[1], name="loss"), [1, 2])).node == "loss"
+
+
+def test_a_fault_beside_a_mask_in_one_tensor():
+    assert only(run(lambda b, x: b.Add(x + floats(-INF, 0), x, name="twice"), [1, -3e38])).node == "twice"
+
+
+def test_only_the_elements_that_reach_the_output_count():
+    def selected(b, x):
+        return b.Where(x > 0, b.Sqrt(x, name="root"), b.Log(x, name="log"))
+
+    def sliced(b, x):
+        return b.Transpose(b.Concat(b.Sqrt(x, name="root"), b.Log(x, name="log"), axis=0))[2:4]
+
+    for build in (selected, sliced):
+        finding = only(run(build, [-1, 4]))
+        assert finding.node == "log"
+        assert "root" not in finding.message
+
+
+def test_a_second_origin_is_named():
+    finding = only(run(lambda b, x: b.Sqrt(x, name="root") + b.Log(x, name="log"), [-1]))
+    assert finding.node == "root"
+    assert 'More comes from Log "log"' in finding.message
+
+
+@pytest.mark.parametrize("bad", [NAN, INF, -INF])
+def test_a_weight_or_an_input_is_blamed_itself(bad):
+    finding = only(run(lambda b, x: b.MatMul(x, b.parameter("w", floats([1, 2], [bad, 3])), name="y"), [[1, 1]]))
+    assert (finding.node, finding.tensor, finding.path) == (None, "w", ("w", "y"))
+    assert 'weight "w"' in finding.message
+    assert "[1, 0]" in finding.message
+    for build in (lambda b, x: x, lambda b, x: b.Transpose(x) * 2):
+        assert only(run(build, [1, bad])).tensor == "x"
+
+
+def test_a_nan_that_a_decision_swallows_is_a_warning():
+    finding = only(run(lambda b, x: b.ArgMax(b.Sqrt(x, name="root"), name="best"), [4, -1]))
+    assert (finding.severity, finding.node, finding.path) == ("warning", "root", ("root", "best"))
+
+
+def test_a_gradient_made_of_finite_values():
+    finding = only(run(lambda b, x: b.Sqrt(x * 2, name="root"), [1, 0], backward=True))
+    assert (finding.node, finding.phase) == ("root", "backward")
+    assert 'The gradient of Sqrt "root" made Inf at [1]' in finding.message
+    assert "1 / 0 is a division by zero" in finding.message
+
+
+def test_a_gradient_made_of_a_mask():
+    def scaled(b, x):
+        return b.Softmax(b.Mul(x + floats(0, -INF), b.parameter("scale", floats(2)), name="scaled"))
+
+    finding = only(run(scaled, [1, 2], backward=True))
+    assert (finding.node, finding.phase) == ("scaled", "backward")
+    assert "0 × -Inf" in finding.message
+
+
+def test_a_seed():
+    assert "seed" in only(run(lambda b, x: b.Neg(x, name="y"), [1], backward={"y": [NAN]})).message
+
+
+def test_the_iteration_of_a_loop():
+    def loop(b, x):
+        state = b.memorize(floats(0), steps=3)
+        state.update(b.Log(b.pop(x), name="log") + state.feedback)
+        return b.stack(state.value, count=4)
+
+    finding = only(run(loop, [[1], [-2], [-3]], backward=True))
+    assert finding.node == "log"
+    assert "iteration 1" in finding.message
+    assert "Log(-2)" in finding.message
+
+
+@pytest.mark.parametrize("tensor", ["x", "relu"])
+def test_an_edited_tensor_is_blamed_and_not_its_node(tensor):
+    b = wb.Builder()
+    debugger = wb.debug(b.build(b.Exp(b.Relu(b.input("x", (2,)), name="relu"))), {"x": [1, 2]})
+    debugger.step()
+    debugger.set_value(tensor, [1, NAN])
+    debugger.resume()
+    finding = only(debugger.trace)
+    assert finding.tensor == tensor
+    assert "set by hand" in finding.message
