@@ -1,0 +1,72 @@
+"""What the planners need to know about operators. One that is not listed gets a block of its own, which is safe."""
+
+from workbench.graph.graph import Graph
+from workbench.graph.node import OWN_DOMAIN, Node
+from workbench.ops import registry
+
+
+def _standard(ops: str) -> frozenset[tuple[str, str]]:
+    return frozenset(("", op) for op in ops.split())
+
+
+_BROADCASTING = _standard(
+    "Add Sub Mul Div Pow Mod Sum Mean Max Min PRelu Where And Or Xor Equal Greater GreaterOrEqual Less LessOrEqual "
+    "BitShift BitwiseAnd BitwiseOr BitwiseXor"
+)
+_ELEMENTWISE = (
+    _BROADCASTING
+    | _standard(
+        "Abs Neg Sign Floor Ceil Round Reciprocal Sqrt Exp Log Erf Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh "
+        "Acosh Atanh Relu LeakyRelu ThresholdedRelu Elu Selu Celu Gelu Sigmoid HardSigmoid HardSwish Swish Mish "
+        "Softplus Softsign Shrink Clip Cast CastLike Identity Not BitwiseNot IsNaN IsInf"
+    )
+    | {(OWN_DOMAIN, "WherePositive")}
+)
+_HANDING_ON = _standard("Dropout Cast CastLike") | {(OWN_DOMAIN, "Pop"), (OWN_DOMAIN, "Memorize")}
+_RANDOM = _standard("RandomNormal RandomNormalLike RandomUniform RandomUniformLike Bernoulli Multinomial Dropout")
+_CONTROL_FLOW = _standard("If Loop Scan SequenceMap")
+
+
+def has_user_kernel(node: Node) -> bool:
+    """Whether `wb.register` gave it a kernel. Nothing can then be assumed from the operator's name."""
+    return node.origin is None and registry.find(node).kernels != registry.find_built_in(node).kernels
+
+
+def can_broadcast(node: Node) -> bool:
+    return (node.domain, node.op) in _BROADCASTING
+
+
+def is_constant(node: Node) -> bool:
+    return (node.domain, node.op) == ("", "Constant") and not has_user_kernel(node)
+
+
+def is_random(node: Node) -> bool:
+    return (node.domain, node.op) in _RANDOM
+
+
+def hides_tensors(node: Node, graph: Graph) -> bool:
+    """Whether it runs a graph of its own, whose tensors are in no trace."""
+    key = node.domain, node.op
+    return key in _CONTROL_FLOW or any(key == (function.domain, function.name) for function in graph.functions)
+
+
+def is_elementwise(node: Node) -> bool:
+    """Whether each element of its one result needs only the matching element of each operand."""
+    parts = (node,) if node.body is None else node.body.nodes
+    by_name = all((part.domain, part.op) in _ELEMENTWISE for part in parts)
+    return by_name and len(node.outputs) == 1 and not has_user_kernel(node)
+
+
+def may_give_view(node: Node) -> bool:
+    """Whether a result can be an operand seen through other strides. Only a trial tells whether it is."""
+    if node.body is None:
+        return _hands_on(node) and not has_user_kernel(node)
+    handed_on = set(node.body.inputs)
+    for part in node.body.nodes:
+        if _hands_on(part) and part.inputs[0] in handed_on:
+            handed_on.update(part.outputs)
+    return not handed_on.isdisjoint(node.body.outputs)
+
+
+def _hands_on(node: Node) -> bool:
+    return registry.find_built_in(node).moves == "first" or (node.domain, node.op) in _HANDING_ON

@@ -1,0 +1,118 @@
+"""What both planners start from: the firings of one plain run.
+
+Only a run knows how often a loop goes round and how large a data-dependent result is. In its record every value is
+written once and has a size, so the planners see a plain acyclic graph.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from workbench import events
+from workbench.errors import WorkbenchError
+from workbench.findings import Finding, Phase
+from workbench.graph.loops import Value
+from workbench.graph.node import Node
+from workbench.runtime.executor import Executor, Outcome
+from workbench.runtime.job import Job
+from workbench.runtime.run import run_job
+from workbench.scheduler.state import Firing
+from workbench.text import count, quoted
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Work:
+    """One firing, under its step number in the trace. `reads` and `writes` list each value once."""
+
+    step: int
+    phase: Phase
+    firing: Firing
+    reads: tuple[Value, ...]
+    writes: tuple[Value, ...]
+    failed: bool
+
+    @property
+    def node(self) -> Node:
+        return self.firing.node
+
+
+class Workload:
+    """works: in firing order. writer: value → the work that made it. finished: no node failed or was left waiting."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.trace = run_job(job)
+        self._recording = self.trace._recording
+        self.plan = self._recording.plan
+        self.load = self._recording.load
+        self._executor = Executor(self.plan)
+        log = self.trace.events
+        failed = {event.step for event in log if isinstance(event, events.Failed)}
+        self.finished = not failed and not any(isinstance(event, events.Stalled) for event in log)
+        self.works = list(self._works(failed))
+        self.writer = {value: work for work in self.works for value in work.writes}
+
+    def _works(self, failed: set[int]) -> Iterator[Work]:
+        for number, step in enumerate(self._recording.steps):
+            firing = step.firing
+            # A Stack only counts until its last firing, which reads all that it has collected.
+            if firing and (any(firing.writes) or not firing.node.is_own("Stack")):
+                writes = () if number in failed else _each_once(firing.writes)
+                phase = self.plan.phase_of(firing.node)
+                yield Work(number, phase, firing, _each_once(firing.reads), writes, number in failed)
+
+    @cached_property
+    def inputs(self) -> tuple[Value, ...]:
+        """What is fed on every run. A weight is not, even one that was overridden."""
+        graph = self.plan.graph
+        return tuple((name, 0) for name in self.job.fed if name not in graph.weights and name not in graph.unreadable)
+
+    @cached_property
+    def results(self) -> dict[str, Value]:
+        """What the caller takes away: the outputs and the gradients of wrt, by name."""
+        graph, backward = self.plan.graph, self.plan.backward
+        tensors = dict(zip(graph.outputs, graph.output_tensors, strict=True))
+        if backward is not None:
+            wrt = set(backward.wrt)
+            tensors |= {name: name for (primal, _), name in backward.gradients.items() if primal in wrt}
+        written = {label: len(self._recording.written_at(name)) for label, name in tensors.items()}
+        return {label: (name, written[label] - 1) for label, name in tensors.items() if written[label]}
+
+    @property
+    def faults(self) -> list[Finding]:
+        """Why the run did not finish. A NaN changes no size and no order, so it is no obstacle to a plan."""
+        if self.finished:
+            return []
+        findings = [finding for finding in self.trace.findings if finding.kind not in ("nonfinite", "gradient", "axes")]
+        return [finding for finding in findings if finding.severity == "error"] or findings
+
+    def require_finished(self, refusal: str) -> None:
+        if not self.finished:
+            cause = "".join(finding.message for finding in self.faults[:1])
+            raise WorkbenchError(f"{refusal}, because its run does not finish. {cause}")
+
+    def caveats(self) -> list[Finding]:
+        """A warning if some sizes came from the values of the inputs, and not from their shapes alone."""
+        values = [value for value in self.writer if not self.plan.info(value[0]).concrete]
+        if not values or not self.finished:
+            return []
+        work, tensors = self.writer[values[0]], {name for name, _ in values}
+        others = f", like that of {count(len(tensors) - 1, 'other tensor')}" if len(tensors) > 1 else ""
+        message = (
+            f"The size of {quoted(values[0][0])} from {work.node.title} was known only once it ran{others}. "
+            "The plan holds for these inputs; plan with those that give the largest sizes."
+        )
+        return [Finding("shape", "warning", message, work.node.name, values[0][0], work.phase)]
+
+    def operands(self, work: Work) -> list[Any]:
+        """The recorded values that a firing read, by position."""
+        return [value and self.load(value) for value in work.firing.reads]
+
+    def execute(self, work: Work, operands: Sequence[Any]) -> Outcome:
+        """Runs a firing again as a plain run does, on these operands."""
+        return self._executor.execute(work.firing, operands, ())
+
+
+def _each_once(values: Sequence[Value | None]) -> tuple[Value, ...]:
+    return tuple(dict.fromkeys(filter(None, values)))
