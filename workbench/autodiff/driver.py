@@ -3,6 +3,9 @@
 Every reader of a value contributes one *part* of that value's gradient. When the last reader has been visited, the
 parts are settled: a single one is the gradient, several get a Sum node, and a `wrt` with none gets a zero fill. Only
 then may the value's writer be visited, so the walk is a topological sort of the reversed graph.
+
+The part from a reader of a slice covers only that region. Such parts are summed only if they overlap, and start from a
+zero fill only if they leave a gap.
 """
 
 import heapq
@@ -16,6 +19,7 @@ from workbench.autodiff.activity import Activity
 from workbench.autodiff.expansion import Expansion, expand
 from workbench.autodiff.operators import SEED, ZERO_FILL, Deferred
 from workbench.autodiff.request import Request
+from workbench.autodiff.slices import HANDED_ON, region_read, tiling
 from workbench.autodiff.unrolling import Instance, Unrolled
 from workbench.dims.inference import Inference
 from workbench.dims.shapes import Shapes
@@ -24,6 +28,7 @@ from workbench.graph.graph import Graph
 from workbench.graph.loops import Value
 from workbench.graph.names import Namespace
 from workbench.graph.node import EMPTY, GRADIENT_DOMAIN, OWN_DOMAIN, Node
+from workbench.graph.regions import ASSEMBLE, SUM_SLICES, WHOLE
 from workbench.limits import Limits
 from workbench.ops.backward import NoGradient
 from workbench.ops.call import UNKNOWN, Call, Mismatch, Unknown
@@ -60,6 +65,15 @@ class _Draft:
     outputs: list[str] = field(default_factory=list)
 
 
+class _Part(NamedTuple):
+    """One output of a draft, as a contribution to a region of a gradient."""
+
+    draft: _Draft
+    output: int
+    region: str = WHOLE
+    of_slice: Value | None = None  # The slice whose gradient it is, and whose shape it has.
+
+
 class _Driver:
     def __init__(self, shapes: Shapes, request: Request, limits: Limits) -> None:
         graph = shapes.graph
@@ -73,7 +87,7 @@ class _Driver:
         self._infer = Inference(built_in=True)
         self._expansions: dict[Hashable, Expansion | None] = {}
         self._drafts: list[_Draft] = []
-        self._parts: dict[Value, list[tuple[_Draft, int]]] = {}
+        self._parts: dict[Value, list[_Part]] = {}
         self._gradients: dict[Value, str] = {}
         self._primals: dict[str, Value] = {}
 
@@ -120,19 +134,37 @@ class _Driver:
         if not parts and value not in self._wrt:
             return
         whole = self._gradients[value] = self._names.fresh(f"d({self._label(value)})")
-        if len(parts) == 1:
-            draft, index = parts[0]
-            draft.outputs[index] = whole
-        elif parts:
-            for draft, index in parts:
-                reader = draft.name if draft.op == SEED or draft.origin is None else draft.origin.name
-                draft.outputs[index] = self._names.fresh(f"{whole} from {reader}")
-                self._primals[draft.outputs[index]] = value
-            terms = [draft.outputs[index] for draft, index in parts]
-            self._helper(value, "sum", "Sum", "", terms).outputs.append(whole)
-        else:
-            self._helper(value, "zeros", ZERO_FILL, OWN_DOMAIN, [value]).outputs.append(whole)
         self._primals[whole] = value
+        if any(part.of_slice for part in parts):
+            self._join_slices(value, parts).outputs.append(whole)
+        elif len(parts) == 1:
+            parts[0].draft.outputs[parts[0].output] = whole
+        elif parts:
+            self._helper(value, "sum", "Sum", "", [self._name(value, part) for part in parts]).outputs.append(whole)
+        else:
+            self._zero_fill(value).outputs.append(whole)
+
+    def _join_slices(self, value: Value, parts: Sequence[_Part]) -> _Draft:
+        shape: Any = self._shapes.info(value[0]).shape
+        overlaps, has_gaps = tiling(shape, [part.region for part in parts])
+        if has_gaps:
+            zeros = self._zero_fill(value)
+            zeros.outputs.append("")
+            parts = [_Part(zeros, 0), *parts]
+        role, op = ("sum", SUM_SLICES) if overlaps else ("assemble", ASSEMBLE)
+        attributes = {"shape": shape, "regions": tuple(part.region for part in parts)}
+        return self._helper(value, role, op, OWN_DOMAIN, [self._name(value, part) for part in parts], attributes)
+
+    def _zero_fill(self, value: Value) -> _Draft:
+        return self._helper(value, "zeros", ZERO_FILL, OWN_DOMAIN, [value])
+
+    def _name(self, value: Value, part: _Part) -> str:
+        """Names a part that is not the whole gradient."""
+        draft = part.draft
+        reader = draft.origin.name if draft.origin and draft.domain == GRADIENT_DOMAIN else draft.name
+        name = draft.outputs[part.output] = self._names.fresh(f"{self._gradients[value]} from {reader}")
+        self._primals[name] = part.of_slice or value
+        return name
 
     def _visit(self, instance: Instance) -> None:
         """Writes the node that turns the gradients of an instance's outputs into parts for its inputs."""
@@ -143,7 +175,8 @@ class _Driver:
         wanted = tuple(value in self._active.values for value in instance.reads)
         operands = [*dys, *instance.reads, *instance.writes]
         rule: Expansion | Deferred
-        if expansion := self._expansion(instance, tuple(map(bool, dys)), wanted):
+        region = region_read(self._shapes.calls[node]) if node in self._shapes.calls else None
+        if expansion := HANDED_ON if region else self._expansion(instance, tuple(map(bool, dys)), wanted):
             rule, body, results = expansion, expansion.body, expansion.results
             operands = [operands[position] for position in expansion.operands]
         else:
@@ -153,7 +186,8 @@ class _Driver:
             mark = "" if instance.iteration is None else f"[{instance.iteration}]"
             name = self._names.fresh(f"{node.name}.grad{mark}")
             self._drafts.append(_Draft(name, f"{node.op}Grad", GRADIENT_DOMAIN, node, operands, {"rule": rule}, body))
-            self._contribute(self._drafts[-1], [value for index in results if (value := instance.reads[index])])
+            inputs = [value for index in results if (value := instance.reads[index])]
+            self._contribute(self._drafts[-1], inputs, region or WHOLE, instance.writes[0] if region else None)
 
     def _expansion(self, instance: Instance, arriving: tuple[bool, ...], wanted: tuple[bool, ...]) -> Expansion | None:
         """None if the rule has to wait for the run. So does a missing rule: its node then fails, and says why."""
@@ -171,9 +205,11 @@ class _Driver:
                 self._expansions[key] = None
         return self._expansions[key]
 
-    def _contribute(self, draft: _Draft, values: Sequence[Value]) -> None:
+    def _contribute(
+        self, draft: _Draft, values: Sequence[Value], region: str = WHOLE, of_slice: Value | None = None
+    ) -> None:
         for value in values:
-            self._parts.setdefault(value, []).append((draft, len(draft.outputs)))
+            self._parts.setdefault(value, []).append(_Part(draft, len(draft.outputs), region, of_slice))
             draft.outputs.append("")
 
     def _helper(

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from workbench.dims.axes import AxisNames
+from workbench.dims.buffers import buffer_warnings
 from workbench.dims.conflicts import conflicts
 from workbench.dims.shapes import Shapes, contradicts
 from workbench.dims.waves import dims_events, without_stand_ins
@@ -42,6 +43,7 @@ class Dims(Displayable):
             *faults,
             *(list(misfits) or self._shapes.stale_outputs()),
             *conflicts(self._names),
+            *buffer_warnings(self._shapes),
         ])  # fmt: skip
 
     @property

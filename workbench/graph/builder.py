@@ -11,6 +11,7 @@ from typing import Any
 
 from workbench.errors import WorkbenchError
 from workbench.graph import dtypes
+from workbench.graph.buffer import Buffer, as_it_is_now
 from workbench.graph.dtypes import Array
 from workbench.graph.emitter import DEFAULT_OPSET, Emitter, Tensor
 from workbench.graph.graph import Declaration, Dim, Graph, parsed_shape
@@ -33,11 +34,11 @@ class LoopState:
 
     def update(self, tensor: Tensor) -> None:
         """Close the loop: `tensor` becomes the next value."""
-        nodes = self._builder._nodes
+        tensor, nodes = as_it_is_now(self._builder._own(tensor)), self._builder._nodes
         node = nodes[self._position]
         if len(node.inputs) > 1:
             raise WorkbenchError(f"{node.title} already has an update, {quoted(node.inputs[1])}.")
-        nodes[self._position] = replace(node, inputs=(*node.inputs, self._builder._own(tensor).name))
+        nodes[self._position] = replace(node, inputs=(*node.inputs, tensor.name))
 
 
 class Builder(Emitter):
@@ -58,6 +59,7 @@ class Builder(Emitter):
         self._inputs: list[str] = []
         self._parameters: dict[str, Array] = {}
         self._declared: dict[str, Declaration] = {}
+        self._buffers: list[Buffer] = []
 
     def input(
         self, name: str, shape: Sequence[Dim], dtype: Any = "float32", axes: Sequence[str | None] | None = None
@@ -73,6 +75,20 @@ class Builder(Emitter):
         tensor = self._declare(name, value.shape, value.dtype, axes)
         self._parameters[name] = value
         return tensor
+
+    def buffer(self, name: str, shape: Sequence[int], dtype: Any = None) -> Buffer:
+        """A tensor that is written in slices, as in `c[0:2] = y`. A read sees the writes that come before it.
+
+        Where writes overlap the last one wins, and what was never written is 0; both get a warning. The dtype is that
+        of the first tensor written, unless it is given.
+        """
+        sizes = parsed_shape(name, shape)
+        fixed = [size for size in sizes if isinstance(size, int)]
+        if len(fixed) < len(sizes):
+            raise WorkbenchError(f"The buffer {quoted(name)} needs fixed sizes. Join along a dynamic axis with Concat.")
+        dtype = None if dtype is None else dtypes.parse(dtype)
+        self._buffers.append(Buffer(self, self._claim(name, "buffer"), fixed, dtype))
+        return self._buffers[-1]
 
     def pop(self, tensor: Any, name: str | None = None) -> Tensor:
         """Start a loop over the first axis: emits one slice of `tensor` per firing."""
@@ -97,6 +113,8 @@ class Builder(Emitter):
         """The graph with these outputs; a keyword gives one a name. The Builder can be used further."""
         if not outputs and not named:
             raise WorkbenchError("A graph needs an output: pass one or more tensors to build().")
+        for tensor in (*(buffer for buffer in self._buffers if buffer._pending), *outputs):
+            self._own(tensor)
         aliases = {label: tensor.name for label, tensor in named.items() if self._own(tensor).name != label}
         for label in aliases:
             if label in self._names.taken:
@@ -108,7 +126,7 @@ class Builder(Emitter):
             name=self._name,
             nodes=tuple(self._nodes),
             inputs=tuple(self._inputs),
-            outputs=tuple(dict.fromkeys([*(self._own(tensor).name for tensor in outputs), *named])),
+            outputs=tuple(dict.fromkeys([*(tensor.name for tensor in outputs), *named])),
             weights=MappingProxyType(self._parameters | self._constants),
             constants=frozenset(self._constants),
             declared=dict(self._declared),

@@ -12,7 +12,8 @@ from workbench.errors import WorkbenchError
 from workbench.graph import dtypes
 from workbench.graph.dtypes import Array, DType
 from workbench.graph.names import Namespace
-from workbench.graph.node import Node
+from workbench.graph.node import OWN_DOMAIN, Node
+from workbench.graph.regions import VIEW, region_text
 from workbench.graph.schemas import Formal, Schema, find_schema, first_opsets, user_operators
 from workbench.text import listing, quoted, suggestion
 
@@ -28,9 +29,10 @@ def _operator(op: str, reflected: bool = False) -> Callable[["Tensor", Any], "Te
 
 
 class Tensor:
-    """A tensor of a graph that is being built. `.name` is its name; + - * / @ ** and comparisons add nodes."""
+    """A tensor of a graph that is being built. `.name` is its name; + - * / @ ** [] and comparisons add nodes."""
 
     __array_ufunc__ = None  # So that `array @ tensor` comes here, and not to NumPy.
+    __iter__ = None  # Python would index it for ever, as its length is not known.
 
     def __init__(self, emitter: "Emitter", name: str, dtype: DType | None) -> None:
         self.emitter = emitter
@@ -50,11 +52,23 @@ class Tensor:
         result: Tensor = self.emitter.op("Neg", self)
         return result
 
+    def __getitem__(self, key: Any) -> "Tensor":
+        result: Tensor = self.emitter.op(VIEW, self, domain=OWN_DOMAIN, region=region_text(key))
+        return result
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        raise WorkbenchError(
+            f"{quoted(self.name)} cannot be changed. Write slices into a buffer: b.buffer(name, shape)."
+        )
+
     def __bool__(self) -> NoReturn:
         raise WorkbenchError(f"{quoted(self.name)} has no value until the graph runs. Choose with Where, not with if.")
 
     def __repr__(self) -> str:
         return f"<Tensor {quoted(self.name)}>"
+
+    def _prepare_to_be_read(self) -> None:
+        """A buffer joins its writes here."""
 
 
 class Emitter:
@@ -141,6 +155,7 @@ class Emitter:
             raise WorkbenchError(f"Expected a tensor of this Builder, not {type(tensor).__name__}.")
         if tensor.emitter is not self:
             raise WorkbenchError(f"{quoted(tensor.name)} belongs to another Builder.")
+        tensor._prepare_to_be_read()
         return tensor
 
     def _operands(self, op: str, schema: Schema | None, given: Sequence[Any]) -> list[Tensor | None]:

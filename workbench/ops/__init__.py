@@ -16,6 +16,7 @@ from workbench.ops import (
     losses,
     matrix,
     normalisation,
+    optionals,
     ordering,
     pooling,
     quantised,
@@ -28,6 +29,7 @@ from workbench.ops import (
     resizing,
     sampling,
     scattering,
+    slices,
     softmax,
 )
 
@@ -47,6 +49,7 @@ __all__ = [
     "losses",
     "matrix",
     "normalisation",
+    "optionals",
     "ordering",
     "pooling",
     "quantised",
@@ -59,5 +62,6 @@ __all__ = [
     "resizing",
     "sampling",
     "scattering",
+    "slices",
     "softmax",
 ]

@@ -68,7 +68,7 @@ def _ranges(starts: Any, ends: Any, axes: Any, steps: Any) -> Iterator[tuple[int
     return zip(axes, starts, integers(ends), steps, strict=True)
 
 
-def _slices(shape: Sequence[int], starts: Any, ends: Any, axes: Any, steps: Any) -> tuple[slice, ...]:
+def python_slices(shape: Sequence[int], starts: Any, ends: Any, axes: Any, steps: Any) -> tuple[slice, ...]:
     slices = [slice(None)] * len(shape)
     for axis, start, end, step in _ranges(starts, ends, axes, steps):
         slices[axis] = _python_slice(shape[axis], start, end, step)
@@ -76,7 +76,7 @@ def _slices(shape: Sequence[int], starts: Any, ends: Any, axes: Any, steps: Any)
 
 
 def _slice(x: Array, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Any:
-    return x[_slices(x.shape, starts, ends, axes, steps)]
+    return x[python_slices(x.shape, starts, ends, axes, steps)]
 
 
 def _sliced_size(size: Dim, start: Any, end: Any, step: int) -> Dim:
@@ -106,7 +106,7 @@ def _slice_gradient(g: Backward) -> Any:
 def _unslice(part: Array, shape: tuple[int, ...], starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Array:
     """Zeros, with the part put back where it was cut from."""
     result = np.zeros(shape, part.dtype)
-    result[_slices(shape, starts, ends, axes, steps)] = part
+    result[python_slices(shape, starts, ends, axes, steps)] = part
     return result
 
 

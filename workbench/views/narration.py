@@ -6,6 +6,7 @@ from workbench import events
 from workbench.autodiff.operators import SEED, ZERO_FILL
 from workbench.events import Event, Fired
 from workbench.graph.node import GRADIENT_DOMAIN, Node
+from workbench.graph.regions import ASSEMBLE, SUM_SLICES
 from workbench.text import axes_text, count, listing, quoted, shape_text
 from workbench.trace.plan import Plan
 from workbench.views.formula import formulas
@@ -88,15 +89,27 @@ def _forward(node: Node, event: Fired) -> str:
     return f"{_title(node)} fired{turn}, because {cause}."
 
 
+def _is_a_part(plan: Plan, gradient: str) -> bool:
+    return plan.backward is not None and plan.backward.gradients[plan.backward.primals[gradient]] != gradient
+
+
 def _backward(plan: Plan, node: Node) -> str:
     primals = _names(plan.primal(name) for name in node.outputs)
     if node.domain == GRADIENT_DOMAIN:
         formula = gradient_formula(plan, node)
         origin = plan.graph.by_name[str(node.origin)]
+        if plan.primal(node.outputs[0]) not in origin.reads:
+            return f"{_title(origin)} hands its gradient on unchanged, for its slice of {_name(origin.inputs[0])}."
         return f"{_title(origin)} passes the gradient back to {primals}{f': {formula}' if formula else ''}."
     if node.op == SEED:
         start = "the seed that you gave" if node.attributes else "ones"
         return f"The gradient starts at {primals}, as {start}."
+    if node.op == ZERO_FILL and _is_a_part(plan, node.outputs[0]):
+        return f"The slices that were read do not cover {primals}, so its gradient starts as zeros."
+    if node.op == ASSEMBLE:
+        return f"The slices read from {primals} do not overlap, so their gradients are laid side by side, with no sum."
+    if node.op == SUM_SLICES:
+        return f"The reads of {primals} overlap, so its gradient is the sum of their parts, each in its own place."
     if node.op == ZERO_FILL:
         return f"No gradient reaches {primals}, so its gradient is filled with zeros."
     return f"{primals} was used in {count(len(node.inputs), 'place')}, so its gradient is the sum of their parts."
