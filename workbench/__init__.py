@@ -20,6 +20,7 @@ from workbench.graph.graph import Graph
 from workbench.graph.node import Node
 from workbench.limits import Limits
 from workbench.ops.custom import register, unregister
+from workbench.planning import Backend, CostTable, MemoryPlan, Placement, heft, place, plan_memory
 from workbench.runtime.debugger import Debugger, debug
 from workbench.runtime.run import run
 from workbench.trace.trace import Trace
@@ -28,21 +29,28 @@ if TYPE_CHECKING:
     from workbench.views.widget import show
 
 __all__ = [
+    "Backend",
     "Builder",
+    "CostTable",
     "Debugger",
     "Dims",
     "Finding",
     "Graph",
     "Limits",
+    "MemoryPlan",
     "Node",
+    "Placement",
     "Tensor",
     "Trace",
     "WorkbenchError",
     "WorkbenchWarning",
     "debug",
     "events",
+    "heft",
     "infer_dims",
     "load",
+    "place",
+    "plan_memory",
     "register",
     "run",
     "show",

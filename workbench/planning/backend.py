@@ -3,12 +3,14 @@
 import math
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Mapping
+from functools import cache
 from numbers import Integral, Real
 from types import MappingProxyType
 from typing import Any
 
 from workbench.errors import WorkbenchError
 from workbench.graph import dtypes as element_types
+from workbench.graph.schemas import first_opsets
 from workbench.planning.demand import SEQUENCE, STRING, CostKey, Demand
 from workbench.text import count, listing, quoted, shape_text
 
@@ -50,7 +52,7 @@ class Backend:
         of = f"of the backend {quoted(name)}"
         self.operators = None
         if operators is not None:
-            self.operators = frozenset(_name(op, f"An operator {of}") for op in _several(operators, f"operators {of}"))
+            self.operators = frozenset(_operator(op, of) for op in _several(operators, f"operators {of}"))
         self.dtypes = None
         if dtypes is not None:
             self.dtypes = frozenset(_dtype(dtype, of) for dtype in _several(dtypes, f"dtypes {of}"))
@@ -114,18 +116,25 @@ class Backend:
 
 def amount(value: Any, what: str) -> float:
     """A time or a rate that a user gave."""
-    if isinstance(value, bool) or not isinstance(value, Real) or value < 0 or not value <= _LARGEST:
+    if isinstance(value, bool) or not isinstance(value, Real) or value < 0 or not _is_modest(value):
         raise WorkbenchError(f"{what} must be a finite number, 0 or more, not {value!r}.")
     return float(value)
 
 
-def cost_record(key: Any, size: Any, seconds: Any, of: str) -> tuple[CostKey, int, float]:
-    """One timing, checked. `of` says where it stands."""
+def _is_modest(value: Any) -> bool:
+    # A float32 cannot be compared with the limit, and a huge int cannot be made a float.
+    return bool((value if isinstance(value, int) else float(value)) <= _LARGEST)
+
+
+def add_timing(costs: dict[CostKey, dict[int, float]], key: Any, size: Any, seconds: Any, of: str) -> None:
+    """Checks one timing that a user gave. `of` says where it stands."""
     if not isinstance(key, tuple) or len(key) not in (2, 3):
         raise WorkbenchError(f"A key in the costs {of} is (operator, dtype) or (operator, dtype, True), not {key!r}.")
     broadcast = len(key) == 3 and _flag(key[2], f"broadcast {of}")
-    checked = CostKey(_name(key[0], f"The operator {of}"), _dtype(key[1], of), broadcast)
-    return checked, _whole(size, f"The bytes for {checked} {of}"), amount(seconds, f"The seconds for {checked} {of}")
+    kind = CostKey(_operator(key[0], of), _dtype(key[1], of), broadcast)
+    size, seconds = _whole(size, f"The bytes for {kind} {of}"), amount(seconds, f"The seconds for {kind} {of}")
+    if costs.setdefault(kind, {}).setdefault(size, seconds) != seconds:
+        raise WorkbenchError(f"There is a second, different time for {kind} at {size:,} bytes {of}. Keep one.")
 
 
 def _checked_costs(costs: Any, of: str) -> Mapping[CostKey, Mapping[int, float]]:
@@ -133,10 +142,8 @@ def _checked_costs(costs: Any, of: str) -> Mapping[CostKey, Mapping[int, float]]
         raise WorkbenchError(f"The costs {of} must look like {{('Conv', 'float32'): {{bytes: seconds}}}}.")
     checked: dict[CostKey, dict[int, float]] = {}
     for given, records in costs.items():
-        for record in records.items():
-            key, size, seconds = cost_record(given, *record, of)
-            if checked.setdefault(key, {}).setdefault(size, seconds) != seconds:
-                raise WorkbenchError(f"The costs {of} have two different times for {key} at {size:,} bytes.")
+        for size, seconds in records.items():
+            add_timing(checked, given, size, seconds, of)
     return MappingProxyType({key: MappingProxyType(dict(sorted(records.items()))) for key, records in checked.items()})
 
 
@@ -150,6 +157,20 @@ def _name(value: Any, what: str) -> str:
     if not isinstance(value, str) or not value or value != value.strip():
         raise WorkbenchError(f"{what} must be text with no space at either end, not {value!r}.")
     return value
+
+
+def _operator(value: Any, of: str) -> str:
+    """A timing for "ReLU" would never be used, and its nodes would go elsewhere without a word."""
+    name = _name(value, f"An operator {of}")
+    spelt = _standard_spellings().get(name.lower(), name)
+    if spelt != name:
+        raise WorkbenchError(f"The operator {quoted(name)} {of} is spelt {quoted(spelt)} in ONNX. Write it that way.")
+    return name
+
+
+@cache
+def _standard_spellings() -> dict[str, str]:
+    return {op.lower(): op for op in first_opsets()}
 
 
 def _flag(value: Any, what: str) -> bool:

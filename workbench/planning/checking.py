@@ -2,10 +2,9 @@
 
 Our kernels return their results, which are then copied to their place. A device's kernel writes while it reads. To be
 as strict, a result's place is filled with junk before its kernel runs, and so is a block whose lifetime is over. Every
-tensor's checksum is taken when it is written and again when it is read, so damage is found exactly, and at once.
+64 bytes also remember what last changed them, so an overlap is named even if these values happen to survive it.
 """
 
-import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,8 +15,8 @@ from numpy.lib.array_utils import byte_bounds
 from workbench.findings import Finding
 from workbench.graph.dtypes import Array, is_float, read_only
 from workbench.graph.loops import Value
-from workbench.planning.blocks import Block, Member
-from workbench.planning.traits import is_constant, is_elementwise, is_random, may_give_view
+from workbench.planning.blocks import ALIGNMENT, Block, Member
+from workbench.planning.traits import is_constant, is_elementwise, may_give_view
 from workbench.planning.workload import Work, Workload
 from workbench.text import number, quoted, shape_text
 
@@ -51,13 +50,16 @@ class MemoryCheck:
 
 class _Broken(Exception):
     def __init__(self, message: str, work: Work | None, tensor: str | None = None) -> None:
-        node, phase = (work.node.name, work.phase) if work else (None, "forward")
-        self.finding = Finding("kernel", "error", message, node, tensor, phase)
+        node = work.node.name if work else None
+        self.finding = Finding("kernel", "error", message, node, tensor, work.phase if work else "forward")
 
 
 def check(workload: Workload, blocks: Sequence[Block], other_order: Sequence[Work] | None) -> MemoryCheck:
     """In the order of the steps, and before that in a placement's `other_order`, to which lifetimes do not apply."""
     try:
+        for block in blocks:
+            if block.offset < 0 or block.offset % ALIGNMENT:
+                raise _Broken(f"{block!r} must start at 0 or a later multiple of {ALIGNMENT} bytes.", None)
         if other_order is not None:
             _Arena(workload, blocks).run(other_order, expire=False)
         outputs = _Arena(workload, blocks).run(workload.works, expire=True)
@@ -83,12 +85,14 @@ class _Arena:
         self._buffer = np.full(max((block.offset + block.size for block in blocks), default=0), _JUNK, np.uint8)
         self._homes = {(m.tensor, m.iteration): (block, m) for block in blocks for m in block.members}
         self._values: dict[Value, Any] = {}
-        self._checksums: dict[Value, int] = {}
-        self._history: list[tuple[Block, str]] = []  # Whatever changed the buffer, in order.
-        self._written_at: dict[Value, int] = {}
+        self._changes: list[tuple[Block, str]] = []  # Whatever changed the buffer, in order.
+        self._changed_by = np.zeros(-(-self._buffer.size // ALIGNMENT), np.int32)  # Positions in that list.
+        self._made_by: dict[Value, int] = {}  # The change that must still be the last when a value is read.
 
     def run(self, works: Sequence[Work], *, expire: bool) -> dict[str, Any]:
         for value in self._workload.inputs:
+            if value in self._homes:
+                self._made_by[value] = self._change(self._homes[value][0], f"the input {quoted(value[0])} is put there")
             self._write(value, self._workload.load(value), None)
         mortal = sorted(self._blocks, key=lambda block: -block.last) if expire else []
         for work in works:
@@ -104,29 +108,37 @@ class _Arena:
 
     def _spoil(self, block: Block, cause: str) -> None:
         self._buffer[block.offset : block.offset + block.size] = _JUNK
-        self._history.append((block, cause))
+        self._change(block, cause)
+
+    def _change(self, block: Block, cause: str) -> int:
+        self._last_changes(block)[:] = len(self._changes)
+        self._changes.append((block, cause))
+        return len(self._changes) - 1
+
+    def _last_changes(self, block: Block) -> Array:
+        return self._changed_by[block.offset // ALIGNMENT : -(-(block.offset + block.size) // ALIGNMENT)]
 
     def _fire(self, work: Work) -> None:
+        causes: dict[Value, str] = {}
         for value in work.writes:
             block, member = self._homes.get(value, (None, None))
             if block and member and member.role != "view":
-                cause = f"{work.node.title} writes {quoted(value[0])} there at step {work.step}"
-                if self._works_in_place(work, self._place(block, member, work)):
-                    self._history.append((block, cause))
-                else:
-                    self._spoil(block, cause)
+                causes[value] = f"{work.node.title} writes {quoted(value[0])} there at step {work.step}"
+                if not self._works_in_place(work, self._place(block, member, work)):
+                    self._spoil(block, causes[value])
         operands = {value: self._read(value, work) for value in work.reads}
         outcome = self._workload.execute(work, [value and operands[value] for value in work.firing.reads])
         if outcome.results is None:
             raise _Broken(outcome.finding.message if outcome.finding else f"{work.node.title} failed.", work)
+        for value, cause in causes.items():
+            self._made_by[value] = self._change(self._homes[value][0], cause)
         for written, result in zip(work.firing.writes, outcome.results, strict=True):
             if written is not None:
-                drawn = is_random(work.node) and not np.may_share_memory(result, self._buffer)
-                self._write(written, self._workload.load(written) if drawn else result, work)
+                self._write(written, result, work)
 
     def _works_in_place(self, work: Work, place: Array) -> bool:
         """Whether it is elementwise, and each operand in the result's bytes lies on it element for element."""
-        operands = [self._values[value] for value in work.reads if value in self._checksums]
+        operands = [self._values[value] for value in work.reads if value in self._made_by]
         under = [operand for operand in operands if np.may_share_memory(operand, place)]
         return bool(under and is_elementwise(work.node)) and all(
             operand.flags.c_contiguous and operand.size == place.size and byte_bounds(operand) == byte_bounds(place)
@@ -135,7 +147,7 @@ class _Arena:
 
     def _place(self, block: Block, member: Member, work: Work | None) -> Array:
         like = self._workload.load((member.tensor, member.iteration))
-        if like.nbytes > block.size or block.offset < 0:
+        if like.nbytes > block.size:
             message = f"{quoted(member.tensor)} takes {like.nbytes:,} bytes, which do not fit {block!r}."
             raise _Broken(message, work, member.tensor)
         return np.ndarray(like.shape, like.dtype, self._buffer, block.offset)
@@ -155,12 +167,14 @@ class _Arena:
             place = self._place(block, member, work)
             place[...] = result
             result = read_only(place)
-            if work is None:
-                self._history.append((block, f"the input {name} is put there"))
-        elif not np.may_share_memory(result, self._buffer[block.offset : block.offset + block.size]):
+        elif member.base in self._made_by and self._homes[member.base][0] is block and self._lies_in(result, block):
+            self._made_by[value] = self._made_by[member.base]
+        else:
             raise _Broken(f"{name} is planned as a view into {block!r}, and is none.", work, value[0])
-        self._values[value], self._checksums[value] = result, _checksum(result)
-        self._written_at[value] = len(self._history)
+        self._values[value] = result
+
+    def _lies_in(self, view: Array, block: Block) -> bool:
+        return np.may_share_memory(view, self._buffer[block.offset : block.offset + block.size])
 
     def _belongs_to_weights(self, result: Array, work: Work | None) -> bool:
         if work is None or is_constant(work.node):
@@ -169,24 +183,15 @@ class _Arena:
         return may_give_view(work.node) and any(np.may_share_memory(result, operand) for operand in outside)
 
     def _read(self, value: Value, work: Work | None) -> Any:
-        if value not in self._values:
-            return self._workload.load(value)
-        if value in self._checksums and _checksum(self._values[value]) != self._checksums[value]:
+        if value in self._made_by and (self._last_changes(self._homes[value][0]) != self._made_by[value]).any():
             home = self._homes[value][0]
             start, end = home.offset, home.offset + home.size
-            since = self._history[self._written_at[value] :]
-            causes = (cause for block, cause in since if block.offset < end and start < block.offset + block.size)
+            since = self._changes[self._made_by[value] + 1 :]
+            cause = next(cause for block, cause in since if block.offset < end and start < block.offset + block.size)
             need = f"{work.node.title} reads it at step {work.step}" if work else "it is a result of the graph"
-            message = (
-                f"{quoted(value[0])}, in the bytes {start:,} to {end:,}, is lost though {need}: "
-                f"{next(causes, 'a kernel wrote into its operand')}."
-            )
+            message = f"{quoted(value[0])}, in the bytes {start:,} to {end:,}, is lost though {need}: {cause}."
             raise _Broken(message, work, value[0])
-        return self._values[value]
-
-
-def _checksum(array: Array) -> int:
-    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        return self._values[value] if value in self._values else self._workload.load(value)
 
 
 def _difference(actual: Array, expected: Any) -> float:

@@ -10,7 +10,7 @@ from typing import Any
 from workbench.errors import WorkbenchError
 from workbench.graph.graph import Graph
 from workbench.limits import DEFAULT_LIMITS, Limits
-from workbench.planning.backend import Backend, cost_record
+from workbench.planning.backend import Backend, add_timing
 from workbench.planning.demand import CostKey, demands
 from workbench.planning.profiling import Profiler, available, require_real
 from workbench.planning.workload import Workload
@@ -53,7 +53,8 @@ class CostTable(Mapping[str, Backend]):
         wanted = [backends] if isinstance(backends, str) else backends
         chosen = available() if wanted is None else [*map(require_real, wanted)]
         workload = Workload(Job.of(graph, inputs, backward, wrt, dims, limits))
-        workload.require_finished("The graph cannot be timed")
+        if not workload.finished:
+            raise WorkbenchError(f"The graph cannot be timed: its run does not finish. {workload.faults[0].message}")
         return CostTable(map(Profiler(workload, dict(demands(workload))).measure, chosen))
 
     @staticmethod
@@ -98,7 +99,7 @@ class CostTable(Mapping[str, Backend]):
 def _path(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise WorkbenchError(f"A cost table needs the path of a file, not {type(path).__name__}.")
-    return Path(path)
+    return Path(path).expanduser()
 
 
 def _backend_text(backend: Backend) -> str:
@@ -158,9 +159,7 @@ def _parsed_backend(entry: Any, position: int) -> Backend:
     for at, row in _numbered(entry["costs"], f'"costs" {of}'):
         _check_fields(row, f"Cost {at} {of}", ("op", "dtype", "bytes", "seconds"), ("broadcast",))
         given = row["op"], row["dtype"], row.get("broadcast", False)
-        key, size, seconds = cost_record(given, row["bytes"], row["seconds"], f"in cost {at} {of}")
-        if costs.setdefault(key, {}).setdefault(size, seconds) != seconds:
-            raise WorkbenchError(f"Cost {at} {of} gives another time for {key} at {size:,} bytes. Keep one.")
+        add_timing(costs, given, row["bytes"], row["seconds"], f"in cost {at} {of}")
     return Backend(entry["name"], costs=costs, **{trait: entry[trait] for trait in _TRAITS if trait in entry})
 
 

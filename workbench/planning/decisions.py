@@ -39,7 +39,7 @@ class Offer(NamedTuple):
 
 
 class Transfer(NamedTuple):
-    """Data on its way from the task `source` on one backend to the task `target` on another. Its time is never measured.
+    """Data on its way from the task `source` to the task `target` on another backend. Its time is simulated.
 
     None in place of a task and its backend is the host, which holds a graph's inputs and takes its results. A tensor
     goes to a backend once, so `target` is the first of its readers that was placed there.

@@ -7,7 +7,7 @@ import numpy as np
 
 from workbench.graph.node import GRADIENT_DOMAIN, OWN_DOMAIN, Node
 from workbench.graph.schemas import schema_of
-from workbench.planning.traits import can_broadcast
+from workbench.planning.traits import can_broadcast, is_constant
 from workbench.planning.workload import Work, Workload
 
 SEQUENCE, STRING = "sequence", "string"
@@ -37,8 +37,11 @@ class Demand(NamedTuple):
 
 
 def demands(workload: Workload) -> Iterator[tuple[Work, Demand]]:
+    """For every firing but those of Constant nodes, which are weights in all but name."""
     broadcast_by: dict[str | None, tuple[tuple[int, ...], ...]] = {}
     for work in workload.works:
+        if is_constant(work.node):
+            continue
         node, operands = work.node, workload.operands(work)
         results = [workload.load(value) for value in work.writes]
         given = [operand for operand in operands if operand is not None]

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from workbench.errors import WorkbenchError
+from workbench.findings import Finding
 from workbench.graph.dtypes import Array
 from workbench.graph.loops import Value
 from workbench.planning.blocks import ALIGNMENT, Block, Member, Reader
@@ -27,6 +27,21 @@ class _Draft:
     users: list[int] = field(default_factory=list)
     last: int = 0
     kept: bool = False
+
+
+def misfits(workload: Workload) -> list[Finding]:
+    """A finding for the first value that has no fixed size in bytes, if there is one."""
+    for value in (*workload.inputs, *workload.writer):
+        content, work = workload.load(value), workload.writer.get(value)
+        is_array = isinstance(content, np.ndarray)
+        if (not is_array or content.dtype.kind in "OUS") and not (work and is_constant(work.node)):
+            message = (
+                f"{quoted(value[0])}{f' from {work.node.title}' if work else ''} "
+                f"{'holds text' if is_array else 'is a sequence or an optional'}, which has no fixed place in a "
+                "buffer. Plan the rest with graph.subgraph."
+            )
+            return [Finding("unsupported", "error", message, work.node.name if work else None, value[0], "forward")]
+    return []
 
 
 def blocks_of(workload: Workload, precedes: Precedes) -> list[Block]:
@@ -75,12 +90,6 @@ class _Walk:
 
     def add(self, value: Value, work: Work | None, over: Value | None = None) -> None:
         array = self._workload.load(value)
-        if not isinstance(array, np.ndarray) or array.dtype.kind in "OUS":
-            kind = "holds text" if isinstance(array, np.ndarray) else "is a sequence or an optional"
-            raise WorkbenchError(
-                f"The memory cannot be planned: {quoted(value[0])}{f' from {work.node.title}' if work else ''} {kind}, "
-                "which has no fixed place in a buffer. Plan the rest with graph.subgraph."
-            )
         if over is not None:
             self._home[over].users.clear()
             self._join(self._home[over], value, work, "in place", over)

@@ -15,7 +15,7 @@ from workbench.graph.loops import Value
 from workbench.limits import DEFAULT_LIMITS, Limits
 from workbench.planning.blocks import Block, Reader
 from workbench.planning.checking import MemoryCheck, check
-from workbench.planning.lifetimes import blocks_of
+from workbench.planning.lifetimes import blocks_of, misfits
 from workbench.planning.offsets import offsets_in_sequence
 from workbench.planning.placement import Placement, warn_unless_ok
 from workbench.planning.precedence import Precedence
@@ -32,6 +32,7 @@ class MemoryPlan(Displayable):
 
     blocks: each with `.offset`, `.size`, the steps `.first` and `.last`, and the `.members` that live in it.
     placement: the one that it was planned under, or None.
+    ok: the graph could be planned. If not, `findings` say why, there are no blocks, and a size raises.
 
     To try other offsets, pass changed blocks to `dataclasses.replace(plan, blocks=...)` and call `check`.
     """
@@ -39,6 +40,12 @@ class MemoryPlan(Displayable):
     blocks: tuple[Block, ...]
     placement: Placement | None
     _workload: Workload
+    _faults: tuple[Finding, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        """Whether the graph could be planned."""
+        return not self._faults
 
     @property
     def graph(self) -> Graph:
@@ -53,11 +60,13 @@ class MemoryPlan(Displayable):
     @cached_property
     def arena_bytes(self) -> int:
         """The size of the buffer. Weights are not in it."""
+        self._require_ok()
         return max((block.offset + block.size for block in self.blocks), default=0)
 
     @cached_property
     def live_bytes(self) -> tuple[int, ...]:
         """The sum of the live blocks at each step."""
+        self._require_ok()
         changes = [0] * (self.trace.step + 2)
         for block in self.blocks:
             changes[block.first] += block.size
@@ -76,16 +85,18 @@ class MemoryPlan(Displayable):
 
     @cached_property
     def findings(self) -> list[Finding]:
-        """Warnings about sizes that depend on the data, and about memory that the plan cannot see."""
+        """Why there is no plan; or warnings about sizes that depend on the data and memory that it cannot see."""
+        if self._faults:
+            return list(self._faults)
         findings = self._workload.caveats()
-        if hiding := [node for node in self.graph.nodes if hides_tensors(node, self.graph)]:
+        if hiding := [node for node in self.graph.nodes if hides_tensors(node)]:
             message = f"The tensors inside {listing(node.title for node in hiding)} are not counted in the arena."
             findings.append(Finding("unsupported", "warning", message, hiding[0].name, phase="forward"))
         return findings
 
     def alive(self, step: int | None = None) -> list[Block]:
         """The blocks that are live at a step, largest first. By default, at the peak."""
-        at = self.peak_step if step is None else self.trace._checked(step)
+        at = self._step(step)
         return sorted((b for b in self.blocks if b.first <= at <= b.last), key=lambda block: -block.size)
 
     def block_of(self, tensor: str, iteration: int | None = None) -> Block | None:
@@ -94,7 +105,7 @@ class MemoryPlan(Displayable):
 
     def needed_by(self, tensor: str, step: int | None = None, *, iteration: int | None = None) -> tuple[Reader, ...]:
         """Who is yet to read a tensor, or a view of it, once a step is done. By default, after the peak."""
-        at = self.peak_step if step is None else self.trace._checked(step)
+        at = self._step(step)
         same = {value := self._value(tensor, iteration)}
         for member in self._homes[value].members if value in self._homes else ():
             if member.role == "view" and member.base in same:
@@ -104,10 +115,11 @@ class MemoryPlan(Displayable):
 
     def check(self) -> MemoryCheck:
         """Really run the graph inside one buffer laid out by this plan. The result has `.ok` and `.outputs`."""
+        self._require_ok()
         order = None
         if self.placement:
             starts = {slot.step: slot.start for slot in self.placement.slots.values()}
-            order = sorted(self._workload.works, key=lambda work: starts[work.step])
+            order = sorted(self._workload.works, key=lambda work: starts.get(work.step, 0.0))
         result = check(self._workload, self.blocks, order)
         warn_unless_ok("memory plan", result.ok, result.findings)
         return result
@@ -116,18 +128,28 @@ class MemoryPlan(Displayable):
     def _homes(self) -> Mapping[Value, Block]:
         return {(member.tensor, member.iteration): block for block in self.blocks for member in block.members}
 
+    def _require_ok(self) -> None:
+        if self._faults:
+            raise WorkbenchError(f"The memory could not be planned. {self._faults[0].message}")
+
+    def _step(self, step: int | None) -> int:
+        self._require_ok()
+        return self.peak_step if step is None else self.trace._checked(step)
+
     def _value(self, tensor: str, iteration: int | None) -> Value:
+        self._require_ok()
         name = self._workload.plan.program.tensor(tensor)
         return name, self.trace._iteration(name, iteration)
 
     def __repr__(self) -> str:
-        peak = next((work.node.title for work in self._workload.works if work.step == self.peak_step), "the inputs")
-        head = (
-            f"<MemoryPlan of {quoted(self.graph.name)}: arena {byte_size(self.arena_bytes)} in "
-            f"{count(len(self.blocks), 'block')}; lower bound {byte_size(self.lower_bound)}, "
-            f"at step {self.peak_step} ({peak})>"
-        )
-        return "\n  ".join([head, *map(str, self.findings)])
+        sizes = "not planned"
+        if self.ok:
+            peak = next((w.node.title for w in self._workload.works if w.step == self.peak_step), "the inputs")
+            sizes = (
+                f"arena {byte_size(self.arena_bytes)} in {count(len(self.blocks), 'block')}; "
+                f"lower bound {byte_size(self.lower_bound)}, at step {self.peak_step} ({peak})"
+            )
+        return "\n  ".join([f"<MemoryPlan of {quoted(self.graph.name)}: {sizes}>", *map(str, self.findings[:3])])
 
 
 def plan_memory(
@@ -146,22 +168,29 @@ def plan_memory(
     placement: from `wb.place`, whose inputs and passes are then used. Since its backends work side by side, two blocks
         share bytes only if dependencies put one wholly before the other.
 
-    The result has `.arena_bytes`, `.lower_bound` and `.blocks`. A graph whose run does not finish is refused.
+    The result has `.arena_bytes`, `.lower_bound` and `.blocks`. If the run does not finish, it has `.findings` instead.
     """
     require_graph(graph, "plan_memory")
     if placement is None:
         workload = Workload(Job.of(graph, inputs, backward, wrt, dims, limits))
-        workload.require_finished("The memory of the graph cannot be planned")
+    elif not isinstance(placement, Placement) or placement._workload is None or placement.graph is not graph:
+        raise WorkbenchError("placement takes the result of wb.place for this same graph.")
+    elif any(given is not None for given in (inputs, wrt, dims)) or backward is not False or limits != DEFAULT_LIMITS:
+        raise WorkbenchError("A placement has its own inputs, backward, wrt, dims and limits. Give them to wb.place.")
+    else:
+        workload = placement._workload
+    faults = placement.findings if placement and not placement.ok else workload.faults or misfits(workload)
+    plan = MemoryPlan(() if faults else _laid_out(workload, placement), placement, workload, tuple(faults))
+    warn_unless_ok("memory plan", plan.ok, faults)
+    return plan
+
+
+def _laid_out(workload: Workload, placement: Placement | None) -> tuple[Block, ...]:
+    if placement is None:
         blocks = blocks_of(workload, operator.lt)
         offsets = offsets_in_sequence(blocks, workload.trace.step)
     else:
-        if not isinstance(placement, Placement) or placement.graph not in (None, graph):
-            raise WorkbenchError("placement takes the result of wb.place for this same graph.")
-        if any(given is not None for given in (inputs, wrt, dims)) or backward is not False or limits != DEFAULT_LIMITS:
-            raise WorkbenchError("A placement brings its own inputs, backward, wrt, dims and limits. Give them to it.")
-        workload = placement._complete("given a memory plan")
         precedence = Precedence(workload)
         blocks = blocks_of(workload, precedence.precedes)
         offsets = precedence.offsets(blocks)
-    placed = tuple(replace(block, offset=offset) for block, offset in zip(blocks, offsets, strict=True))
-    return MemoryPlan(placed, placement, workload)
+    return tuple(replace(block, offset=offset) for block, offset in zip(blocks, offsets, strict=True))

@@ -16,6 +16,7 @@ from workbench.planning.cost_table import CostTable
 from workbench.planning.decisions import Decision, Slot, Transfer
 from workbench.planning.execution import run_placed, with_inputs
 from workbench.planning.scheduling import Schedule
+from workbench.planning.traits import is_constant
 from workbench.planning.workload import Workload
 from workbench.text import count, listing, number, printable, quoted, suggestion
 from workbench.trace.trace import Trace
@@ -72,6 +73,8 @@ class Placement(Displayable):
         for finding in self.findings:
             if str(task) in (finding.node, *finding.waiting) and finding.severity == "error":
                 raise WorkbenchError(f"Nothing was decided about {quoted(str(task))}. {finding.message}")
+        if self.graph and task in self.graph.by_name and is_constant(self.graph.by_name[task]):
+            raise WorkbenchError(f"{self.graph.by_name[task].title} is not placed: like a weight, it is everywhere.")
         known = [str(event.task) for event in self.events]
         raise WorkbenchError(f"The placement has no task {task!r}.{suggestion(task, known)}")
 
@@ -80,19 +83,15 @@ class Placement(Displayable):
 
         inputs: by default those that it was made for. Others must have the same shapes.
         """
-        job = self._complete("run").job
+        if self._workload is None:
+            raise WorkbenchError("A placement from wb.heft has no graph, so it cannot be run. Use wb.place.")
+        if not self.ok:
+            raise WorkbenchError(f"The placement is not complete, so it cannot be run. {self.findings[0].message}")
+        job = self._workload.job
         placed = {(str(slot.node), slot.iteration) for slot in self.slots.values() if slot.backend == ONNXRUNTIME}
         trace = run_placed(job if inputs is None else with_inputs(job, inputs), placed)
         warn_unless_ok("run", trace.ok, trace.findings)
         return trace
-
-    def _complete(self, verb: str) -> Workload:
-        if self._workload is None:
-            raise WorkbenchError(f"A placement from wb.heft has no graph, so it cannot be {verb}. Use wb.place.")
-        if not self.ok:
-            cause = "".join(finding.message for finding in self.findings[:1])
-            raise WorkbenchError(f"The placement is not complete, so it cannot be {verb}. {cause}")
-        return self._workload
 
     def __repr__(self) -> str:
         load = Counter(slot.backend for slot in self.slots.values())
@@ -107,4 +106,4 @@ class Placement(Displayable):
 def warn_unless_ok(what: str, ok: bool, findings: list[Finding]) -> None:
     """As `wb.run` does, so that a script cannot miss it."""
     if not ok and not in_notebook():
-        warnings.warn(f"The {what} is not ok: {''.join(map(str, findings[:1]))}", WorkbenchWarning, stacklevel=3)
+        warnings.warn(f"The {what} is not ok: {findings[0]}", WorkbenchWarning, stacklevel=3)

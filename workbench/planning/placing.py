@@ -4,6 +4,7 @@ import heapq
 import math
 import os
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from numbers import Real
 from statistics import fmean
 from typing import Any
 
@@ -55,7 +56,7 @@ def heft(costs: Mapping[Any, Mapping[Any, float | None]], transfers: Mapping[tup
 
 def _given_cost(task: Hashable, backend: Hashable, times: Mapping[Any, float | None]) -> float | str:
     time = times.get(backend)
-    if time is None or (isinstance(time, float) and time == math.inf):
+    if time is None or (isinstance(time, Real) and time == math.inf):
         return "it has no cost for this task"
     return amount(time, f"The cost of the task {task!r} on {backend!r}")
 
@@ -106,9 +107,8 @@ def place(
     given = list(_each_backend(available() if backends is None else backends))
     if not given:
         raise WorkbenchError('There is no backend to place nodes on. Pass at least one, such as ["numpy"].')
-    CostTable(
-        Backend(item) if isinstance(item, str) else item for item in given
-    )  # Finds a repeat before the long part.
+    # Finds a repeated name before the long part.
+    CostTable(Backend(item) if isinstance(item, str) else item for item in given)
     workload = Workload(Job.of(graph, inputs, backward, wrt, dims, limits))
     # A node with a wrong shape or a kernel that raises is the model's fault, and no question for a backend.
     unsupported = {fault.node for fault in workload.faults if fault.kind == "unsupported"}
@@ -130,7 +130,7 @@ def place(
 def _each_backend(backends: Any) -> Iterator[Backend | str]:
     is_list = isinstance(backends, Iterable) and not isinstance(backends, str | Mapping)
     for item in backends if is_list else [backends]:
-        if isinstance(item, os.PathLike) or (isinstance(item, str) and item.lower().endswith(".json")):
+        if isinstance(item, os.PathLike) or (isinstance(item, str) and "." in item):
             item = CostTable.load(item)
         if isinstance(item, CostTable):
             yield from item.values()
@@ -172,6 +172,6 @@ def _cost(backend: Backend, work: Work, demand: Demand, profiler: Profiler) -> f
     seconds = backend._cost(demand.key, demand.bytes)
     if seconds is None:
         return f"it has no timing for {demand.key}"
-    return (
-        "the node must run here once to show its sizes: give it a kernel with wb.register" if work.failed else seconds
-    )
+    if work.failed:
+        return "the node must run here once to show its sizes: give it a kernel with wb.register"
+    return seconds

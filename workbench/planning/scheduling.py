@@ -90,7 +90,8 @@ class _Board:
         offers = tuple(self._offer(task, backend) for backend in self._lanes)
         willing = [(offer.finish, offer.start or 0.0, offer) for offer in offers if offer.finish is not None]
         work, decisions = task.work, self.result.decisions
-        node, phase = (work.node.name, work.phase) if work else (None, "forward")
+        node = work.node.name if work else None
+        phase: Phase = work.phase if work else "forward"
         backend, transfers = None, []
         if willing:
             finish, start, best = min(willing, key=lambda entry: entry[0])
@@ -142,5 +143,7 @@ class _Board:
             if node in self._reported:  # Once for a node of a loop.
                 return
             self._reported.add(node)
-        message = f"No backend takes {title}: {reasons}. Add a backend that does.{made_at}"
+        message = (
+            f"No backend takes {title}: {reasons}. Add a backend that supports it and has a timing for it.{made_at}"
+        )
         self.result.findings.append(Finding("unsupported", "error", message, name, phase=phase, waiting=waiting))

@@ -9,11 +9,12 @@ import numpy as np
 import onnx
 
 from workbench.dims.shapes import contradicts
+from workbench.graph.graph import Graph
 from workbench.graph.names import Namespace
 from workbench.graph.node import GRADIENT_DOMAIN, OWN_DOMAIN, Node
 from workbench.graph.protos import node_proto, type_proto
 from workbench.ops.call import Call, Info
-from workbench.planning.traits import has_user_kernel
+from workbench.planning.traits import has_user_kernel, may_draw, with_parts
 from workbench.text import shape_text
 from workbench.trace.plan import Plan
 
@@ -42,7 +43,7 @@ class Sessions:
         inputs, outputs = _tensor_names(node)
         feeds = {name: np.asarray(operand, order="C") for name, operand in zip(inputs, operands, strict=True) if name}
         types = [None if operand is None else Info(None, operand.dtype) for operand in operands]
-        key = node.body or (not node.captures and Call(node, types).signature()) or node
+        key = _rule(node) or (not node.captures and not node.overload and Call(node, types).signature()) or node
         try:
             if key not in self._sessions:
                 self._sessions[key] = _open(self._model(node, inputs, outputs, feeds))
@@ -63,7 +64,7 @@ class Sessions:
             raise Refused(f"it gives {shape_text(result.shape)} {result.dtype} in place of {shape_text(shape)} {dtype}")
 
     def _model(self, node: Node, inputs: Sequence[str], outputs: Sequence[str], feeds: dict[str, Any]) -> bytes:
-        whole, body = self._plan.graph, node.body
+        whole, body = self._plan.graph, _rule(node)
         protos = [*map(node_proto, body.nodes)] if body else [node_proto(node, inputs[: len(node.inputs)], outputs)]
         graph = onnx.helper.make_graph(
             protos,
@@ -79,14 +80,21 @@ class Sessions:
         return bytes(model.SerializeToString())
 
 
+def _rule(node: Node) -> Graph | None:
+    """The nodes that a gradient node stands for. A function of the file needs no such help: onnxruntime calls it."""
+    return None if node.calls_function else node.body
+
+
 def _obstacle(node: Node, operands: Sequence[Any]) -> str | None:
     if not is_installed():
         return "it is not installed: pip install onnxruntime"
-    if has_user_kernel(node):
-        return "it does not have the kernel that was given to wb.register"
-    for part in node.body.nodes if node.body else (node,):
+    for part in with_parts(node)[bool(_rule(node)) :]:
+        if has_user_kernel(part):
+            return "it does not have the kernel that was given to wb.register"
         if part.domain in (OWN_DOMAIN, GRADIENT_DOMAIN):
             return f"{part.op} is not an ONNX operator"
+        if may_draw(part):
+            return "it would draw other random numbers than a plain run"
     if not all(isinstance(operand, np.ndarray) for name, operand in zip(node.reads, operands, strict=True) if name):
         return "it is not handed sequences or optionals"
     return None
@@ -94,8 +102,8 @@ def _obstacle(node: Node, operands: Sequence[Any]) -> str | None:
 
 def _tensor_names(node: Node) -> tuple[Sequence[str], Sequence[str]]:
     """Names by position, so that a session fits other nodes too. A branch or loop body knows its captures by name."""
-    if node.body:
-        return node.body.inputs, node.body.outputs
+    if rule := _rule(node):
+        return rule.inputs, rule.outputs
     unused = Namespace(node.captures)
     inputs = [name and unused.fresh(f"operand {at}") for at, name in enumerate(node.inputs)]
     return [*inputs, *node.captures], [name and unused.fresh(f"result {at}") for at, name in enumerate(node.outputs)]

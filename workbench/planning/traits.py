@@ -1,7 +1,8 @@
 """What the planners need to know about operators. One that is not listed gets a block of its own, which is safe."""
 
-from workbench.graph.graph import Graph
+from workbench.graph.nesting import bodies_of
 from workbench.graph.node import OWN_DOMAIN, Node
+from workbench.graph.order import reachable
 from workbench.ops import registry
 
 
@@ -23,8 +24,16 @@ _ELEMENTWISE = (
     | {(OWN_DOMAIN, "WherePositive")}
 )
 _HANDING_ON = _standard("Dropout Cast CastLike") | {(OWN_DOMAIN, "Pop"), (OWN_DOMAIN, "Memorize")}
-_RANDOM = _standard("RandomNormal RandomNormalLike RandomUniform RandomUniformLike Bernoulli Multinomial Dropout")
-_CONTROL_FLOW = _standard("If Loop Scan SequenceMap")
+_RANDOM = _standard("RandomNormal RandomNormalLike RandomUniform RandomUniformLike Bernoulli Multinomial")
+
+
+def with_parts(node: Node) -> list[Node]:
+    """The node, and those of its body, branches or function, at any depth."""
+
+    def parts(outer: Node) -> list[Node]:
+        return [part for body in ([outer.body] if outer.body else bodies_of(outer)) for part in body.nodes]
+
+    return reachable([node], parts)
 
 
 def has_user_kernel(node: Node) -> bool:
@@ -40,21 +49,22 @@ def is_constant(node: Node) -> bool:
     return (node.domain, node.op) == ("", "Constant") and not has_user_kernel(node)
 
 
-def is_random(node: Node) -> bool:
-    return (node.domain, node.op) in _RANDOM
-
-
-def hides_tensors(node: Node, graph: Graph) -> bool:
-    """Whether it runs a graph of its own, whose tensors are in no trace."""
+def may_draw(node: Node) -> bool:
+    """Whether it can use random numbers. A Dropout needs its third input, training_mode, for that."""
     key = node.domain, node.op
-    return key in _CONTROL_FLOW or any(key == (function.domain, function.name) for function in graph.functions)
+    return key in _RANDOM or (key == ("", "Dropout") and any(node.inputs[2:]))
+
+
+def hides_tensors(node: Node) -> bool:
+    """Whether it runs branches, a loop body or a function of the file, whose tensors are in no trace."""
+    return bool(bodies_of(node))
 
 
 def is_elementwise(node: Node) -> bool:
     """Whether each element of its one result needs only the matching element of each operand."""
     parts = (node,) if node.body is None else node.body.nodes
     by_name = all((part.domain, part.op) in _ELEMENTWISE for part in parts)
-    return by_name and len(node.outputs) == 1 and not has_user_kernel(node)
+    return by_name and len(node.outputs) == 1 and not any(map(has_user_kernel, (node, *parts)))
 
 
 def may_give_view(node: Node) -> bool:

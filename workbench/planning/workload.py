@@ -10,7 +10,6 @@ from functools import cached_property
 from typing import Any
 
 from workbench import events
-from workbench.errors import WorkbenchError
 from workbench.findings import Finding, Phase
 from workbench.graph.loops import Value
 from workbench.graph.node import Node
@@ -85,12 +84,7 @@ class Workload:
         if self.finished:
             return []
         findings = [finding for finding in self.trace.findings if finding.kind not in ("nonfinite", "gradient", "axes")]
-        return [finding for finding in findings if finding.severity == "error"] or findings
-
-    def require_finished(self, refusal: str) -> None:
-        if not self.finished:
-            cause = "".join(finding.message for finding in self.faults[:1])
-            raise WorkbenchError(f"{refusal}, because its run does not finish. {cause}")
+        return [finding for finding in findings if finding.severity == "error"] or self.trace.findings
 
     def caveats(self) -> list[Finding]:
         """A warning if some sizes came from the values of the inputs, and not from their shapes alone."""
