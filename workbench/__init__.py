@@ -14,6 +14,7 @@ from workbench.dims.dims import Dims, infer_dims
 from workbench.errors import WorkbenchError, WorkbenchWarning
 from workbench.findings import Finding
 from workbench.formats.onnx_in import load
+from workbench.formats.onnx_out import save
 from workbench.graph.builder import Builder
 from workbench.graph.emitter import Tensor
 from workbench.graph.graph import Graph
@@ -22,13 +23,18 @@ from workbench.limits import Limits
 from workbench.ops.custom import register, unregister
 from workbench.planning import Backend, CostTable, MemoryPlan, Placement, heft, place, plan_memory
 from workbench.runtime.debugger import Debugger, debug
+from workbench.runtime.history import History
+from workbench.runtime.optimizers import SGD, Adam
 from workbench.runtime.run import run
+from workbench.runtime.train import train
 from workbench.trace.trace import Trace
 
 if TYPE_CHECKING:
     from workbench.views.widget import show
 
 __all__ = [
+    "SGD",
+    "Adam",
     "Backend",
     "Builder",
     "CostTable",
@@ -36,6 +42,7 @@ __all__ = [
     "Dims",
     "Finding",
     "Graph",
+    "History",
     "Limits",
     "MemoryPlan",
     "Node",
@@ -53,7 +60,9 @@ __all__ = [
     "plan_memory",
     "register",
     "run",
+    "save",
     "show",
+    "train",
     "unregister",
 ]
 

@@ -99,7 +99,7 @@ class Canvas:
     def __init__(self, shape: Sequence[int], regions: Iterable[str]) -> None:
         boxes = {region: _box(region, shape) for region in (WHOLE, *regions)}
         edges = [_edges([box[axis] for box in boxes.values()], size) for axis, size in enumerate(shape)]
-        self._cells = {region: (*map(_cells, box, edges), ...) for region, box in boxes.items()}
+        self._cells: dict[str, Any] = {region: (*map(_cells, box, edges), ...) for region, box in boxes.items()}
         self._marks = np.full([len(axis) - 1 for axis in edges], -1, np.int32)
 
     def paint(self, region: str, mark: int = 0) -> int | None:

@@ -1,0 +1,61 @@
+"""The `data` of a training, as the inputs of one step after another."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from itertools import count as counting
+from itertools import islice, repeat
+from typing import Any
+
+from workbench.errors import WorkbenchError
+from workbench.graph.graph import Graph
+from workbench.runtime.inputs import fed_inputs
+from workbench.text import count, names
+
+USUAL_STEPS = 100
+
+
+def step_count(data: Any, steps: Any) -> int | None:
+    """None for one pass over batches whose number is not known."""
+    if steps is None:
+        return USUAL_STEPS if not _is_batches(data) else len(data) if isinstance(data, Sized) else None
+    if not hasattr(steps, "__index__") or steps < 1:
+        raise WorkbenchError(f"steps must be a whole number, 1 or more, not {steps!r}.")
+    return int(steps)
+
+
+def batches(graph: Graph, data: Any, steps: int | None) -> Iterator[Any]:
+    """Batches that can be gone through again are, until there have been `steps`. An iterator may end sooner."""
+    if _is_batches(data):
+        given = iter(data) if steps is None else _epochs(data)
+    elif callable(data):
+        given = map(data, counting())
+    else:
+        given = repeat(None if data is None else fed_inputs(graph, data))
+    return (_by_name(graph, batch) for batch in islice(given, steps))
+
+
+def _is_batches(data: Any) -> bool:
+    is_one = isinstance(data, Mapping | str | os.PathLike) or hasattr(data, "__array__")
+    return isinstance(data, Iterable) and not is_one
+
+
+def _epochs(data: Iterable[Any]) -> Iterator[Any]:
+    """Unlike itertools.cycle, it keeps no batch, and lets a loader shuffle again."""
+    is_empty = False
+    while not is_empty:
+        is_empty = True
+        for batch in data:
+            is_empty = False
+            yield batch
+
+
+def _by_name(graph: Graph, batch: Any) -> Any:
+    """A loader gives a tuple or list of arrays, in the order of the inputs."""
+    if not (isinstance(batch, tuple | list) and batch and all(getattr(item, "ndim", 0) for item in batch)):
+        return batch
+    if len(batch) != len(graph.inputs):
+        raise WorkbenchError(
+            f"A batch holds {count(len(batch), 'array')}, but the model has {count(len(graph.inputs), 'input')}: "
+            f"{names(graph.inputs, most=30)}."
+        )
+    return dict(zip(graph.inputs, batch, strict=True))
