@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from workbench.diagnosis.elements import lines_up, nonfinite_elements, spread
+from workbench.diagnosis.inside import is_meant_inside
 from workbench.events import Edited
 from workbench.graph.dtypes import Array, is_float
 from workbench.graph.loops import Value
@@ -128,6 +129,8 @@ def _deliberate(recording: Recording, value: Value, born: Array) -> Any:
         return (array < 0) & ((is_stored and only_added) or not array[np.isfinite(array)].any())
     if firing.node.origin:
         return False
+    if is_meant_inside(recording, step_of(recording, value)):
+        return True
     if any(map(_holds_infinity, firing.node.attributes.values())):
         return True
     return (array < 0) & _overflowed_mask(recording, firing, born)

@@ -41,7 +41,8 @@ class Dims(Displayable):
         self._findings = root_cause_first([
             *(() if for_run else loose_ends(graph)),
             *faults,
-            *(list(misfits) or self._shapes.stale_outputs()),
+            *(() if for_run else self._shapes.inner_faults),
+            *(() if graph.nested else list(misfits) or self._shapes.stale_outputs()),
             *conflicts(self._names),
             *buffer_warnings(self._shapes),
         ])  # fmt: skip

@@ -9,6 +9,7 @@ import onnx
 from workbench.dims.folding import folded
 from workbench.dims.validity import Malformed, check_dtypes, check_form
 from workbench.graph.dtypes import from_onnx
+from workbench.graph.graph import Graph
 from workbench.graph.node import Node
 from workbench.graph.protos import node_proto, shape_from_proto, type_proto
 from workbench.graph.schemas import Schema, schema_of
@@ -72,7 +73,7 @@ def _by_our_rules(call: Call, operator: Operator) -> Sequence[Info] | None:
 
 def _is_beyond(call: Call, schema: Schema) -> bool:
     """Whether ONNX cannot say anything: about a branch or loop body, or an input whose dtype it does not have."""
-    if any(isinstance(value, onnx.GraphProto) for value in call.node.attributes.values()):
+    if any(isinstance(value, Graph) for value in call.node.attributes.values()):
         return True
     return any(
         info.dtype is None or not ((formal := schema.input(index)) and info.dtype in formal.dtypes)

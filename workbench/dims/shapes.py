@@ -1,17 +1,21 @@
 """Carrying shapes and dtypes from the inputs to every tensor."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from workbench.dims.blame import explain
+from workbench.dims.control import outputs_from_inside
 from workbench.dims.inference import Inference
 from workbench.findings import Finding
 from workbench.graph.checks import second_writers
+from workbench.graph.control import place_inside, seen_from_outside
 from workbench.graph.graph import Graph, Shape
 from workbench.graph.node import Node
 from workbench.graph.order import behind, topological
 from workbench.limits import Limits
 from workbench.ops.call import UNKNOWN, Call, Info, Mismatch, Suspect, differ
+from workbench.ops.control import runs_inside
 from workbench.text import UNNAMED, byte_size, quoted, shape_text
 
 
@@ -21,18 +25,20 @@ class Shapes:
     infos: tensor → what is known about it.
     calls: node → its operands, writers before readers. A node in or behind a cycle has none.
     faults: node → why it cannot run. Nothing is known about its outputs, so nothing behind it is blamed.
+    inner_faults: those in the functions that its nodes call. A run goes into the function, and reports them there.
     """
 
-    def __init__(self, graph: Graph, given: Mapping[str, Info], limits: Limits) -> None:
-        """`given` describes the sources, and any tensor whose value the user has set."""
+    def __init__(self, graph: Graph, given: Mapping[str, Info], limits: Limits, outer: "Shapes | None" = None) -> None:
+        """`given` describes the sources, and any tensor whose value the user has set. A body has an `outer` pass."""
         self.graph = graph
         self.infos: dict[str, Info] = {}
         self.calls: dict[Node, Call] = {}
         self.faults: dict[Node, Finding] = {graph.by_name[str(fault.node)]: fault for fault in second_writers(graph)}
         self._given = given
         self._limits = limits
-        self._infer = Inference()
-        self._unnamed = 0
+        self.inner_faults: list[Finding] = []
+        self._infer: Inference = outer._infer if outer else Inference()
+        self._unnamed: Iterator[int] = outer._unnamed if outer else itertools.count(1)
         for name, info in given.items():
             if name not in graph.writer:
                 self.infos[name] = self._with_stand_ins(info)
@@ -64,7 +70,7 @@ class Shapes:
         infos, writer = self.infos, self.graph.writer
         inputs = [infos.get(name, UNKNOWN) if name else None for name in node.reads]
         try:
-            call = self._infer(node, inputs)
+            call = self._from_inside(node, inputs) if runs_inside(node) else self._infer(node, inputs)
             check_size(call, self._limits)
         except Mismatch as mismatch:
             call = Call(node, inputs, [UNKNOWN] * len(node.outputs))
@@ -78,12 +84,22 @@ class Shapes:
             if writer.get(name) is node:
                 infos[name] = info
 
+    def _from_inside(self, node: Node, inputs: Sequence[Info | None]) -> Call:
+        def propagate(body: Graph, given: Mapping[str, Info]) -> Callable[[str], Info]:
+            weights = {name: Info.of(array) for name, array in body.weights.items()}
+            inner = Shapes(body, {**weights, **given}, self._limits, self)
+            for fault in (*inner.faults.values(), *inner.inner_faults) if node.calls_function else ():
+                self.inner_faults.append(seen_from_outside(fault, node, place_inside(node, body, 0)))
+            return inner.info
+
+        return Call(node, inputs, outputs_from_inside(Call(node, inputs), propagate))
+
     def _with_stand_ins(self, info: Info) -> Info:
         """Names each unknown size, so that it is recognised when it comes back through Shape and Reshape."""
         if info.shape is None or None not in info.shape:
             return info
-        self._unnamed += 1
-        sizes = (f"{UNNAMED}{self._unnamed}.{axis}" if size is None else size for axis, size in enumerate(info.shape))
+        number = next(self._unnamed)
+        sizes = (f"{UNNAMED}{number}.{axis}" if size is None else size for axis, size in enumerate(info.shape))
         return info._replace(shape=tuple(sizes))
 
 

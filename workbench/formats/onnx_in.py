@@ -94,7 +94,7 @@ def _check_text(graph: Graph) -> None:
 
 
 def _header(model: onnx.ModelProto) -> onnx.ModelProto:
-    header = onnx.ModelProto(**{name: getattr(model, name) for name in _HEADER_FIELDS if model.HasField(name)})  # type: ignore[arg-type]
+    header = onnx.ModelProto(**{name: getattr(model, name) for name in _HEADER_FIELDS if model.HasField(name)})
     header.metadata_props.extend(model.metadata_props)
     header.graph.name = model.graph.name
     header.graph.metadata_props.extend(model.graph.metadata_props)

@@ -59,6 +59,7 @@ class Graph(Displayable):
     listed_weights: frozenset[str] = frozenset()  # Weights that the file also lists as inputs.
     mapped_files: Mapping[str, Any] = field(default_factory=lambda: EMPTY)  # Path → its os.stat_result at loading.
     captured: tuple[str, ...] = ()  # In a branch or loop body: the last inputs, which are outer tensors.
+    nested: bool = False  # It is a body in a file. Its declared shapes bind nothing: a loop's state may grow.
 
     @cached_property
     def parameters(self) -> tuple[str, ...]:

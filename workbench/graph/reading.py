@@ -148,10 +148,7 @@ class Reader:
         function = self._functions[key]
         check_limits(self._nodes_read, scope.depth + 1)
         given = [formal for formal, name in zip(function.input, node.inputs, strict=False) if name]
-        arguments = tuple(
-            (n, id(v) if isinstance(v, np.ndarray | Graph) else repr(v)) for n, v in node.attributes.items()
-        )
-        instance = (key, tuple(given), arguments)
+        instance = (key, tuple(given), _identity(tuple(node.attributes.items())))
         if instance not in self._instances:
             inner = Scope({**scope.opsets, **opsets_of(function.opset_import)}, scope.depth + 1)
             inner = inner._replace(left_out=frozenset(function.input).difference(given), callers=(*scope.callers, key))
@@ -214,6 +211,12 @@ def detached(message: Any) -> Any:
     return copy
 
 
+def _identity(value: Any) -> Hashable:
+    if isinstance(value, tuple):
+        return tuple(map(_identity, value))
+    return id(value) if isinstance(value, np.ndarray | Graph) else repr(value)
+
+
 def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
@@ -269,4 +272,4 @@ def _capturing(body: Graph) -> Graph:
     """What a body reads and does not define comes from the graph around it."""
     wanted = dict.fromkeys((*body.readers, *body.output_tensors))
     captured = tuple(name for name in wanted if name and name not in body.writer and name not in body.sources)
-    return replace(body, inputs=(*body.inputs, *captured), captured=captured)
+    return replace(body, inputs=(*body.inputs, *captured), captured=captured, nested=True)

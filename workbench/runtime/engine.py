@@ -8,16 +8,22 @@ import numpy as np
 
 from workbench import events
 from workbench.diagnosis import diagnose
+from workbench.diagnosis.inside import traced_inside
+from workbench.diagnosis.nonfinite import blame_nonfinite
+from workbench.dims.inference import Inference
 from workbench.events import Candidate, Event
+from workbench.findings import Finding
 from workbench.graph.node import Node
 from workbench.graph.order import behind
 from workbench.ops import registry
-from workbench.runtime.executor import Executor, Outcome
+from workbench.runtime.executor import Executor, Outcome, Shared, node_with_bodies
 from workbench.runtime.finiteness import count_nonfinite
 from workbench.runtime.job import Job
 from workbench.scheduler.machine import Scheduler
 from workbench.scheduler.state import Firing
+from workbench.text import byte_size
 from workbench.trace.recording import Recording, Step
+from workbench.trace.store import LazyMapping, Store, as_kept, loaded
 from workbench.trace.trace import Trace
 
 Kept = Mapping[tuple[str, int], Outcome]
@@ -25,15 +31,24 @@ Kept = Mapping[tuple[str, int], Outcome]
 
 
 class Engine:
-    def __init__(self, job: Job, kept: Kept | None = None) -> None:
+    def __init__(self, job: Job, kept: Kept | None = None, outer: Shared | None = None) -> None:
+        """A run inside a node has an `outer`."""
         self.job = job
         self.kept = kept or {}
         self.revision = registry.revision()
         self.torn = False  # An interrupt came in the middle of the bookkeeping.
         self.plan = job.plan()
-        self.recording = Recording(self.plan, job.sources, job.generated)
+        sources: Mapping[str, Any] = job.sources
+        shared = outer or Shared(Store(job.limits.memory_bytes, sources.values()), Inference())
+        if outer:  # Its inputs are tensors of the run around it, and must be free to go to disk.
+            sources = LazyMapping(
+                {**as_kept(job.graph.weights), **{name: outer.store.keep(job.fed[name]) for name in job.fed}}
+            )
+        self.store = shared.store
+        self.recording = Recording(self.plan, sources, job.generated)
+        self._diagnose = blame_nonfinite if outer else diagnose  # How healthy gradients are is asked of the whole.
         self.scheduler = Scheduler(self.plan.program, self.plan.inferred_shapes, self.recording.sources, job.limits)
-        self._executor = Executor(self.plan)
+        self._executor = Executor(self.plan, shared)
         self._passes = iter(self.plan.passes.items())
         self._candidates: dict[Node, tuple[Candidate, ...]] = {}
         self._blamed: set[Node] = set()
@@ -41,9 +56,16 @@ class Engine:
         self.recording.steps.append(Step(None, [*edited, *self.scheduler.start(*next(self._passes))]))
         self.upcoming: Firing | None = self._look_ahead()
 
+    def finished(self) -> Recording:
+        """Takes all steps that are left."""
+        while self.upcoming:
+            self.advance(self.upcoming)
+        return self.recording
+
     def advance(self, firing: Firing) -> None:
         """Takes one step. `firing` is `upcoming`, or another that is ready."""
-        outcome = self._outcome(firing)
+        forward_step = self._step_differentiated_by(firing) if self.recording.inside else None
+        outcome = self._outcome(firing, forward_step)
         self.torn = True
         scheduler, node = self.scheduler, firing.node
         step, phase = scheduler.step + 1, scheduler.phase
@@ -57,16 +79,31 @@ class Engine:
             if outcome.finding:
                 waiting = behind(self.plan.graph if phase == "forward" else self.plan.program, node, self._blamed)
                 log.append(events.Found(step, phase, replace(outcome.finding, phase=phase, waiting=waiting)))
+            log += [events.Found(step, phase, replace(remark, phase=phase)) for remark in outcome.remarks]
         else:
+            log += [events.Found(step, phase, replace(remark, phase=phase)) for remark in outcome.remarks]
             results, remarks = self._store(firing, outcome.results, step)
             log += scheduler.fire(firing, [getattr(result, "shape", None) for result in results], outcome.seconds)
             log += remarks
+        if outcome.inside:
+            self.recording.inside[step] = outcome.inside
+            if forward_step is not None:
+                self.recording.differentiated[forward_step] = step
         self.recording.steps.append(Step(firing, []))
         self.recording.log(log)
         self.upcoming = self._look_ahead()
         self.torn = False
 
-    def _outcome(self, firing: Firing) -> Outcome:
+    def _step_differentiated_by(self, firing: Firing) -> int | None:
+        """For the gradient of a node with a graph inside, the step at which that node ran it."""
+        forward = node_with_bodies(firing.node)
+        if forward is not None and forward is not firing.node:
+            for value in firing.reads[-len(forward.outputs) :]:
+                if value and (step := self.recording.written_at(value[0])[value[1]]) in self.recording.inside:
+                    return step
+        return None
+
+    def _outcome(self, firing: Firing, forward_step: int | None) -> Outcome:
         edits = self.job.edits
         if refusal := self.scheduler.refusal(firing):
             return Outcome(None, finding=refusal)
@@ -75,9 +112,25 @@ class Engine:
             not writes and firing.node.is_own("Stack")
         ):
             return Outcome([None] * len(firing.writes))
+        try:
+            self.store.make_room()
+        except OSError as error:
+            return Outcome(None, finding=self._out_of_room(firing.node, error))
         if kept := self.kept.get((firing.node.name, firing.iteration)):
-            return kept
-        return self._executor.execute(firing, [value and self.recording.load(value) for value in firing.reads], edits)
+            return kept._replace(results=kept.results and [*map(loaded, kept.results)])
+        recording = self.recording
+        values = [value and recording.load(value) for value in firing.reads]
+        return self._executor.execute(
+            firing, values, edits, () if forward_step is None else recording.inside[forward_step]
+        )
+
+    def _out_of_room(self, node: Node, error: OSError) -> Finding:
+        message = (
+            f"{node.title} did not run: the recorded tensors take more than {byte_size(self.job.limits.memory_bytes)}, "
+            f"and no more can go to a temporary file ({error.strerror or error}). Free some disk space, set TMPDIR "
+            "to another folder, or pass limits=wb.Limits(memory_bytes=...)."
+        )
+        return Finding("kernel", "error", message, node.origin or node.name)
 
     def _store(self, firing: Firing, results: Sequence[Any], step: int) -> tuple[list[Any], list[Event]]:
         recording, edits, phase = self.recording, self.job.edits, self.scheduler.phase
@@ -92,7 +145,7 @@ class Engine:
             result = stored[index]
             if isinstance(result, np.ndarray):
                 result.flags.writeable = False
-            recording.store(value, result, step)
+            recording.store(value, self.store.keep(result), step)
             if (value in edits or not inherits_finiteness) and (counts := count_nonfinite(result)):
                 recording.nonfinite.add(value)
                 remarks.append(events.NonFinite(step, phase, firing.node.name, *value, *counts))
@@ -112,7 +165,8 @@ class Engine:
         while (firing := scheduler.next_firing()) is None:
             *findings, ending = scheduler.end()
             recording.log(findings)
-            diagnosed = diagnose(Trace(recording, scheduler.step), scheduler.phase)
+            diagnosed = self._diagnose(Trace(recording, scheduler.step), scheduler.phase)
+            diagnosed = [traced_inside(recording, finding) for finding in diagnosed]
             recording.log([*(events.Found(scheduler.step, scheduler.phase, finding) for finding in diagnosed), ending])
             following = next(self._passes, None)
             if following is None:

@@ -1,27 +1,32 @@
 """Running one firing: choosing a kernel, calling it, and turning whatever goes wrong into a finding."""
 
 import traceback
+from collections import Counter
 from collections.abc import Collection, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from workbench.autodiff.operators import Deferred
 from workbench.dims.blame import explain
 from workbench.dims.inference import Inference
 from workbench.dims.shapes import check_size, contradicts
 from workbench.events import Candidate
 from workbench.findings import Finding, Kind
 from workbench.graph.loops import Value, loop_role
-from workbench.graph.node import Node
+from workbench.graph.node import GRADIENT_DOMAIN, Node
 from workbench.ops import registry
 from workbench.ops.backward import NoGradient
 from workbench.ops.call import Call, Info, Mismatch, Unknown
+from workbench.ops.control import runs_inside
 from workbench.ops.definition import Kernel
 from workbench.ops.fallback import Fallback
 from workbench.scheduler.state import Firing
 from workbench.text import count, listing, printable, quoted, shape_text
 from workbench.trace.plan import Plan
+from workbench.trace.recording import Recording
+from workbench.trace.store import Store
 
 
 class Outcome(NamedTuple):
@@ -31,22 +36,51 @@ class Outcome(NamedTuple):
     seconds: float = 0.0
     candidates: tuple[Candidate, ...] | None = None  # None if it came to no choice of kernel.
     finding: Finding | None = None
+    inside: Sequence[Recording] = ()  # The runs of the graph inside the node,
+    remarks: Sequence[Finding] = ()  # and what else was found there.
+
+
+class Shared(NamedTuple):
+    """What a run has in common with the runs inside its nodes."""
+
+    store: Store
+    infer: Inference
+    iterations: Counter[Node] | None = None  # How often each loop has gone round. None in the outermost run.
+
+
+def node_with_bodies(node: Node) -> Node | None:
+    """The node itself if the engine runs a graph inside it, or the forward node if it is the gradient of such a one."""
+    if runs_inside(node):
+        return node
+    rule = node.attributes.get("rule") if node.domain == GRADIENT_DOMAIN else None
+    if isinstance(rule, Deferred) and runs_inside(rule.forward) and registry.find(rule.forward).gradient is None:
+        return rule.forward
+    return None
 
 
 class Executor:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, shared: Shared | None = None) -> None:
         self._plan = plan
+        self._shared = shared or Shared(Store(plan.limits.memory_bytes), Inference())
         self._fallback = plan.graph.remember("fallback", lambda: Fallback(plan.graph))
-        self._infer = Inference()
+        self._infer = self._shared.infer
 
-    def execute(self, firing: Firing, values: Sequence[Any], edited: Collection[Value]) -> Outcome:
-        """`values` are those that the firing reads. The results for `edited` will be replaced, so are not checked."""
+    def execute(
+        self, firing: Firing, values: Sequence[Any], edited: Collection[Value], runs: Sequence[Recording] = ()
+    ) -> Outcome:
+        """`values` are those that the firing reads. The results for `edited` will be replaced, so are not checked.
+
+        For the gradient of a node with a graph inside, `runs` are those of the forward pass.
+        """
         node = firing.node
         if node in self._plan.shapes.faults:  # The dims phase has reported it.
             return Outcome(None)
         candidates = None
         try:
-            call, kernel, candidates = self._choose(node, values)
+            choice = self._plan.choices.get(node)
+            if choice is None and (forward := node_with_bodies(node)):
+                return self._inside(firing, forward, values, edited, runs)
+            call, kernel, candidates = choice or self._choose(node, values)
             if kernel is None:
                 return Outcome(None, 0.0, candidates, self._no_kernel(node, candidates))
             started = perf_counter()
@@ -69,13 +103,27 @@ class Executor:
             return Outcome(None, seconds, candidates, self._finding("kernel", node, text))
         return Outcome(results[: len(node.outputs)], seconds, candidates)
 
+    def _inside(
+        self, firing: Firing, forward: Node, values: Sequence[Any], edited: Collection[Value], runs: Sequence[Recording]
+    ) -> Outcome:
+        from workbench.runtime.bodies import Bodies  # It starts engines, which need this module.
+
+        node, bodies = firing.node, Bodies(forward, self._shared, self._plan.limits)
+        outcome = bodies.forward(values) if forward is node else bodies.backward(node.attributes["rule"], values, runs)
+        if outcome.results is not None and (wrong := self._disagreement(firing, outcome.results, edited)):
+            return outcome._replace(results=None, finding=self._finding("shape", node, f"gave {wrong}."))
+        return outcome
+
     def _choose(self, node: Node, values: Sequence[Any]) -> tuple[Call, Kernel | None, tuple[Candidate, ...]]:
         planned = self._plan.shapes.calls.get(node)
         is_forward = node.name in self._plan.graph.by_name
         kernels = (registry.find if is_forward else registry.find_built_in)(node).kernels + self._fallback.kernels(node)
         if planned is not None and planned.concrete:
             try:
-                return planned, *registry.choose(planned, kernels)
+                kernel, candidates = registry.choose(planned, kernels)
+                if kernel is not None:
+                    self._plan.choices[node] = planned, kernel, candidates
+                return planned, kernel, candidates
             except Unknown:  # The choice depends on a value.
                 pass
         if is_forward and loop_role(node) is None:

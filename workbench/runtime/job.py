@@ -8,9 +8,11 @@ from workbench.autodiff.driver import backward_pass
 from workbench.autodiff.request import Request, parse_request
 from workbench.dims.dims import dims_for
 from workbench.errors import WorkbenchError
+from workbench.formats.weights import check_unchanged
 from workbench.graph.dtypes import Array
 from workbench.graph.graph import Graph, require_graph
 from workbench.graph.loops import Value
+from workbench.graph.nesting import checked_extent
 from workbench.graph.node import EMPTY
 from workbench.limits import Limits
 from workbench.ops.call import Info
@@ -32,6 +34,8 @@ class Job:
     def of(graph: Graph, inputs: Any, backward: Any, wrt: Any, dims: Mapping[str, int] | None, limits: Limits) -> "Job":
         """Checks and copies the arguments of `run` or `debug`."""
         require_graph(graph, "A run")
+        checked_extent(graph)
+        check_unchanged(graph)
         if not isinstance(limits, Limits):
             raise WorkbenchError(f"limits takes a wb.Limits, not {limits!r}.")
         if not isinstance(dims, Mapping | None):

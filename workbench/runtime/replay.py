@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from workbench.events import Fired, KernelChosen
+from workbench.events import Fired, Found, KernelChosen
 from workbench.graph.loops import Value
 from workbench.runtime.engine import Engine
 from workbench.runtime.executor import Outcome
@@ -44,12 +44,24 @@ def _survivors(
     recording: Recording, step: int, stale: set[Value | str | None]
 ) -> Iterator[tuple[Firing, Outcome | None]]:
     """The firings that read nothing stale, with None for a failure. What the others wrote becomes stale."""
-    for firing, log in recording.steps[1 : step + 1]:
+    for number, (firing, _) in enumerate(recording.steps[1 : step + 1], 1):
         assert firing is not None
         if firing.node.name in stale or not stale.isdisjoint(firing.reads):
             stale.update([*filter(None, firing.writes), *([firing.node.name] if firing.node.is_own("Stack") else [])])
             continue
-        fired = next((event for event in log if isinstance(event, Fired)), None)
-        candidates = next((event.candidates for event in log if isinstance(event, KernelChosen)), None)
-        results = [value and recording.load(value) for value in firing.writes] if fired else None
-        yield firing, Outcome(results, fired.seconds, candidates) if fired else None
+        yield firing, recorded_outcome(recording, number)
+
+
+def recorded_outcome(recording: Recording, step: int) -> Outcome | None:
+    """What a step gave, with its results as they are kept. None if it failed."""
+    firing, log = recording.steps[step]
+    candidates, remarks = None, []
+    for event in log:
+        if isinstance(event, KernelChosen):
+            candidates = event.candidates
+        elif isinstance(event, Found):
+            remarks.append(event.finding)
+        elif firing and isinstance(event, Fired):
+            results = [value and recording.kept(value) for value in firing.writes]
+            return Outcome(results, event.seconds, candidates, None, recording.inside.get(step, ()), remarks)
+    return None

@@ -6,6 +6,7 @@ from typing import Any
 
 from workbench.display import in_notebook
 from workbench.errors import WorkbenchWarning
+from workbench.graph.collector import few_collections
 from workbench.graph.graph import Graph
 from workbench.limits import DEFAULT_LIMITS, Limits
 from workbench.runtime.engine import Engine
@@ -33,16 +34,18 @@ def run(
 
     A fault in the model does not raise. It becomes one of `trace.findings`, and the trace holds all that ran.
     """
-    trace = run_job(Job.of(graph, inputs, backward, wrt, dims, limits))
+    with few_collections():
+        trace = run_job(Job.of(graph, inputs, backward, wrt, dims, limits))
     if not trace.ok and not in_notebook():
         warnings.warn(f"The run is not ok: {trace.findings[0]}", WorkbenchWarning, stacklevel=2)
     return trace
 
 
 def run_job(job: Job, on_step: Callable[[], object] | None = None) -> Trace:
-    engine = Engine(job)
-    while engine.upcoming:
-        engine.advance(engine.upcoming)
-        if on_step:
-            on_step()
+    with few_collections():
+        engine = Engine(job)
+        while engine.upcoming:
+            engine.advance(engine.upcoming)
+            if on_step:
+                on_step()
     return Trace(engine.recording, engine.recording.head)

@@ -127,7 +127,7 @@ class ChangeTable:
 
     def _actual_shape(self, tensor: str, step: int) -> tuple[int, ...] | None:
         iteration = bisect_right(self._recording.written_at(tensor), step) - 1
-        return getattr(self._recording.load((tensor, iteration)), "shape", None)
+        return getattr(self._recording.kept((tensor, iteration)), "shape", None)
 
 
 _tables: WeakKeyDictionary[Recording, ChangeTable] = WeakKeyDictionary()

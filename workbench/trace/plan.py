@@ -7,12 +7,14 @@ from functools import cached_property
 from workbench.autodiff.driver import BackwardPass
 from workbench.dims.dims import Dims
 from workbench.dims.shapes import Shapes
+from workbench.events import Candidate
 from workbench.findings import Phase
 from workbench.graph.graph import Graph, Shape
 from workbench.graph.loops import stream_tensors
 from workbench.graph.node import Node
 from workbench.limits import Limits
-from workbench.ops.call import Info
+from workbench.ops.call import Call, Info
+from workbench.ops.definition import Kernel
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +51,11 @@ class Plan:
     @cached_property
     def inferred_shapes(self) -> Mapping[str, Shape | None]:
         return {name: self.info(name).shape for name in (*self.program.writer, *self.program.sources)}
+
+    @cached_property
+    def choices(self) -> dict[Node, tuple[Call, Kernel, tuple[Candidate, ...]]]:
+        """Filled as nodes fire: the kernel of each node whose choice needs only the planned shapes."""
+        return {}
 
     def phase_of(self, node: Node) -> Phase:
         return "forward" if node.name in self.graph.by_name else "backward"

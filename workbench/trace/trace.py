@@ -10,12 +10,13 @@ from workbench.dims.dims import Dims
 from workbench.display import Displayable
 from workbench.errors import WorkbenchError
 from workbench.events import Candidate, Counter, Event, Fired, KernelChosen
-from workbench.findings import Finding, root_cause_first
+from workbench.findings import Finding
 from workbench.graph.checks import why_absent
 from workbench.graph.dtypes import is_float
 from workbench.graph.graph import Graph
+from workbench.graph.nesting import bodies_of
 from workbench.scheduler.timing import Slot, early_and_late
-from workbench.text import count, names, quoted
+from workbench.text import count, names, quoted, times
 from workbench.trace.changes import change_table
 from workbench.trace.recording import Recording
 from workbench.trace.summary import summary
@@ -41,8 +42,7 @@ class Trace(Displayable):
     @property
     def findings(self) -> list[Finding]:
         """What is wrong or suspicious, root cause first."""
-        during_the_run = [event.finding for event in self._recording.found if event.step <= self.step]
-        return root_cause_first([*self.dims.findings, *during_the_run])
+        return self._recording.findings(self.step)
 
     @property
     def ok(self) -> bool:
@@ -99,6 +99,27 @@ class Trace(Displayable):
         if not self.iterations(gradient):
             raise WorkbenchError(f"The gradient of {quoted(tensor)} was never computed{self._why_no_value(gradient)}")
         return self._recording.load((gradient, 0))
+
+    def inside(self, node: str, iteration: int = -1) -> "Trace":
+        """The trace of the graph inside an If, a Loop, a Scan or a call of a local function.
+
+        In a loop it is that of the latest iteration, unless `iteration` picks another. It has the body's own values,
+        findings and, after a backward pass, gradients.
+        """
+        found = self._plan.program.node(node)
+        runs = self._recording.runs_inside(found, self.step)
+        if not runs:
+            why_not = f" {self.why(found.name)}" if bodies_of(found) else " It has no graph inside."
+            raise WorkbenchError(f"Nothing ran inside {found.title}.{why_not}")
+        if not (hasattr(iteration, "__index__") and -len(runs) <= iteration < len(runs)):
+            raise WorkbenchError(f"{found.title} ran {times(len(runs))}, so it has no iteration {iteration!r}.")
+        siblings, index = runs[iteration]
+        run = siblings[index]
+        return Trace(run, run.head)
+
+    def iterations_inside(self, node: str) -> int:
+        """How often the graph inside a node ran: 1 for an If or a function, and 0 for a node that has none."""
+        return len(self._recording.runs_inside(self._plan.program.node(node), self.step))
 
     def order(self, phase: str = "forward") -> list[str]:
         """The names of the nodes of the "forward" or "backward" pass, in the order in which they fired."""
