@@ -10,6 +10,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from workbench import events
+from workbench.autodiff.gradients import Gradients, differentiate
 from workbench.dims.dims import Dims, infer_dims
 from workbench.errors import WorkbenchError, WorkbenchWarning
 from workbench.findings import Finding
@@ -27,7 +28,10 @@ from workbench.runtime.history import History
 from workbench.runtime.optimizers import SGD, Adam
 from workbench.runtime.run import run
 from workbench.runtime.train import train
+from workbench.trace.file.reading import open_trace
 from workbench.trace.trace import Trace
+from workbench.verify.compare import assert_agrees, compare
+from workbench.verify.comparison import Comparison
 
 if TYPE_CHECKING:
     from workbench.views.widget import show
@@ -37,10 +41,12 @@ __all__ = [
     "Adam",
     "Backend",
     "Builder",
+    "Comparison",
     "CostTable",
     "Debugger",
     "Dims",
     "Finding",
+    "Gradients",
     "Graph",
     "History",
     "Limits",
@@ -51,11 +57,15 @@ __all__ = [
     "Trace",
     "WorkbenchError",
     "WorkbenchWarning",
+    "assert_agrees",
+    "compare",
     "debug",
+    "differentiate",
     "events",
     "heft",
     "infer_dims",
     "load",
+    "open_trace",
     "place",
     "plan_memory",
     "register",

@@ -1,0 +1,1 @@
+"""Checks that run things again: comparing two runs, and gradients against finite differences."""

@@ -1,0 +1,126 @@
+"""`wb.compare`, and the assertion that makes a test of it."""
+
+import os
+from collections.abc import Mapping
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from workbench.errors import WorkbenchError
+from workbench.formats.onnx_in import load
+from workbench.formats.tensor_files import read_tensors
+from workbench.graph.collector import few_collections
+from workbench.graph.graph import Graph
+from workbench.limits import DEFAULT_LIMITS, Limits
+from workbench.runtime.job import Job
+from workbench.runtime.run import run_job
+from workbench.text import names, quoted
+from workbench.trace.trace import Trace
+from workbench.verify.comparison import Comparison
+from workbench.verify.concluding import conclude
+from workbench.verify.dumps import as_arrays, of_dump
+from workbench.verify.judging import Judge
+from workbench.verify.onnxruntime_run import of_onnxruntime
+from workbench.verify.other_runs import of_trace, run_like
+from workbench.verify.reference import Reference
+
+
+def compare(
+    subject: Graph | Trace,
+    reference: Any,
+    inputs: Any = None,
+    *,
+    tolerance: float | None = None,
+    limits: Limits = DEFAULT_LIMITS,
+) -> Comparison:
+    """Find the first node at which a model and a reference part ways.
+
+    subject: a graph, or a trace of one. Gradients are compared if one of the two is a trace with a backward pass.
+    reference: "onnxruntime"; another graph or a trace; a mapping from tensor names to arrays, which may cover only some
+        nodes; or the path of a model, a saved trace, a tensor file or a golden file.
+    inputs: as `wb.run` takes them. With None they are those of the trace or the file, or else generated.
+    tolerance: the relative error that a node may add to a float. By default it follows the coarser dtype.
+
+    A difference does not raise: see `.ok`, `.culprit`, `.rows` and `.skipped`, or print the result.
+    """
+    if not isinstance(subject, Graph | Trace):
+        raise WorkbenchError(
+            f"compare takes a graph or a trace first, not {type(subject).__name__}. Open a file with wb.load."
+        )
+    if isinstance(subject, Trace) and inputs is not None:
+        raise WorkbenchError("A trace has its own inputs. Leave out inputs, or pass trace.graph as the subject.")
+    if tolerance is not None and not (isinstance(tolerance, Real) and tolerance >= 0):
+        raise WorkbenchError(f"tolerance must be a number, 0 or more, not {tolerance!r}.")
+    title = quoted(Path(reference).name) if isinstance(reference, str | os.PathLike) else "the given tensors"
+    with few_collections():
+        opened = _opened(reference, subject if isinstance(subject, Graph) else subject.graph)
+        trace, other = _both_sides(subject, opened, inputs, title, limits)
+        judge = Judge(trace, other, tolerance)
+        return conclude(judge, judge.rows, judge.skipped, judge.problems)
+
+
+def assert_agrees(
+    subject: Graph | Trace, reference: Any, inputs: Any = None, *, tolerance: float | None = None
+) -> None:
+    """For a test: `wb.compare`, raising an AssertionError that holds the verdict unless it is ok."""
+    __tracebackhide__ = True  # pytest then points at the caller.
+    comparison = compare(subject, reference, inputs, tolerance=tolerance)
+    if not comparison.ok:
+        raise AssertionError(repr(comparison))
+
+
+def _opened(reference: Any, graph: Graph) -> Any:
+    """A Graph, a Trace, a dict of arrays, or "onnxruntime"."""
+    if isinstance(reference, Graph | Trace) or (isinstance(reference, str) and reference == "onnxruntime"):
+        return reference
+    if isinstance(reference, Mapping):
+        return as_arrays(reference)
+    if isinstance(reference, onnx.ModelProto | bytes):
+        return load(reference)
+    if isinstance(reference, str | os.PathLike):
+        path = Path(reference).expanduser()
+        if not path.suffix and not path.exists():
+            raise WorkbenchError(
+                f'There is no file {quoted(str(reference))}. The one runtime to name is "onnxruntime".'
+            )
+        if path.suffix.lower() == ".onnx":
+            return load(path)
+        reference = read_tensors(path)
+    elif not hasattr(reference, "__array__"):
+        raise WorkbenchError(
+            'The reference is "onnxruntime", a graph, a trace, a mapping from names to arrays, or the path of a file, '
+            f"not {type(reference).__name__}."
+        )
+    if isinstance(reference, Mapping):
+        return as_arrays(reference)
+    if len(graph.outputs) != 1:
+        raise WorkbenchError(f"The reference is one array with no name, and the outputs are {names(graph.outputs)}.")
+    return as_arrays({graph.outputs[0]: reference})
+
+
+def _both_sides(subject: Graph | Trace, other: Any, inputs: Any, title: str, limits: Limits) -> tuple[Trace, Reference]:
+    def run(graph: Graph, given: Any) -> Trace:
+        return run_job(Job.of(graph, given, False, None, None, limits))
+
+    if isinstance(other, Trace):
+        if isinstance(subject, Graph):
+            subject = run_like(subject, other, other.inputs, limits) if inputs is None else run(subject, inputs)
+        return subject, of_trace(subject, other)
+    if (
+        isinstance(other, dict)
+        and isinstance(subject, Graph)
+        and inputs is None
+        and other.keys() >= set(subject.inputs)
+    ):
+        inputs = {name: other[name] for name in subject.inputs}
+    trace = subject if isinstance(subject, Trace) else run(subject, inputs)
+    if isinstance(other, Graph):
+        return trace, of_trace(trace, run_like(other, trace, trace.inputs, limits))
+    if not isinstance(other, dict):
+        return trace, of_onnxruntime(trace)
+    reference = of_dump(trace, other, title)
+    if trace.generated:
+        reference.notes.append("The inputs were generated. If the reference was made on others, pass them as inputs.")
+    return trace, reference

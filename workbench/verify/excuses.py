@@ -1,0 +1,104 @@
+"""Differences that are no fault of a node. They are looked into only when a tensor is out of tolerance."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from workbench.graph.dtypes import Array, DType, is_float
+from workbench.graph.loops import Value
+from workbench.graph.node import Node
+from workbench.graph.order import reachable
+from workbench.ops import registry
+from workbench.scheduler.state import Firing
+from workbench.trace.trace import Trace
+from workbench.verify import tolerance as rules
+from workbench.verify.difference import measure, typical
+from workbench.verify.isolation import Isolation
+from workbench.verify.reference import Reference
+
+_ATTEMPTS = 4
+_HOPELESS = 1000  # An error this many times the slack will not be covered by another attempt.
+_MOST_TIES = 0.02
+_AGAINST_ONE = frozenset(
+    {"Sigmoid", "Tanh", "Erf", "Gelu", "Elu", "Selu", "Celu", "Softplus", "Mish", "Sin", "Cos", "Log", "LogSoftmax"}
+)
+"""Runtimes compute these to within a rounding error of 1, however small the result."""
+
+
+def why_not_comparable(actual: Any, expected: Any) -> str:
+    if not (isinstance(actual, np.ndarray) and isinstance(expected, np.ndarray)):
+        return "it is a sequence, a map or an optional, and no tensor"
+    kinds = [array.dtype.name in ("int8", "uint8") for array in (actual, expected)]
+    if any(kinds) and (is_float(actual.dtype) or is_float(expected.dtype)):
+        return "one side holds it as 8-bit integers, whose scale is not known"
+    if (actual.dtype.kind in "OUS") != (expected.dtype.kind in "OUS"):
+        return "one side holds it as text"
+    return ""
+
+
+def draws_random_numbers(trace: Trace, firing: Firing) -> bool:
+    node = trace.graph.by_name.get(firing.node.origin or "", firing.node)
+    if node.op == "Dropout":
+        return len(node.inputs) > 2 and bool(node.inputs[2]) and bool(trace.value(node.inputs[2]).any())
+    return node.op.startswith("Random") or node.op in ("Bernoulli", "Multinomial")
+
+
+def within_rounding(
+    isolation: Isolation, firing: Firing, value: Value, expected: Array, grain: DType | None, tolerance: float
+) -> bool:
+    """Whether the error is no more than rounding makes of these operands, as when large terms cancel."""
+    actual, node = isolation.value(value), firing.node
+    if actual.shape != expected.shape:
+        return False
+    if grain is None:  # A value half way between two steps may go to either.
+        steps = np.abs(actual.astype(np.float64) - expected) if rules.quantises(node) else np.array(np.inf)
+        return bool(steps.max() <= 1 and steps.mean() <= _MOST_TIES)
+    if grain == rules.QUANTISED:
+        return False
+    narrow, slack = rules.is_narrow(grain), np.zeros(actual.shape)
+    floor = 4 * rules.epsilon(np.dtype(np.float32) if narrow else grain) * (node.op in _AGAINST_ONE)
+    if not node.reads:  # A converter moves a tiny constant to zero, or to the nearest number above.
+        floor = 2 * float(ml_dtypes.finfo(grain).smallest_subnormal)
+    for attempt in range(_ATTEMPTS):
+        nudged = isolation.nudged(firing, value, grain, attempt)
+        if getattr(nudged, "shape", None) != actual.shape:
+            return False
+        with np.errstate(all="ignore"):
+            noise = np.nan_to_num(
+                np.abs(nudged.astype(np.complex128 if actual.dtype.kind == "c" else float) - actual), posinf=0
+            )
+        # Sums round once per term, and are kept in float32 even for narrower types.
+        slack = np.maximum(slack, (4 if narrow else 32) * np.maximum(noise, typical(np.ravel(noise))) + floor)
+        left = measure(actual, expected, narrowed=narrow, slack=slack)
+        if left.relative <= tolerance:
+            return True
+        if left.max_absolute > _HOPELESS * slack.max() and actual.size > _HOPELESS:
+            break
+    return False
+
+
+def overwriter(trace: Trace, reference: Reference, value: Value, tolerance: float) -> Node | None:
+    """The later node whose result the reference holds under this value's name, if there is one."""
+    program, held = trace._plan.program, np.ravel(reference.counterparts[value].load())
+
+    def shares_memory(name: str) -> bool:
+        other = reference.counterparts.get((name, value[1]))
+        if other is not None:
+            return bool(np.array_equal(np.ravel(other.load()), held, equal_nan=is_float(held.dtype)))
+        return trace.iterations(name) > value[1] and np.size(trace.value(name, value[1])) == held.size
+
+    def followers(name: str) -> list[str]:
+        written = (node.outputs[0] for node in program.readers.get(name, ()) if node.outputs and node.outputs[0])
+        return [name for name in written if name in program.writer and shares_memory(name)]
+
+    for name in reachable(followers(value[0]), followers):
+        node = program.writer[name]
+        if registry.find(node).moves or node.op in ("Identity", "Cast") or not trace.iterations(name):
+            continue  # Its result would be the same if nothing had been overwritten.
+        ours = np.ravel(trace.value(name, value[1]))
+        if node.op == "Dropout" and np.array_equal(ours, np.ravel(trace.value(node.inputs[0]))):
+            continue
+        if (name, value[1]) in reference.counterparts or measure(ours, held).relative <= tolerance:
+            return program.by_name.get(node.origin or "", node)
+    return None

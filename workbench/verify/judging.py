@@ -1,0 +1,192 @@
+"""Giving every tensor of one run its row, or its reason for having none."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from workbench.autodiff.operators import SEED
+from workbench.graph.dtypes import Array
+from workbench.graph.loops import Value
+from workbench.graph.node import GRADIENT_DOMAIN, Node
+from workbench.graph.order import needed_for
+from workbench.scheduler.state import Firing
+from workbench.text import quoted
+from workbench.trace.trace import Trace
+from workbench.verify import tolerance as rules
+from workbench.verify.difference import EQUAL, Difference, measure
+from workbench.verify.excuses import draws_random_numbers, overwriter, why_not_comparable, within_rounding
+from workbench.verify.isolation import Isolation
+from workbench.verify.reference import Counterpart, Reference
+from workbench.verify.rows import Row, RowKind, Skipped, Status
+
+_SENSITIVE = "its operands' rounding accounts for the error"
+_DRIFT = 100  # How many times its tolerance an output may be off, from the rounding of all the nodes before it.
+
+
+class Judge:
+    """rows, skipped and problems are filled on construction. `weights` are the reference's, if it has trained them."""
+
+    def __init__(
+        self,
+        trace: Trace,
+        reference: Reference,
+        tolerance: float | None,
+        iteration: int = 0,
+        weights: Mapping[str, Array] | None = None,
+    ) -> None:
+        self.trace, self.reference, self.isolation = trace, reference, Isolation(trace)
+        self.rows: list[Row] = []
+        self.skipped: list[Skipped] = []
+        self.problems: list[str] = []
+        self._tolerance, self._iteration = tolerance, iteration
+        self._load, self._plan = trace._recording.load, trace._plan
+        self._grains = rules.grains(trace, {*reference.counterparts, *reference.shared_weights})
+        self._firings: dict[Row, Firing] = {}
+        self._random: set[Value] = set()  # Computed from random numbers that the reference does not give.
+        self._drew = self._differs = False
+        for name, array in (weights or {}).items():
+            self.isolation.pin((name, 0), array)
+        for name in trace.inputs:
+            self._judge_input((name, 0))
+        for firing in rules.firings(trace):
+            self.isolation.run(firing)
+            is_random = draws_random_numbers(trace, firing) or not self._random.isdisjoint(firing.reads)
+            for value in filter(None, firing.writes):
+                self._judge(firing, value, is_random)
+        self.skipped += [*self._never_computed(), *(replace(each, iteration=iteration) for each in reference.unused)]
+        if not (iteration or self._drew or self._differs):
+            self._check_drift()
+
+    def region(self, row: Row) -> list[Firing]:
+        """The firings that answer for a row together."""
+        return self.isolation.region(self._firings[row]) if row in self._firings else []
+
+    def _judge_input(self, value: Value) -> None:
+        counterpart, actual = self.reference.counterparts.get(value), self._load(value)
+        if counterpart is None or why_not_comparable(actual, counterpart.load()):
+            return
+        row = self._row(None, value, counterpart)
+        if row.status != "overwritten":
+            self.isolation.pin(value, counterpart.load(), equal=row.accumulated is EQUAL)
+        if row.status == "differs":
+            self.rows.append(replace(row, note="the two sides were not given the same inputs"))
+
+    def _judge(self, firing: Firing, value: Value, is_random: bool) -> None:
+        reference, node = self.reference, firing.node
+        counterpart, row = reference.counterparts.get(value), None
+        if counterpart is None:
+            reason = reference.reasons.get(node.name, reference.absent)
+        elif not (reason := why_not_comparable(self._load(value), counterpart.load())):
+            row = self._row(firing, value, counterpart)
+            reason = reference.unchecked.get(node.name, "")
+            if row.status == "differs" and is_random:
+                reason, self._drew = "it depends on random numbers", True
+        if row is not None and not reason:
+            self.rows.append(row)
+            self._firings[row] = firing
+            reason = row.note if row.status == "overwritten" else ""
+        if counterpart and row and row.status != "overwritten":
+            self.isolation.pin(value, counterpart.load(), equal=row.accumulated is EQUAL)
+        elif is_random:
+            self._random.add(value)
+        if reason and self._is_listed(value):
+            self.skipped.append(Skipped(**self._place(node, value), reason=reason))
+
+    def _row(self, firing: Firing | None, value: Value, counterpart: Counterpart) -> Row:
+        actual, expected = self._load(value), counterpart.load()
+        grain = rules.coarsest([self._grains.get(value), counterpart.grain, *map(rules.grain_of, (actual, expected))])
+        grain = None if rules.grain_of(actual) is None else grain
+        tolerance = rules.relative_tolerance(grain) if self._tolerance is None or grain is None else self._tolerance
+        accumulated = measure(actual, expected, narrowed=rules.is_narrow(grain))
+        isolated: Difference | None = accumulated
+        if self.isolation.has_changed(value):
+            alone = self.isolation.value(value)
+            isolated = None if alone is None else measure(alone, expected, narrowed=rules.is_narrow(grain))
+        status: Status = "agrees" if rules.within(accumulated, grain, tolerance) else "inherited"
+        note = ""
+        if isolated is None:
+            note = "it cannot be run on the reference's operands"
+            if status == "inherited" and not self._differs:
+                status = "differs"
+        elif not rules.within(isolated, grain, tolerance):
+            if self.reference.in_place and (later := overwriter(self.trace, self.reference, value, tolerance)):
+                status, note = "overwritten", f"it was overwritten in place by {later.title}"
+            elif firing and within_rounding(self.isolation, firing, value, expected, grain, tolerance):
+                status, note = "agrees" if isolated is accumulated else status, _SENSITIVE
+            else:
+                status = "differs"
+        self._differs |= status == "differs" and not (firing and firing.node.name in self.reference.unchecked)
+        load = self._load
+        return Row(
+            **self._place(firing and firing.node, value),
+            status=status,
+            accumulated=accumulated,
+            isolated=isolated,
+            tolerance=tolerance,
+            counterpart=counterpart.name,
+            matched_by=counterpart.matched_by,
+            note=note,
+            _arrays=lambda: (load(value), counterpart.load()),
+        )
+
+    def _place(self, node: Node | None, value: Value) -> dict[str, Any]:
+        plan, (tensor, turn) = self._plan, value
+        kind: RowKind = "output" if node else "input"
+        if node and plan.backward and tensor in plan.backward.primals:
+            tensor, turn = plan.backward.primals[tensor]
+            kind = "weight gradient" if tensor in plan.graph.weights else "input gradient"
+            if node.op == "Sum" and node.domain != GRADIENT_DOMAIN:  # The readers made its parts.
+                parts = [plan.program.writer[name] for name in node.inputs]
+                node = next((part for part in parts if not part.is_own(SEED)), node)
+        name = node and (node.name if kind == "output" else node.origin)
+        return {"node": name, "tensor": tensor, "kind": kind, "iteration": self._iteration, "turn": turn}
+
+    def _is_listed(self, value: Value) -> bool:
+        """The parts of a gradient are ours alone, so no reference is expected to have them."""
+        backward = self._plan.backward
+        return not (backward and (primal := backward.primals.get(value[0]))) or backward.gradients[primal] == value[0]
+
+    def _never_computed(self) -> Iterator[Skipped]:
+        for name, node in self._plan.program.writer.items():
+            if not self.trace.iterations(name) and self._is_listed((name, 0)):
+                yield Skipped(**self._place(node, (name, 0)), reason="the subject never computed it")
+
+    def _check_drift(self) -> None:
+        """Errors that are each within tolerance can add up to an output that is plainly wrong."""
+        others = (each.grain for each in self.reference.counterparts.values())
+        is_coarse = rules.is_narrow(rules.coarsest([*rules.grains(self.trace, ()).values(), *others]))
+        for row in self.rows:
+            if row.kind == "output" and row.tensor in self.trace.graph.output_tensors and _drifts(row, is_coarse):
+                self._blame_drift(row)
+                return
+
+    def _blame_drift(self, output: Row) -> None:
+        before = {node.name for node in needed_for(self.trace.graph, [output.tensor])}
+        sensitive = [row for row in self.rows if row.note == _SENSITIVE and row.node in before]
+        if not sensitive:
+            self.problems.append(
+                f"No node adds an error that is out of tolerance, but their errors add up in {quoted(output.tensor)}. "
+                "Follow the accumulated error in .rows to see where it grows."
+            )
+            return
+        row = min(sensitive, key=lambda row: row.isolated.sqnr if row.isolated else np.inf)
+        blamed = replace(
+            row, status="differs", note="it magnifies the rounding of its operands, and the output shows it"
+        )
+        self.rows[self.rows.index(row)] = blamed
+        self._firings[blamed] = self._firings[row]
+
+
+def _drifts(row: Row, is_coarse: bool) -> bool:
+    error = row.accumulated
+    if row.status == "overwritten" or error.relative <= row.tolerance:
+        return False
+    if not row.tolerance:
+        return True
+    ours, theirs = row._arrays()
+    if is_coarse or rules.is_narrow(rules.grain_of(theirs)):
+        return error.sqnr < rules.LEAST_SQNR
+    is_noise_on_both_sides = row.note == _SENSITIVE and ours.dtype == theirs.dtype
+    return error.relative > _DRIFT * row.tolerance and not is_noise_on_both_sides

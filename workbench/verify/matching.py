@@ -1,0 +1,233 @@
+"""Which tensor of another graph stands for each of the subject's.
+
+By name first, then through conversions, then by structure. A tensor that none of these settles stays unmatched.
+"""
+
+import re
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from workbench.graph.dtypes import is_float
+from workbench.graph.node import Node
+from workbench.graph.order import topological
+from workbench.trace.trace import Trace
+from workbench.verify import tolerance as rules
+from workbench.verify.difference import measure
+from workbench.verify.excuses import why_not_comparable
+from workbench.verify.rows import Match
+
+Pairs = dict[str, tuple[str, Match]]
+
+_NUMBERED = re.compile(r"(^|_)\d+(_output_\d+)?$")
+_COMMUTATIVE = frozenset({"Add", "Mul", "Max", "Min", "Sum", "And", "Or", "Xor", "Equal"})
+_CLAMPS = frozenset({"Relu", "Clip"})
+
+
+def match_tensors(subject: Trace, reference: Trace, inputs: dict[str, str]) -> Pairs:
+    """The subject's tensor → the reference's, and how it was found. `inputs` are paired already."""
+    ours, theirs = _Side(subject), _Side(reference)
+    shared = [name for name in ours.graph.writer if name in theirs.graph.writer or name in theirs.graph.sources]
+    if [(node.op, node.outputs) for node in ours.nodes] != [(node.op, node.outputs) for node in theirs.nodes]:
+        # Exporters number what has no name. One node more shifts the numbers, and equal names then mean nothing.
+        pairs = _Matching(ours, theirs, inputs, [name for name in shared if not _NUMBERED.search(name)]).pairs
+        for name in shared:
+            other = pairs.get(name, (name,))[0]
+            if name not in ours.stored and theirs.root(other) != theirs.root(name) and ours.is_float(name):
+                return pairs
+    return _Matching(ours, theirs, inputs, shared).pairs
+
+
+class _Side:
+    """stored: the tensors that depend on no input. A tensor's root is what it was before it was converted."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace, self.graph = trace, trace.graph
+        self.nodes = topological(self.graph)
+        self.stored = set(self.graph.weights)
+        self._roots: dict[str, str] = {}
+        for node in self.nodes:
+            if self.stored.issuperset(filter(None, node.reads)):
+                self.stored.update(node.outputs)
+            if source := self._converted(node):
+                self._roots[node.outputs[0]] = self.root(source)
+
+    def root(self, name: str) -> str:
+        return self._roots.get(name, name)
+
+    def value(self, name: str) -> Any:
+        return self.trace.value(name) if name and self.trace.iterations(name) else None
+
+    def is_float(self, name: str) -> bool:
+        return is_float(getattr(self.value(name), "dtype", None))
+
+    def maker(self, name: str) -> Node | None:
+        return self.graph.writer.get(self.root(name))
+
+    def varying(self, node: Node) -> list[str]:
+        """The roots of its operands, with "" for one that is stored."""
+        return ["" if name in self.stored else self.root(name) for name in node.reads]
+
+    def restored(self, name: str) -> str | None:
+        """For a tensor that is only quantised and dequantised again, the result of that."""
+        readers = self.graph.readers.get(name, ())
+        if not readers or any(node.op != "QuantizeLinear" for node in readers):
+            return None
+        after = self.graph.readers.get(readers[0].outputs[0], ())
+        return next((node.outputs[0] for node in after if node.op == "DequantizeLinear"), None)
+
+    def _converted(self, node: Node) -> str | None:
+        if not (node.inputs and node.outputs):
+            return None
+        if node.op == "DequantizeLinear":
+            before = self.graph.writer.get(node.inputs[0])
+            return before.inputs[0] if before and before.op == "QuantizeLinear" else None
+        floats = node.op in ("Cast", "CastLike") and self.is_float(node.inputs[0]) and self.is_float(node.outputs[0])
+        return node.inputs[0] if floats or node.op == "Identity" else None
+
+
+class _Matching:
+    def __init__(self, ours: _Side, theirs: _Side, inputs: dict[str, str], shared: Sequence[str]) -> None:
+        self._ours, self._theirs = ours, theirs
+        self.pairs: Pairs = {}
+        self._links: dict[str, str] = {}  # Our root → one of their tensors.
+        self._taken: set[str] = set()  # Their roots.
+        for name, other in inputs.items():
+            self._pair(name, other, "name" if name == other else "structure")
+        self._pair_outputs()
+        for name in shared:
+            self._pair(name, name, "name")
+        self._twins: dict[Hashable, list[Node]] = {}
+        for node in theirs.nodes:
+            self._twins.setdefault(_key(node, theirs.varying(node)), []).append(node)
+        known = None
+        while known != len(self.pairs):
+            known = len(self.pairs)
+            for node in ours.nodes:
+                self._downwards(node)
+            for node in reversed(ours.nodes):
+                self._upwards(node)
+        for name in ours.graph.writer:
+            if other := self._links.get(ours.root(name)):
+                self._pair(name, other, "conversion")
+
+    def _pair(self, name: str, other: str, how: Match) -> None:
+        ours, theirs = self._ours, self._theirs
+        if name in self.pairs:
+            return
+        self._links.setdefault(ours.root(name), other)
+        self._taken.add(theirs.root(other))
+        # A quantiser drops a Relu whose work the range does, and gives its name to the tensor before it.
+        we_clamp, they_clamp = (getattr(node, "op", "") in _CLAMPS for node in (ours.maker(name), theirs.maker(other)))
+        if they_clamp and not we_clamp and ours.restored(name):
+            return
+        if we_clamp and not they_clamp and (restored := theirs.restored(other)):
+            other, how = restored, "conversion"
+        self.pairs[name] = other, how
+
+    def _pair_outputs(self) -> None:
+        mine, others = (
+            dict(zip(s.graph.outputs, s.graph.output_tensors, strict=True)) for s in (self._ours, self._theirs)
+        )
+        for label in mine.keys() & others.keys() if len(mine) > 1 or len(others) > 1 else ():
+            self._pair(mine[label], others[label], "name")
+        if len(mine) == len(others) == 1:
+            ((label, name),), ((other_label, other),) = mine.items(), others.items()
+            # A graph that was cut short ends in a tensor that the other has in its middle.
+            renamed = other not in self._ours.graph.writer and name not in self._theirs.graph.writer
+            if label == other_label or renamed or (_NUMBERED.search(name) and _NUMBERED.search(other)):
+                self._pair(name, other, "name" if label == other_label else "structure")
+
+    def _linked(self, node: Node) -> list[str | None]:
+        """Their roots of the node's operands: "" for one that is stored, and None for one that is not matched."""
+        linked = [name and self._links.get(name) for name in self._ours.varying(node)]
+        return [name and self._theirs.root(name) for name in linked]
+
+    def _downwards(self, node: Node) -> None:
+        """The same operation on matched operands gives a matched result."""
+        ours, linked = self._ours, self._linked(node)
+        if not any(linked) or None in linked or all(ours.root(name) in self._links for name in node.outputs if name):
+            return
+        for twin in self._twins.get(_key(node, linked), ()):
+            if self._taken.isdisjoint(twin.outputs) and self._alike(node, twin):
+                stored = zip(self._stored(ours, node), self._stored(self._theirs, twin), strict=True)
+                for name, other in (*zip(node.outputs, twin.outputs, strict=False), *stored):
+                    if name in ours.graph.writer and other:
+                        self._pair(name, other, "structure")
+                return
+
+    def _upwards(self, node: Node) -> None:
+        """The same operation with a matched result has matched operands. This finds the end of a node that changed."""
+        ours, theirs = self._ours, self._theirs
+        result = node.outputs[0] if node.outputs and ours.maker(node.outputs[0]) is node else ""
+        twin = theirs.maker(self._links.get(result, ""))
+        if twin is None or None not in self._linked(node) or not self._alike(node, twin):
+            return
+        mine, others = ours.varying(node), theirs.varying(twin)
+        orders = [others, others[::-1]] if node.op in _COMMUTATIVE and len(others) == 2 else [others]
+        scores = [sum(map(self._fit, mine, order)) for order in orders]
+        if max(scores) < 0 or scores.count(max(scores)) > 1:
+            return
+        for name, other in zip(mine, orders[scores.index(max(scores))], strict=True):
+            if name and name not in self._links and self._plausible(name, other, result):
+                self._pair(name, other, "structure")
+        for name, other in zip(self._stored(ours, node), self._stored(theirs, twin), strict=True):
+            if name in ours.graph.writer:
+                self._pair(name, other, "structure")
+
+    def _fit(self, name: str, other: str) -> float:
+        if not (name and other):
+            return 0 if name == other else -np.inf
+        if name in self._links or other in self._taken:
+            return 3 if self._theirs.root(self._links.get(name, "")) == other else -np.inf
+        node, twin = self._ours.maker(name), self._theirs.maker(other)
+        return 0 if node is None or twin is None or node.op != twin.op else 1 + self._alike(node, twin)
+
+    def _plausible(self, name: str, other: str, result: str) -> bool:
+        """Operands that differ are the same tensor only if the difference shows in the result."""
+        ours, theirs = self._ours, self._theirs
+        node, twin = ours.maker(name), theirs.maker(other)
+        if node is None or twin is None or np.shape(ours.value(name)) != np.shape(theirs.value(other)):
+            return False
+        if _close(ours.value(name), theirs.value(other)):
+            return True
+        related = node.op == twin.op or self._linked(node) == theirs.varying(twin)
+        return related and not _close(ours.value(result), theirs.value(self._links[result]))
+
+    def _alike(self, node: Node, twin: Node) -> bool:
+        """Whether they are the same operator, with the same attributes and stored operands."""
+        ours, theirs = self._ours, self._theirs
+        mine, others = self._stored(ours, node), self._stored(theirs, twin)
+        return (
+            (node.op, len(node.reads), len(mine)) == (twin.op, len(twin.reads), len(others))
+            and not changed_attributes(node, twin)
+            and all(_close(ours.value(name), theirs.value(other)) for name, other in zip(mine, others, strict=True))
+        )
+
+    @staticmethod
+    def _stored(side: _Side, node: Node) -> list[str]:
+        return [name for name in node.reads if name and name in side.stored]
+
+
+def changed_attributes(node: Node, twin: Node) -> list[str]:
+    """Graphs among the attributes are not looked into."""
+
+    def differs(ours: Any, theirs: Any) -> bool:
+        if isinstance(ours, np.ndarray | float) and isinstance(theirs, np.ndarray | float):
+            return not _close(np.asarray(ours, getattr(ours, "dtype", np.float32)), np.asarray(theirs))
+        return not hasattr(ours, "nodes") and (type(ours) is not type(theirs) or bool(ours != theirs))
+
+    keys = dict.fromkeys([*node.attributes, *twin.attributes])
+    return [key for key in keys if differs(node.attributes.get(key), twin.attributes.get(key))]
+
+
+def _key(node: Node, operands: Sequence[Any]) -> Hashable:
+    return node.op, tuple(sorted(operands) if node.op in _COMMUTATIVE else operands)
+
+
+def _close(ours: Any, theirs: Any) -> bool:
+    if why_not_comparable(ours, theirs):
+        return False
+    grain = rules.coarsest(map(rules.grain_of, (ours, theirs)))
+    return measure(ours, theirs, narrowed=rules.is_narrow(grain)).relative <= rules.relative_tolerance(grain)

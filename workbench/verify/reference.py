@@ -1,0 +1,55 @@
+"""The other side of a comparison, whatever it came from, laid out along the subject's values."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from workbench.graph.dtypes import DType
+from workbench.graph.loops import Value
+from workbench.trace.trace import Trace
+from workbench.verify.rows import Match, Skipped
+
+
+class Counterpart(NamedTuple):
+    """`load` gives the array, so that a trace may keep it on disk. `grain` is the coarsest type that it came through."""
+
+    name: str
+    load: Callable[[], Any]
+    matched_by: Match = "name"
+    grain: DType | None = None
+
+    @staticmethod
+    def of(name: str, array: Any) -> "Counterpart":
+        return Counterpart(name, lambda: array)
+
+
+@dataclass(eq=False)
+class Reference:
+    """counterparts: by the subject's values, of either pass.
+
+    absent: why a value has no counterpart. reasons: the same, for the nodes with a reason of their own.
+    unchecked: node → why its agreement with its counterpart would prove nothing.
+    unused: what the reference holds and the subject does not.
+    shared_weights: the subject's weights that it has too.
+    in_place: whether it was dumped from memory that later nodes may have written over.
+    """
+
+    title: str
+    absent: str
+    counterparts: dict[Value, Counterpart] = field(default_factory=dict)
+    reasons: dict[str, str] = field(default_factory=dict)
+    unchecked: dict[str, str] = field(default_factory=dict)
+    unused: list[Skipped] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    shared_weights: frozenset[Value] = frozenset()
+    in_place: bool = False
+    trace: Trace | None = None
+
+
+def unfinished(trace: Trace, side: str) -> list[str]:
+    """A sentence on why a run did not reach its end, or none. NaN is a value like any other here."""
+    errors = [finding for finding in trace.findings if finding.severity == "error"]
+    if faults := [finding for finding in errors if finding.kind not in ("nonfinite", "gradient")]:
+        return [f"The {side} did not run to its end: {faults[0].message}"]
+    return [f"The {side} is paused at step {trace.step}. Resume its debugger first."] if trace.paused else []
