@@ -11,6 +11,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from workbench.errors import WorkbenchError
+from workbench.formats.files import reading, user_path
 from workbench.formats.signatures import what_it_is
 from workbench.formats.weights import Weights
 from workbench.formats.wire import parse_model
@@ -38,17 +39,12 @@ def load(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Graph:
     if not isinstance(source, str | os.PathLike):
         hint = " Open a PyTorch module with wb.from_torch(module, args)." if hasattr(source, "state_dict") else ""
         raise WorkbenchError(f"load takes a path, bytes or an onnx.ModelProto, not {type(source).__name__}.{hint}")
-    try:
-        path = Path(source).expanduser()
-        if path.exists() and not path.is_file():
-            raise WorkbenchError(f"Cannot read {quoted(str(path))}: it is a folder or a device. Name the .onnx file.")
-        with path.open("rb") as file:
-            if not path.stat().st_size:
-                return _read(b"", file, path)
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapping:
-                return replace(_read(mapping, file, path), name=path.name)
-    except (OSError, ValueError, RuntimeError) as error:
-        raise WorkbenchError(f"Cannot read {quoted(str(source))}: {getattr(error, 'strerror', error)}.") from error
+    path = user_path(source, "load")
+    with reading(path), path.open("rb") as file:
+        if not path.stat().st_size:
+            return _read(b"", file, path)
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapping:
+            return replace(_read(mapping, file, path), name=path.name)
 
 
 def _read(content: Any, file: io.BufferedIOBase, path: Path | None) -> Graph:

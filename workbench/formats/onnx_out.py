@@ -1,16 +1,17 @@
 """Writing a Graph as an ONNX model."""
 
 import os
-import secrets
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from contextlib import ExitStack, suppress
 from typing import BinaryIO
 
 import numpy as np
 import onnx
 
 from workbench.errors import WorkbenchError
+from workbench.formats.files import replacing, user_path
+from workbench.formats.lowering import lowered
+from workbench.formats.weights import check_unchanged
 from workbench.graph.dtypes import Array, to_onnx
 from workbench.graph.graph import Graph, require_graph
 from workbench.graph.nesting import with_bodies
@@ -31,20 +32,15 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
     Past 2 GB the weights go to a second file beside it, with ".data" added to the name.
     """
     require_graph(graph, "save")
-    if not isinstance(path, str | os.PathLike):
-        raise WorkbenchError(f"save takes the graph and then a path, not {type(path).__name__}.")
-    target = Path(path).expanduser()
-    try:
-        with ExitStack() as files:
-            model_file = files.enter_context(_replacing(target))
-            write: WriteTensor = tensor_proto
-            if sum(array.nbytes for array in _arrays(graph)) > _MOST_INLINE_BYTES:
-                data = target.with_name(f"{target.name}.data")
-                write = _into_file(files.enter_context(_replacing(data)), data.name)
-            model_file.write(_typed_model(graph, write).SerializeToString())
-            model_file.flush()
-    except OSError as error:
-        raise WorkbenchError(f"Cannot write {quoted(str(target))}: {error.strerror}.") from error
+    target = user_path(path, "save")
+    with ExitStack() as files:
+        model_file = files.enter_context(replacing(target))
+        write: WriteTensor = tensor_proto
+        if sum(array.nbytes for array in _arrays(graph)) > _MOST_INLINE_BYTES:
+            data = target.with_name(f"{target.name}.data")
+            write = _into_file(files.enter_context(replacing(data)), data.name)
+        model_file.write(_typed_model(graph, write).SerializeToString())
+        model_file.flush()  # A full disk must show before the weights take the place of the earlier ones.
 
 
 def to_model(graph: Graph) -> onnx.ModelProto:
@@ -54,6 +50,8 @@ def to_model(graph: Graph) -> onnx.ModelProto:
 
 
 def _typed_model(graph: Graph, write: WriteTensor) -> onnx.ModelProto:
+    check_unchanged(graph)
+    graph = lowered(graph)
     for part in with_bodies(graph):
         for name, reason in part.unreadable.items():
             raise WorkbenchError(f"The weight {quoted(name)} cannot be saved, as it was not loaded: {reason}")
@@ -91,7 +89,7 @@ def _inferred_types(graph: Graph) -> dict[str, onnx.TypeProto]:
     """ONNX wants a type on every input and output, and a Builder or a cut declares none."""
     types: dict[str, onnx.TypeProto] = {}
     for whole in dict.fromkeys(graph.cuts.values()):
-        types |= _inferred_types(whole)
+        types |= _inferred_types(lowered(whole))
     with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, TypeError, ValueError):
         outline = _model(graph, lambda array: _external(array) if _is_large(array) else tensor_proto(array))
         for info in outline.graph.input:
@@ -161,15 +159,3 @@ def _into_file(file: BinaryIO, location: str) -> WriteTensor:
         return _external(array, location=location, offset=offset, length=file.tell() - offset)
 
     return write
-
-
-@contextmanager
-def _replacing(target: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `target` once it is whole."""
-    partial = target.parent / f".{secrets.token_hex(8)}.partial"
-    try:
-        with partial.open("xb") as file:
-            yield file
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -13,6 +13,8 @@ def what_it_is(content: bytes) -> str:
     if head.startswith(b"PK"):
         if b"data.pkl" in head:
             return f"it is a PyTorch checkpoint, so {_EXPORT}"
+        if b"trace.json" in head:
+            return "it is a saved trace, so open it with wb.open_trace"
         return "it is a NumPy .npz of tensors" if b".npy" in head else "it is a zip archive"
     if head[0] == 0x80 and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
         return f"it is a Python pickle, such as an old PyTorch checkpoint, so {_EXPORT}"

@@ -24,10 +24,10 @@ class Lazy(ABC):
     """Stands for an array that may be on disk."""
 
     __slots__ = ()
-    shape: tuple[int, ...]
+    shape: tuple[int, ...] | None
 
     @abstractmethod
-    def load(self) -> Array:
+    def load(self) -> Any:
         """The array, read-only."""
 
 
@@ -102,6 +102,7 @@ class Store:
 
 class View(Lazy):
     __slots__ = ("_buffer", "_layout", "shape")
+    shape: tuple[int, ...]
 
     def __init__(
         self, buffer: "_Buffer", shape: tuple[int, ...], dtype: DType, offset: int, strides: tuple[int, ...]

@@ -1,6 +1,7 @@
 """The Trace: a run as far as one step."""
 
 import operator
+import os
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
@@ -18,6 +19,7 @@ from workbench.graph.nesting import bodies_of
 from workbench.scheduler.timing import Slot, early_and_late
 from workbench.text import count, names, quoted, times
 from workbench.trace.changes import change_table
+from workbench.trace.file.writing import write_trace
 from workbench.trace.recording import Recording
 from workbench.trace.summary import summary
 from workbench.trace.why import Why, why
@@ -149,6 +151,13 @@ class Trace(Displayable):
             Slot(event.node, event.iteration, first, last, event.step, event.seconds)
             for event, first, last in zip(fired, early, late, strict=True)
         ]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it all, weights included, to one file that `wb.open_trace` opens. Name the file *.wbtrace.
+
+        If that fails, a file that was there stays as it was.
+        """
+        write_trace(self._recording, self.step, path)
 
     def __repr__(self) -> str:
         return summary(self)

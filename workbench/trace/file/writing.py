@@ -1,0 +1,197 @@
+"""Writing a recording as a zip of JSON and .npy parts, one array in memory at a time."""
+
+import json
+import math
+import zipfile
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from workbench.errors import WorkbenchError
+from workbench.formats.files import replacing, user_path
+from workbench.formats.weights import check_unchanged
+from workbench.graph.dtypes import Array
+from workbench.graph.graph import Declaration, Graph
+from workbench.ops.call import worth_folding
+from workbench.text import byte_size
+from workbench.trace.file.records import (
+    FORMAT,
+    MANIFEST,
+    MOST_JSON_BYTES,
+    PROTOS,
+    RECORDS,
+    VERSION,
+    Typed,
+    Unsaved,
+    fields_of,
+)
+from workbench.trace.plan import Plan
+from workbench.trace.recording import Recording
+from workbench.trace.store import Lazy, as_kept, loaded
+
+_FIELDS = {record: list(fields_of(record)) for record in RECORDS.values()}
+_AS_IS = frozenset({str, int, bool, type(None)})
+
+
+def write_trace(recording: Recording, step: int, path: Any) -> None:
+    check_unchanged(recording.plan.graph)
+    with replacing(user_path(path, "trace.save")) as file, zipfile.ZipFile(file, "w") as archive:
+        fields = {record.__name__: names for record, names in _FIELDS.items()}
+        archive.writestr(
+            zipfile.ZipInfo(MANIFEST), json.dumps({"format": FORMAT, "version": VERSION, "records": fields})
+        )
+        _Writer(archive).run(recording, step)
+
+
+class _Writer:
+    def __init__(self, archive: zipfile.ZipFile) -> None:
+        self._archive = archive
+        self._parts: Counter[str] = Counter()
+        self._written: dict[Hashable, tuple[Any, object]] = {}
+
+    def run(self, recording: Recording, step: int) -> int:
+        number, plan = self._next("runs"), recording.plan
+        weights, steps = as_kept(plan.graph.weights), recording.steps[: step + 1]
+        values = [
+            (*value, at, recording.kept(value))
+            for at, (firing, _) in enumerate(steps)
+            for value in (firing.writes if firing else ())
+            if value and recording.written_at(value[0])[value[1] : value[1] + 1] == [at]
+        ]
+        sources = as_kept(recording.sources).items()
+        content = {
+            "plan": self._once(plan, self._plan),
+            "fed": {name: kept for name, kept in sources if name not in weights or kept is not weights[name]},
+            "generated": recording.generated,
+            "ended": recording.end == step,
+            "steps": tuple((firing and (firing.node.name, *firing[1:]), tuple(log)) for firing, log in steps),
+            "values": tuple(values),
+            "inside": {
+                at: tuple(self.run(inner, inner.head) for inner in runs)
+                for at, runs in recording.inside.items()
+                if at <= step
+            },
+            "differentiated": {at: later for at, later in recording.differentiated.items() if later <= step},
+        }
+        self._json(f"runs/{number}.json", content)
+        return number
+
+    def _plan(self, plan: Plan) -> int:
+        dims = plan.dims
+        tensors = {name: Typed(*info[:2], dims._names.of(name)) for name, info in plan.shapes.infos.items()}
+        content = {
+            "graph": plan.graph,
+            "tensors": tensors,
+            "events": tuple(dims.events),
+            "findings": tuple(dims.findings),
+            "faults": {node.name: fault for node, fault in plan.shapes.faults.items()},
+            "streams": frozenset(plan.streams),
+            "backward": plan.backward,
+            "limits": plan.limits,
+        }
+        self._json(f"plans/{(number := self._next('plans'))}.json", content)
+        return number
+
+    def _graph(self, graph: Graph) -> int:
+        outlines = {whole: _outline(whole) for whole in set(graph.cuts.values())}
+        cuts = {name: outlines[whole] for name, whole in graph.cuts.items()}
+        graph = replace(graph, cuts=cuts, mapped_files={})
+        self._json(
+            f"graphs/{(number := self._next('graphs'))}.json", {name: getattr(graph, name) for name in _FIELDS[Graph]}
+        )
+        return number
+
+    def _encoded(self, value: Any) -> Any:
+        """JSON's own values stand for themselves, and its arrays for tuples. All else is {kind: content}."""
+        kind = type(value)
+        if kind in _AS_IS:
+            return value
+        if kind is Graph:
+            return {"graph": self._once(value, self._graph)}
+        if kind in _FIELDS:
+            return {kind.__name__: [self._encoded(getattr(value, name)) for name in _FIELDS[kind]]}
+        if isinstance(value, tuple):
+            return [*map(self._encoded, value)]
+        if isinstance(value, np.generic):
+            return self._encoded(value.item())
+        if isinstance(value, float):
+            return value if math.isfinite(value) else {"float": repr(value)}
+        if isinstance(value, np.ndarray | Lazy):
+            return self._once(value, self._tensor)
+        if isinstance(value, Mapping):
+            return {"map": [*map(self._encoded, as_kept(value).items())]}
+        if isinstance(value, list):
+            return {"list": [*map(self._encoded, value)]}
+        if isinstance(value, frozenset):
+            return {"set": sorted(value)}
+        if isinstance(value, np.dtype):
+            return {"dtype": value.name if _is_foreign(value) else value.str}
+        if isinstance(value, bytes):
+            return {"bytes": value.hex()}
+        if kind in PROTOS.values():
+            return {"proto": [self._once(value, self._proto), kind.__name__]}
+        if isinstance(value, str | int):
+            return value
+        return self._encoded(Unsaved(kind.__name__, tuple(getattr(value, "results", ()))))
+
+    def _tensor(self, kept: Any) -> Any:
+        array = loaded(kept)
+        if not isinstance(array, np.ndarray):
+            return self._encoded(array)
+        if array.dtype == object:
+            return {"text": [array.shape, [*map(self._encoded, array.flat)]]}
+        number = self._next("arrays")
+        with self._archive.open(zipfile.ZipInfo(f"arrays/{number}.npy"), "w", force_zip64=array.nbytes > 2**30) as part:
+            np.lib.format.write_array(part, _in_a_standard_dtype(array), allow_pickle=False)
+        return {"array": [number, array.shape, self._encoded(array.dtype)]}
+
+    def _proto(self, message: Any) -> int:
+        number = self._next("protos")
+        self._archive.writestr(zipfile.ZipInfo(f"protos/{number}.pb"), message.SerializeToString())
+        return number
+
+    def _json(self, name: str, content: Mapping[str, Any]) -> None:
+        text = json.dumps({key: self._encoded(value) for key, value in content.items()}, separators=(",", ":"))
+        if len(text) > MOST_JSON_BYTES:
+            raise WorkbenchError(
+                f"The trace is too long to save: its events take {byte_size(len(text))}, past the limit of "
+                f"{byte_size(MOST_JSON_BYTES)}. Run a part of the graph, or a shorter loop."
+            )
+        self._archive.writestr(zipfile.ZipInfo(name), text, zipfile.ZIP_DEFLATED, 1)
+
+    def _once(self, item: Any, write: Callable[[Any], Any]) -> Any:
+        key = item if isinstance(item, Lazy) else id(item)
+        if key not in self._written:
+            self._written[key] = write(item), item  # While the item lives, nothing else gets its id.
+        return self._written[key][0]
+
+    def _next(self, folder: str) -> int:
+        self._parts[folder] += 1
+        return self._parts[folder] - 1
+
+
+def _is_foreign(dtype: np.dtype[Any]) -> bool:
+    return dtype.type.__module__ != "numpy"
+
+
+def _in_a_standard_dtype(array: Array) -> Array:
+    """The .npy format has no bfloat16 or 8-bit float, so their bits are written as unsigned integers."""
+    return array.view(f"u{array.itemsize}") if _is_foreign(array.dtype) else array
+
+
+def _outline(whole: Graph) -> Graph:
+    """The graph that a subgraph was cut from explains the cut edges. Its large weights are not needed for that."""
+    large = {
+        name: replace(whole.declared.get(name, Declaration()), shape=array.shape, dtype=array.dtype)
+        for name, array in whole.weights.items()
+        if not worth_folding(array.size, array.dtype)
+    }
+    return replace(
+        whole,
+        weights={name: whole.weights[name] for name in whole.weights if name not in large},
+        declared={**whole.declared, **large},
+        unreadable={**whole.unreadable, **dict.fromkeys(large, "it was not saved with the trace.")},
+    )
