@@ -12,7 +12,15 @@ import workbench as wb
 from workbench.graph.dtypes import is_float
 from workbench.ops.fallback import Fallback
 
-FAILURES = {}
+_OTHER_DRAWS = "it expects the numbers that one generator happened to draw"
+FAILURES = {
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
+        "it counts what hangs over the stated padding, which onnxruntime and the other cases do not"
+    ),
+    "test_bernoulli": _OTHER_DRAWS,
+    "test_bernoulli_double": _OTHER_DRAWS,
+    "test_bernoulli_seed": _OTHER_DRAWS,
+}
 
 
 @functools.cache
@@ -37,6 +45,8 @@ def assert_same(actual, expected, case):
         assert len(actual) == len(expected)
         for pair in zip(actual, expected, strict=True):
             assert_same(*pair, case)
+    elif not isinstance(actual, np.ndarray):
+        raise AssertionError(f"a {type(actual).__name__} stands for a tensor")
     elif expected.dtype.kind in "OU":
         assert actual.tolist() == expected.tolist()
     else:

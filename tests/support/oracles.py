@@ -11,6 +11,12 @@ from workbench.graph.protos import node_proto
 
 def onnxruntime_tensors(model, inputs):
     """Every tensor of a model (a path or a ModelProto), with onnxruntime's optimisations off."""
+    session = onnxruntime_session(model)
+    return dict(zip((output.name for output in session.get_outputs()), session.run(None, inputs), strict=True))
+
+
+def onnxruntime_session(model):
+    """On one thread, with optimisations off and every tensor an output."""
     model = onnx.ModelProto.FromString(model.SerializeToString()) if hasattr(model, "graph") else onnx.load(model)
     names = [name for node in model.graph.node for name in node.output if name]
     del model.graph.output[:]
@@ -19,8 +25,7 @@ def onnxruntime_tensors(model, inputs):
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
     options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-    return dict(zip(names, session.run(names, inputs), strict=True))
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
 
 
 def as_onnx(graph):

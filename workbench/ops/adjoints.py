@@ -6,7 +6,7 @@ from typing import Any
 
 from workbench.graph.node import OWN_DOMAIN
 from workbench.ops.backward import Backward
-from workbench.ops.call import Call, Info
+from workbench.ops.call import Call, Info, filled_up
 from workbench.ops.definition import GradientRule
 from workbench.ops.registry import define
 
@@ -51,7 +51,7 @@ def by_kernel(op: str, function: Callable[..., Sequence[Any]], *differentiable: 
     def rule(g: Backward) -> Any:
         inputs = len(g.inputs)
         given = present(g.inputs, inputs)
-        dys = [*g.dys, *[None] * (4 - len(g.dys))]  # No operator here has more outputs.
+        dys = filled_up(g.dys, 4)  # No operator here has more outputs.
         results = g.own(
             f"{op}Gradient", *g.inputs, *dys, outputs=len(given), forward_inputs=inputs, **g.call.attributes
         )

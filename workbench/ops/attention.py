@@ -10,7 +10,7 @@ from workbench.graph.dtypes import Array
 from workbench.ops import links
 from workbench.ops.adjoints import by_kernel
 from workbench.ops.broadcasting import check_stretches
-from workbench.ops.call import Call, Mismatch
+from workbench.ops.call import Call, Mismatch, filled_up
 from workbench.ops.layouts import Layout, check_layout, layout_links
 from workbench.ops.rearranging import pad
 from workbench.ops.reduction import largest, sum_to, total
@@ -32,7 +32,7 @@ class _Attention:
     """One evaluation, with what the gradient needs of it."""
 
     def __init__(self, *operands: Any, **attributes: Any) -> None:
-        q, k, v, self.mask, past_key, past_value, lengths = (*operands, *[None] * 4)[:7]
+        q, k, v, self.mask, past_key, past_value, lengths = filled_up(operands, 7)
         self.attributes, self.rank = attributes, q.ndim
         self.q = _heads_apart(q, attributes.get("q_num_heads", 0))
         k, v = (_heads_apart(x, attributes.get("kv_num_heads", 0)) for x in (k, v))

@@ -47,6 +47,9 @@ class Backward(Emitter):
         """Add one of the helper operators that ONNX lacks."""
         return self.op(op, *inputs, domain=OWN_DOMAIN, **attributes)
 
+    def attributes_except(self, *names: str) -> dict[str, Any]:
+        return {name: value for name, value in self.call.attributes.items() if name not in names}
+
     def reshape(self, tensor: Tensor, shape: Sequence[Any]) -> Any:
         return self.Reshape(tensor, _shape_constant(shape), allowzero=1)
 

@@ -189,6 +189,11 @@ def integers(value: Any) -> tuple[int, ...]:
     return value if isinstance(value, tuple) else tuple(np.ravel(value).tolist())
 
 
+def filled_up(operands: Sequence[Any], length: int) -> list[Any]:
+    """With None for each optional operand that is left out at the end."""
+    return [*operands, *[None] * (length - len(operands))]
+
+
 def _content(value: Array | None) -> Hashable:
     if value is None:
         return None

@@ -98,18 +98,14 @@ def _conv_gradient(g: Backward) -> Any:
     )
 
 
-def _geometry(g: Backward) -> dict[str, Any]:
-    return {name: value for name, value in g.call.attributes.items() if name != "shape"}
-
-
 def _second_of_input(g: Backward) -> Any:
-    dy, w = g.inputs
-    return g.Conv(g.dy, w, **_geometry(g)), g.own("ConvWeightGradient", dy, g.dy, shape=g.call.sizes(1), **_geometry(g))
+    (dy, w), geometry = g.inputs, g.attributes_except("shape")
+    return g.Conv(g.dy, w, **geometry), g.own("ConvWeightGradient", dy, g.dy, shape=g.call.sizes(1), **geometry)
 
 
 def _second_of_weights(g: Backward) -> Any:
-    dy, x = g.inputs
-    return g.Conv(x, g.dy, **_geometry(g)), g.own("ConvInputGradient", dy, g.dy, shape=g.call.sizes(1), **_geometry(g))
+    (dy, x), geometry = g.inputs, g.attributes_except("shape")
+    return g.Conv(x, g.dy, **geometry), g.own("ConvInputGradient", dy, g.dy, shape=g.call.sizes(1), **geometry)
 
 
 define("Conv", "layer", convolve, infer=conv_info, axes=conv_axes, gradient=_conv_gradient, channels_first=True)

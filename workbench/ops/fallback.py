@@ -107,9 +107,14 @@ def _plain(value: Any) -> Any:
 def _reference_has(domain: str, op: str, opset: int) -> bool:
     from onnx.reference import ReferenceEvaluator, ops
     from onnx.reference.op_run import RuntimeContextError
-    from onnx.reference.ops import aionnxml
+    from onnx.reference.ops import aionnx_preview, aionnx_preview_training, aionnxml
 
-    loaders: dict[str, Any] = {"": ops.load_op, "ai.onnx.ml": aionnxml.load_op}
+    loaders: dict[str, Any] = {
+        "": ops.load_op,
+        "ai.onnx.ml": aionnxml.load_op,
+        "ai.onnx.preview": aionnx_preview.load_op,
+        "ai.onnx.preview.training": aionnx_preview_training.load_op,
+    }
     if domain not in loaders:
         return False
     try:

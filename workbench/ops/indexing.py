@@ -111,7 +111,7 @@ def _unslice(part: Array, shape: tuple[int, ...], starts: Any, ends: Any, axes: 
 
 
 def _unslice_gradient(g: Backward) -> Any:
-    return g.Slice(g.dy, **{name: value for name, value in g.call.attributes.items() if name != "shape"})
+    return g.Slice(g.dy, **g.attributes_except("shape"))
 
 
 define("Slice", "shape", _slice, moves="first", infer=_slice_info, axes=links.unchanged, gradient=_slice_gradient)

@@ -15,15 +15,16 @@ from workbench.ops.links import Link, link
 from workbench.ops.registry import define
 from workbench.text import shape_text
 
+_GEMM_OF_ANY_RANK = 29  # From this opset on, A need not be a matrix.
+
 
 def _magnitude(x: Array) -> int:
     return max(-int(x.min(initial=0)), int(x.max(initial=0)))
 
 
 def matmul(a: Array, b: Array) -> Any:
-    if (
-        a.dtype.kind in "iu" and _magnitude(a) * _magnitude(b) * a.shape[-1] <= 2**53
-    ):  # Exact in float64, which has BLAS.
+    if a.dtype.kind in "iu" and _magnitude(a) * _magnitude(b) * a.shape[-1] <= 2**53:
+        # That is exact in float64, which has BLAS.
         return matmul(a.astype(np.float64), b.astype(np.float64)).astype(np.int64).astype(a.dtype, copy=False)
     if a.ndim > 2 and b.ndim == 2:  # One large product is faster than one per batch entry.
         return (a.reshape(math.prod(a.shape[:-1]), a.shape[-1]) @ b).reshape(*a.shape[:-1], b.shape[1])
@@ -78,10 +79,14 @@ def _matmul_gradient(g: Backward) -> Any:
 define("MatMul", "layer", matmul, check=check_matmul, axes=matmul_axes, gradient=_matmul_gradient)
 
 
+def _turned(x: Array, flip: int) -> Array:
+    return x.mT if flip and x.ndim > 1 else x
+
+
 def _gemm(
     a: Array, b: Array, c: Array | None = None, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0
 ) -> Any:
-    result = matmul(a.T if transA else a, b.T if transB else b)
+    result = np.asarray(matmul(_turned(a, transA), _turned(b, transB)))
     if alpha != 1:
         result = alpha * result
     if c is not None and beta != 0:
@@ -90,41 +95,46 @@ def _gemm(
     return result.astype(a.dtype, copy=False)
 
 
-def _row_and_column(call: Call) -> tuple[int, int]:
-    """The axis of A that gives the rows, and the axis of B that gives the columns."""
-    return int(bool(call.argument("transA"))), int(not call.argument("transB"))
+def _gemm_layout(call: Call) -> tuple[list[int], int, int]:
+    """The axes of A that the result keeps, the axis of A that is summed over, and the axis of B that gives columns."""
+    rows = list(range(call.rank()))
+    inner = rows.pop(-2 if call.argument("transA") and len(rows) > 1 else -1)
+    return rows, inner, int(not call.argument("transB"))
 
 
 def _check_gemm(call: Call) -> None:
     a, b = call.shape(0), call.shape(1)
     for index, shape in enumerate((a, b)):
-        if len(shape) != 2:
+        if len(shape) != 2 and not (index == 0 and shape and call.node.opset >= _GEMM_OF_ANY_RANK):
             text = f"{shape_text(a)} and {shape_text(b)} must both be matrices"
             raise Mismatch(text, call.whole(index), remedy="Flatten it first, or use MatMul.")
-    row, column = _row_and_column(call)
-    a_text = shape_text(a) + (" transposed" if row else "")
+    rows, inner, column = _gemm_layout(call)
+    a_text = shape_text(a) + (" transposed" if inner < len(a) - 1 else "")
     b_text = shape_text(b) + ("" if column else " transposed")
-    _check_inner(call, 1 - row, 1 - column, a_text, b_text)
+    _check_inner(call, inner, 1 - column, a_text, b_text)
     if call.has(2):
-        check_stretches(call, 2, (a[row], b[column]), "the bias")
+        check_stretches(call, 2, (*(a[axis] for axis in rows), b[column]), "the bias")
 
 
 def _gemm_axes(call: Call) -> list[Link]:
-    row, column = _row_and_column(call)
-    return [link(row, 0), link(column, 1, input=1)]
+    rows, _, column = _gemm_layout(call)
+    return [*links.surviving(rows, range(len(rows))), link(column, len(rows), input=1)]
 
 
 def _gemm_gradient(g: Backward) -> Any:
-    a, b = g.inputs[:2]
+    (a, b), shape = g.inputs[:2], g.call.sizes()
     alpha, beta = g.call.argument("alpha", 1), g.call.argument("beta", 1)
-    flip_a, flip_b = bool(g.call.argument("transA")), bool(g.call.argument("transB"))
+    flip_a, flip_b = bool(g.call.argument("transA")) and len(shape) > 1, bool(g.call.argument("transB"))
     dy = g.dy if alpha == 1 else g.dy * alpha
 
-    def turned(matrix: Any, flip: bool) -> Any:
-        return g.transposed(matrix, 2) if flip else matrix
+    def turned(tensor: Any, flip: bool, rank: int = 2) -> Any:
+        return g.transposed(tensor, rank) if flip else tensor
 
-    da = turned(b, flip_b) @ turned(dy, True) if flip_a else dy @ turned(b, not flip_b)
-    db = turned(dy, True) @ turned(a, flip_a) if flip_b else turned(a, not flip_a) @ dy
+    da = turned(dy @ turned(b, not flip_b), flip_a, len(shape))
+    a = turned(a, flip_a, len(shape))
+    if len(shape) != 2:
+        a, dy = g.Flatten(a, axis=-1), g.Flatten(dy, axis=-1)
+    db = turned(dy, True) @ a if flip_b else turned(a, True) @ dy
     return da, db, g.dy if beta == 1 else g.dy * beta
 
 

@@ -11,7 +11,7 @@ from workbench.graph.schemas import input_name
 from workbench.ops import links
 from workbench.ops.backward import Backward
 from workbench.ops.broadcasting import check_stretches, like_first
-from workbench.ops.call import Call, Info, Mismatch, differ
+from workbench.ops.call import Call, Info, Mismatch, differ, filled_up
 from workbench.ops.layouts import Layout, check_layout, numbered
 from workbench.ops.reduction import Axes, mean
 from workbench.ops.registry import define
@@ -127,7 +127,7 @@ def _batch_norm_gradient(g: Backward) -> Any:
         gain, d_bias, d_scale = scale * inverse, g.sum(dy, axes), g.sum(dy * (g.x - centre), axes) * inverse
         small = d_scale, d_bias, -d_bias * gain, -0.5 * d_scale * gain * inverse
         return dy * gain, *(g.reshape(gradient, parameter) for gradient in small)
-    momentum, dys = g.call.argument("momentum", _MOMENTUM), [*g.dys, *[None] * 4]
+    momentum, dys = g.call.argument("momentum", _MOMENTUM), filled_up(g.dys, 5)
     d_running = [None if d is None else d * momentum for d in dys[1:3]]
     d_batch = [
         lined_up(g.total(None if d is None else d * (1 - momentum), dys[at])) for at, d in enumerate(dys[1:3], 3)
@@ -214,7 +214,7 @@ def _check_layer_norm(call: Call) -> None:
 
 def _layer_norm_gradient(g: Backward) -> Any:
     layer = _Standardising(g, g.x, g.call.sizes(), range(g.call.axis(-1), g.call.rank()))
-    d_mean, d_inverse = (None if d is None else g.Cast(d, to=g.x.dtype) for d in (*g.dys, None, None)[1:3])
+    d_mean, d_inverse = (None if d is None else g.Cast(d, to=g.x.dtype) for d in filled_up(g.dys, 3)[1:])
     d_variance = None if d_inverse is None else -0.5 * d_inverse * layer.inverse**3
     if g.dy is None:
         return layer.back(None, d_mean, d_variance)

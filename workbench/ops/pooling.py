@@ -70,6 +70,11 @@ def _max_pool_gradient(x: Array, y: Array, dy: Array, kernel_shape: tuple[int, .
     return window.interior(dx)
 
 
+def _second_of_max(g: Backward) -> Any:
+    _, winners = g.MaxPool(g.x, outputs=2, **g.attributes_except("storage_order"))
+    return None, None, g.Gather(g.reshape(g.dy, [g.call.info(0).elements]), winners)
+
+
 define(
     "MaxPool",
     "reduction",
@@ -79,10 +84,10 @@ define(
     gradient=lambda g: g.own("MaxPoolGradient", g.x, g.y, g.dy, **g.call.attributes),
     channels_first=True,
 )
-define("MaxPoolGradient", "reduction", _max_pool_gradient, domain=OWN_DOMAIN, infer=like_first)
+define("MaxPoolGradient", "reduction", _max_pool_gradient, domain=OWN_DOMAIN, infer=like_first, gradient=_second_of_max)
 
 
-def _divisors(window: Window, count_include_pad: int, dtype: Any) -> Array:
+def divisors(window: Window, count_include_pad: int, dtype: Any) -> Array:
     """How many elements each window averages. What hangs over the stated padding never counts."""
     counted = window.blank((), dtype)
     if count_include_pad:
@@ -94,14 +99,14 @@ def _divisors(window: Window, count_include_pad: int, dtype: Any) -> Array:
 
 def _average_pool(x: Array, kernel_shape: tuple[int, ...], count_include_pad: int = 0, **geometry: Any) -> Any:
     window = Window(x.shape[2:], kernel_shape, geometry)
-    return _fold(window, window.pad(x), np.add) / _divisors(window, count_include_pad, x.dtype)
+    return _fold(window, window.pad(x), np.add) / divisors(window, count_include_pad, x.dtype)
 
 
 def _average_pool_gradient(
     dy: Array, shape: tuple[int, ...], kernel_shape: tuple[int, ...], count_include_pad: int = 0, **geometry: Any
 ) -> Array:
     window = Window(shape[2:], kernel_shape, geometry)
-    return _spread(window, dy / _divisors(window, count_include_pad, dy.dtype))
+    return _spread(window, dy / divisors(window, count_include_pad, dy.dtype))
 
 
 define(
@@ -113,7 +118,14 @@ define(
     gradient=lambda g: g.own("AveragePoolGradient", g.dy, shape=g.call.sizes(), **g.call.attributes),
     channels_first=True,
 )
-define("AveragePoolGradient", "reduction", _average_pool_gradient, domain=OWN_DOMAIN, infer=shape_from_attribute)
+define(
+    "AveragePoolGradient",
+    "reduction",
+    _average_pool_gradient,
+    domain=OWN_DOMAIN,
+    infer=shape_from_attribute,
+    gradient=lambda g: g.AveragePool(g.dy, **g.attributes_except("shape")),
+)
 
 
 def _lp_pool(x: Array, kernel_shape: tuple[int, ...], p: int = 2, **geometry: Any) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 from workbench.graph.dtypes import HALF_PRECISION, Array, DType, from_onnx, is_float
 from workbench.ops import links
 from workbench.ops.backward import Backward
-from workbench.ops.call import Call, Info, Mismatch, differ
+from workbench.ops.call import Call, Info, Mismatch, differ, filled_up
 from workbench.ops.casting import cast
 from workbench.ops.convolution import conv_axes, conv_info, convolve
 from workbench.ops.definition import zero_gradient
@@ -49,7 +49,7 @@ def _check_parameters(call: Call) -> None:
 
 def _saturated(scaled: Any, zero: Any, dtype: DType) -> Array:
     """Rounds half to even, shifts and clamps. It writes over `scaled`."""
-    bounds, result = ml_dtypes.iinfo(dtype), np.asarray(scaled)
+    bounds, result = ml_dtypes.iinfo(dtype), np.asarray(scaled)  # type: ignore[no-untyped-call]
     np.rint(result, out=result)
     result += zero
     np.clip(result, int(bounds.min), int(bounds.max), out=result)
@@ -167,7 +167,7 @@ def _linear_matmul(a: Array, a_scale: Array, a_zero: Array, b: Array, b_scale: A
 
 
 def _linear_conv(*operands: Any, **geometry: Any) -> Array:
-    x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, bias = (*operands, None)[:9]
+    x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, bias = filled_up(operands, 9)
     total = _integer_conv(x, w, x_zero, w_zero, **geometry)
     if bias is not None:
         total += _per_filter(bias, x.ndim - 2)

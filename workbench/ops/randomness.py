@@ -78,7 +78,7 @@ def _dropout(x: Array, ratio: Any = None, training_mode: Any = None, seed: int =
     if not 0 <= dropped < 1:
         raise ValueError(f"its ratio is {dropped:g}, and must be at least 0 and below 1")
     kept = _uniform(_stream(call), x.shape) >= dropped
-    wide = x.astype(np.float64 if x.dtype == np.float64 else np.float32, copy=False)
+    wide: Array = x.astype(np.float64 if x.dtype == np.float64 else np.float32, copy=False)
     return np.where(kept, wide / (1 - dropped), 0).astype(x.dtype, copy=False), kept
 
 

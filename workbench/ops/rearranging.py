@@ -10,7 +10,7 @@ from workbench.graph.dtypes import Array
 from workbench.ops import links
 from workbench.ops.adjoints import by_tracing, positions, sent_back
 from workbench.ops.backward import Backward
-from workbench.ops.call import Call, Mismatch, Suspect, integers
+from workbench.ops.call import Call, Info, Mismatch, Suspect, integers
 from workbench.ops.layouts import Layout, check_choice, check_layout
 from workbench.ops.links import Link, Relation, link
 from workbench.ops.registry import define
@@ -52,6 +52,16 @@ def _check_pad(call: Call) -> None:
         raise Mismatch(f"{shape_text(call.shape())} needs {needed} pads, two per axis, not {list(pads)}", call.whole(0))
 
 
+def _pad_info(call: Call) -> list[Info]:
+    """ONNX's own inference refuses axes given as int32."""
+    widths = _widths(call.rank(), call.argument("pads"), call.argument("axes"))
+    sizes = [
+        size + sum(width) if isinstance(size, int) else None if sum(width) else size
+        for size, width in zip(call.shape(), widths, strict=True)
+    ]
+    return [Info(tuple(sizes), call.dtype())]
+
+
 def _pad_gradient(g: Backward) -> Any:
     mode, axes = g.call.argument("mode", "constant"), g.inputs[3] if g.call.has(3) else None
     pads = np.array(g.call.integers("pads"), np.int64)
@@ -60,7 +70,9 @@ def _pad_gradient(g: Backward) -> Any:
     return g.Pad(g.dy, -pads, None, axes) if mode == "constant" else dx, None, d_fill
 
 
-define("Pad", "shape", pad, any_dtype=True, check=_check_pad, axes=links.unchanged, gradient=_pad_gradient)
+define(
+    "Pad", "shape", pad, any_dtype=True, check=_check_pad, infer=_pad_info, axes=links.unchanged, gradient=_pad_gradient
+)
 
 
 def _check_tile(call: Call) -> None:

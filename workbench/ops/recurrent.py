@@ -8,7 +8,7 @@ import numpy as np
 
 from workbench.graph.dtypes import Array
 from workbench.ops.adjoints import by_kernel
-from workbench.ops.call import Call, Info, Mismatch
+from workbench.ops.call import Call, Info, Mismatch, filled_up
 from workbench.ops.cells import FUNCTIONS, Cell, GruCell, LstmCell, State, activations
 from workbench.ops.layouts import Layout, check_choice, laid_out
 from workbench.ops.matrix import matmul
@@ -20,7 +20,7 @@ class _Layer:
     """A node's operands, with time on the first axis and zeros for what is left out."""
 
     def __init__(self, kind: type[Cell], *operands: Any, **attributes: Any) -> None:
-        x, self.w, r, bias, self.lengths, *initial, peepholes = (*operands, *[None] * 5)[:8]
+        x, self.w, r, bias, self.lengths, *initial, peepholes = filled_up(operands, 8)
         self.batch_first = attributes.get("layout", 0)
         self.x = self.swapped(x)
         directions, rows, size = r.shape

@@ -120,9 +120,13 @@ def _along(values: Array, axis: int, rank: int) -> Array:
 
 
 def _resize(x: Array, *rest: Any, call: Call, **attributes: Any) -> Any:
-    settings = {**attributes, **named_inputs(call.node, [x, *rest])}
+    return _resample(x, {**attributes, **named_inputs(call.node, [x, *rest])})
+
+
+def _resample(x: Array, settings: Mapping[str, Any]) -> Any:
     exact = is_float(x.dtype) or settings.get("mode", "nearest") == "nearest"
-    y, beyond = x if exact else x.astype(np.float64), np.False_
+    y = x if exact else x.astype(np.float64)
+    beyond: Any = np.False_
     for plan in reversed(_changing(x.shape, settings)):
         indices, weights, outside = _taps(plan, settings)
         beyond = beyond | _along(outside, plan.axis, x.ndim) if outside.any() else beyond
@@ -139,8 +143,11 @@ def _resize(x: Array, *rest: Any, call: Call, **attributes: Any) -> Any:
     return y.astype(x.dtype, copy=False)
 
 
-def _unresize(dy: Array, shape: tuple[int, ...], **settings: Any) -> Array:
-    for plan in _changing(shape, settings):
+def _unresize(dy: Array, shape: tuple[int, ...], original: tuple[int, ...], transposed: int, **settings: Any) -> Any:
+    """Resizing is a linear map of an input shaped `original`. This is its transpose, or the transpose of that."""
+    if not transposed:
+        return _resample(dy, {**settings, "extrapolation_value": 0.0})
+    for plan in _changing(original, settings):
         indices, weights, outside = _taps(plan, settings)
         shares = ((1 if weights is None else weights) * ~outside).astype(dy.dtype).reshape(indices.shape)
         spread = np.expand_dims(dy, plan.axis) * shares.reshape(*shares.shape, *[1] * (dy.ndim - 1 - plan.axis))
@@ -164,7 +171,7 @@ def _check(call: Call) -> None:
 def _info(call: Call) -> list[Info]:
     shape = list(call.shape())
     try:
-        lengths = {plan.axis: plan.length for plan in _plan(shape, _settings(call))}
+        lengths: dict[int, Any] = {plan.axis: plan.length for plan in _plan(shape, _settings(call))}
     except Unknown:
         lengths = dict.fromkeys(call.axes(call.argument("axes") or range(len(shape))))
     return [Info(tuple(lengths.get(axis, size) for axis, size in enumerate(shape)), call.dtype())]
@@ -181,9 +188,14 @@ def _axes(call: Call) -> Iterator[Link]:
 def _gradient(g: Backward) -> Any:
     settings = _settings(g.call)
     settings |= {name: _given(settings, name) or None for name in ("scales", "sizes", "roi")}
-    return g.own("ResizeGradient", g.dy, shape=g.call.sizes(), **settings)
+    return g.own("ResizeGradient", g.dy, shape=g.call.sizes(), original=g.call.sizes(), transposed=1, **settings)
+
+
+def _second_gradient(g: Backward) -> Any:
+    flipped = {"shape": g.call.sizes(), "transposed": 1 - g.call.attributes["transposed"]}
+    return g.own("ResizeGradient", g.dy, **{**g.call.attributes, **flipped})
 
 
 for _op in ("Resize", "Upsample"):
     define(_op, "layer", _resize, check=_check, infer=_info, axes=_axes, gradient=_gradient)
-define("ResizeGradient", "layer", _unresize, domain=OWN_DOMAIN, infer=shape_from_attribute)
+define("ResizeGradient", "layer", _unresize, domain=OWN_DOMAIN, infer=shape_from_attribute, gradient=_second_gradient)

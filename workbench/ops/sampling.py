@@ -125,41 +125,55 @@ def _affine_layout(call: Call) -> Layout:
 define("AffineGrid", "data", _affine_grid, gradient=_affine_gradient, **laid_out(_affine_layout))
 
 
-def _bin_weights(start: Any, end: Any, size: int, bins: int, least: float, samples: int) -> tuple[slice, Array]:
-    """The pixels that a region touches on one axis, and bins × pixels weights that average its samples."""
-    width = np.maximum(end - start, least) / bins
-    samples = samples or max(1, math.ceil(width))
-    at = start + (np.arange(bins)[:, None] + (np.arange(samples) + 0.5) / samples) * width
+class _Bins(NamedTuple):
+    """How a region is averaged along one axis."""
+
+    pixels: slice
+    weights: Array  # bins × pixels
+    slopes: Array  # 2 × bins × pixels: how the weights move with the region's start and with its end.
+
+
+def _bins(start: Any, end: Any, size: int, bins: int, least: float, samples: int) -> _Bins:
+    extent = np.maximum(end - start, least)
+    samples = samples or max(1, math.ceil(extent / bins))
+    along = ((np.arange(bins)[:, None] + (np.arange(samples) + 0.5) / samples) / bins)[..., None]
+    at = start + along * extent
     clamped = np.clip(at, 0, size - 1)
-    low, high = math.floor(clamped.min()), math.ceil(clamped.max()) + 1
-    weights = np.maximum(1 - np.abs(clamped[..., None] - np.arange(low, high)), 0)
-    return slice(low, high), (weights * ((at >= -1) & (at <= size))[..., None]).mean(1)
+    low, high = math.floor(clamped.min()), min(size, math.floor(clamped.max()) + 2)
+    ahead = np.arange(low, high) - np.floor(clamped)
+    weights = np.maximum(1 - np.abs(clamped - np.arange(low, high)), 0) * ((at >= -1) & (at <= size))
+    slope = ((ahead == 1) * 1.0 - (ahead == 0)) * ((at >= 0) & (at < size - 1))
+    with_end = slope * along * (end - start > least)
+    slopes = np.stack((slope - with_end, with_end)).mean(2)
+    return _Bins(slice(low, high), weights.mean(1).astype(start.dtype), slopes)
 
 
-def _regions(x: Array, rois: Array, images: Array, **attributes: Any) -> Iterator[tuple[Any, Array, Array]]:
+def _regions(x: Array, rois: Array, images: Array, **attributes: Any) -> Iterator[tuple[Any, _Bins, _Bins]]:
     centred = attributes.get("coordinate_transformation_mode", "half_pixel") == "half_pixel"
-    bins = attributes.get("output_height", 1), attributes.get("output_width", 1)
     sampling = -math.inf if centred else 1, attributes.get("sampling_ratio", 0)
     boxes = rois * attributes.get("spatial_scale", 1.0) - (0.5 if centred else 0)
     for image, (left, top, right, bottom) in zip(images, boxes, strict=True):
-        rows, down = _bin_weights(top, bottom, x.shape[2], bins[0], *sampling)
-        columns, across = _bin_weights(left, right, x.shape[3], bins[1], *sampling)
-        yield (image, slice(None), rows, columns), down.astype(x.dtype), across.astype(x.dtype)
+        down = _bins(top, bottom, x.shape[2], attributes.get("output_height", 1), *sampling)
+        across = _bins(left, right, x.shape[3], attributes.get("output_width", 1), *sampling)
+        yield (image, slice(None), down.pixels, across.pixels), down, across
 
 
 def _roi_align(x: Array, rois: Array, images: Array, **attributes: Any) -> Array:
     shape = (len(rois), x.shape[1], attributes.get("output_height", 1), attributes.get("output_width", 1))
-    pooled = [down @ x[place] @ across.T for place, down, across in _regions(x, rois, images, **attributes)]
+    regions = _regions(x, rois, images, **attributes)
+    pooled = [down.weights @ x[place] @ across.weights.T for place, down, across in regions]
     return np.array(pooled, x.dtype).reshape(shape)
 
 
 def _roi_align_gradient(dys: Any, x: Array, rois: Array, images: Array, **attributes: Any) -> list[Array]:
     if attributes.get("mode", "avg") != "avg":
         raise NoGradient("only its mode avg is differentiated")
-    dx = np.zeros_like(x)
-    for dy, (place, down, across) in zip(dys[0], _regions(x, rois, images, **attributes), strict=True):
-        dx[place] += down.T @ dy @ across
-    return [dx]
+    dx, d_rois = np.zeros_like(x), np.zeros_like(rois)
+    for dy, d_roi, (place, down, across) in zip(dys[0], d_rois, _regions(x, rois, images, **attributes), strict=True):
+        dx[place] += down.weights.T @ dy @ across.weights
+        d_roi[0::2] = np.tensordot(across.slopes, (dy.mT @ down.weights @ x[place]).sum(0))
+        d_roi[1::2] = np.tensordot(down.slopes, (dy @ across.weights @ x[place].mT).sum(0))
+    return [dx, d_rois * attributes.get("spatial_scale", 1.0)]
 
 
 define(
@@ -167,7 +181,7 @@ define(
     "reduction",
     _roi_align,
     supports=lambda call: None if call.argument("mode", "avg") == "avg" else "it only averages",
-    gradient=by_kernel("RoiAlign", _roi_align_gradient, 0),
+    gradient=by_kernel("RoiAlign", _roi_align_gradient, 0, 1),
     **laid_out(
         lambda call: Layout({0: ("N", "C", "H", "W"), 1: ("regions", 4), 2: ("regions",)}, [("regions", "C")]),
     ),

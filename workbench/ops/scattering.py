@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.graph.dtypes import Array
+from workbench.graph.dtypes import Array, is_float
 from workbench.ops import links
 from workbench.ops.adjoints import by_tracing, positions, sent_back
 from workbench.ops.backward import Backward
@@ -17,10 +17,11 @@ from workbench.ops.registry import define
 from workbench.text import shape_text
 
 _REDUCTIONS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+_MODES = ("none", *_REDUCTIONS, "mean")
 
 
 def _element_places(indices: Array, axis: int) -> tuple[Array, ...]:
-    places = list(np.indices(indices.shape, sparse=True))
+    places: list[Array] = list(np.indices(indices.shape, sparse=True))
     places[axis] = indices
     return tuple(places)
 
@@ -38,7 +39,7 @@ def _check_elements(call: Call) -> None:
         if other != axis and isinstance(size, int) and isinstance(picked, int) and picked > size:
             raise Mismatch(f"{text} on axis {other}", call.suspect(1, other), call.suspect(0, other))
     check_layout(call, Layout({1: numbered(len(data)), 2: numbered(len(data))}))
-    check_choice(call, "reduction", "none", *_REDUCTIONS)
+    check_choice(call, "reduction", *_MODES)
 
 
 def _slices_layout(call: Call) -> Layout:
@@ -56,7 +57,7 @@ def _slices_layout(call: Call) -> Layout:
 
 
 def _check_scatter_slices(call: Call) -> None:
-    check_choice(call, "reduction", "none", *_REDUCTIONS)
+    check_choice(call, "reduction", *_MODES)
     check_layout(call, _slices_layout(call))
 
 
@@ -80,6 +81,11 @@ define(
 
 
 def _scatter(data: Array, places: Any, updates: Array, reduction: str) -> Array:
+    if reduction == "mean":
+        counts = _scatter(np.ones(data.shape, np.int64), places, np.ones(updates.shape, np.int64), "add")
+        wide = np.float64 if is_float(data.dtype) else object  # Python's integers do not overflow.
+        sums = _scatter(data.astype(wide), places, updates.astype(wide), "add")
+        return np.asarray(sums / counts if is_float(data.dtype) else sums // counts).astype(data.dtype)
     result = data.copy()
     if reduction == "none":
         result[places] = updates
@@ -91,7 +97,7 @@ def _scatter(data: Array, places: Any, updates: Array, reduction: str) -> Array:
 def _scatter_gradient(g: Backward) -> Any:
     data, indices, updates = g.inputs
     kind, reduction = "ND" if g.call.node.op == "ScatterND" else "Elements", g.call.argument("reduction", "none")
-    axis = {} if kind == "ND" else {"axis": g.call.axis(0)}
+    axis: dict[str, Any] = {} if kind == "ND" else {"axis": g.call.axis(0)}
 
     def scatter(target: Any, values: Any, how: str) -> Any:
         return g.op(f"Scatter{kind}", target, indices, values, reduction=how, **axis)
@@ -104,6 +110,10 @@ def _scatter_gradient(g: Backward) -> Any:
         d_data, d_updates = sent_back(g, origins, g.call.sizes(), g.call.sizes(2))
     elif reduction == "add":
         d_data, d_updates = g.dy, gather(g.dy)
+    elif reduction == "mean":
+        one = g.constant(1, data.dtype)
+        d_data = g.dy / scatter(g.expand(one, g.call.sizes()), g.expand(one, g.call.sizes(2)), "add")
+        d_updates = gather(d_data)
     elif reduction == "mul":
         d_data, d_updates = _product_gradient(g, scatter, gather)
     else:  # Elements that tie share the gradient equally.

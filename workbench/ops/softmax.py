@@ -28,7 +28,11 @@ def softmax(x: Array, axis: int = -1, trailing: int = 0) -> Any:
 def log_softmax(x: Array, axis: int = -1, trailing: int = 0) -> Any:
     axes = _normalised_axes(x.ndim, axis, trailing)
     shifted = x - largest(x, axes)
-    return shifted - np.log(total(np.exp(shifted), axes))
+    # The largest term is exactly 1. Leaving it out of the sum keeps the digits of a probability close to 1.
+    terms, is_largest = np.exp(shifted), shifted == 0
+    terms -= is_largest
+    shifted -= np.log1p(total(terms, axes) + (total(is_largest, axes) - 1).astype(x.dtype))
+    return shifted
 
 
 def _hardmax(x: Array, axis: int = -1, trailing: int = 0) -> Array:

@@ -1,0 +1,66 @@
+"""Real models forward, with every tensor recorded and checked, beside onnxruntime and onnx.reference."""
+
+import statistics
+from functools import partial
+from typing import Any
+
+import onnx
+from onnx.reference import ReferenceEvaluator
+from threadpoolctl import threadpool_limits
+
+import workbench as wb
+from benchmarks.timing import Ratio, best_of, best_of_each, print_ratios
+from tests.support import models
+from tests.support.oracles import onnxruntime_session
+
+REPEATS = 9
+PEER = "onnxruntime, optimisations off, every tensor an output"
+
+
+def run(graph: wb.Graph, inputs: dict[str, Any]) -> wb.Trace:
+    trace = wb.run(graph, inputs)
+    if trace.findings:
+        raise SystemExit(f"A healthy model got a finding: {trace.findings[0]}")
+    return trace
+
+
+def measure(name: str, path: str, inputs: dict[str, Any]) -> tuple[Ratio, Ratio, Ratio]:
+    """After a first run; from the file to the first result; and beside the reference evaluator."""
+    graph, session = wb.load(path), onnxruntime_session(path)
+    warm = best_of_each([partial(run, graph, inputs), partial(session.run, None, inputs)], REPEATS + 1)
+    del session
+    cold = best_of_each([lambda: run(wb.load(path), inputs), lambda: onnxruntime_session(path).run(None, inputs)], 3)
+    reference = best_of(partial(ReferenceEvaluator(onnx.load(path)).run, None, inputs), 2)
+    return (
+        Ratio(name, warm[0], PEER, warm[1], 1.8),
+        Ratio(name, cold[0], PEER, cold[1]),
+        Ratio(name, warm[0], "onnx.reference", reference),
+    )
+
+
+def quantised() -> Ratio:
+    inputs = models.minilm_inputs(tokens=128)
+    graphs = [wb.load(models.minilm_path(file)) for file in ("model_quantized.onnx", "model.onnx")]
+    ours, theirs = best_of_each([partial(run, graph, inputs) for graph in graphs], REPEATS + 1)
+    return Ratio("MiniLM, quantised", ours, "Workbench, float MiniLM", theirs, 2)
+
+
+def main() -> None:
+    workloads = [
+        ("ResNet-50, 1×3×224×224", str(models.resnet_path()), models.resnet_inputs()),
+        ("MiniLM, 128 tokens", models.minilm_path(), models.minilm_inputs(tokens=128)),
+        ("DistilGPT-2, 64 tokens", str(models.gpt2_path()), models.gpt2_inputs(64)),
+    ]
+    with threadpool_limits(1):
+        warm, cold, reference = zip(*(measure(*workload) for workload in workloads), strict=True)
+        ours, theirs = (
+            statistics.geometric_mean(times) for times in zip(*((r.ours, r.theirs) for r in warm), strict=True)
+        )
+        mean = Ratio("Geometric mean", ours, PEER, theirs, 1.3)
+        print_ratios("Forward, after a first run", [*warm, mean, quantised()])
+    print_ratios("From the file to the first result", cold)
+    print_ratios("Forward, beside the reference evaluator", reference)
+
+
+if __name__ == "__main__":
+    main()
