@@ -16,6 +16,7 @@ from workbench.errors import WorkbenchError, WorkbenchWarning
 from workbench.findings import Finding
 from workbench.formats.onnx_in import load
 from workbench.formats.onnx_out import save
+from workbench.formats.torch_in import from_torch
 from workbench.graph.builder import Builder
 from workbench.graph.emitter import Tensor
 from workbench.graph.graph import Graph
@@ -34,6 +35,7 @@ from workbench.verify.compare import assert_agrees, compare
 from workbench.verify.comparison import Comparison
 
 if TYPE_CHECKING:
+    from workbench.views.export import export_html
     from workbench.views.widget import show
 
 __all__ = [
@@ -62,6 +64,8 @@ __all__ = [
     "debug",
     "differentiate",
     "events",
+    "export_html",
+    "from_torch",
     "heft",
     "infer_dims",
     "load",
@@ -77,7 +81,7 @@ __all__ = [
 ]
 
 # The widgets and matplotlib take long to import, and a script may need neither.
-_LAZY = {"show": "workbench.views.widget"}
+_LAZY = {"export_html": "workbench.views.export", "show": "workbench.views.widget"}
 
 
 def __getattr__(name: str) -> Any:

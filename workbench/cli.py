@@ -100,6 +100,37 @@ def run(
     sys.exit(0 if trace.ok else 1)
 
 
+@main.command()
+@click.argument("model", type=_PATH)
+@click.argument("reference", default="onnxruntime")
+@_inputs
+@_dims
+@click.option("--tolerance", type=click.FloatRange(0), help="The relative error that a node may add.")
+@_html
+@_json
+def compare(
+    model: Path,
+    reference: str,
+    inputs: Path | None,
+    dims: dict[str, int],
+    tolerance: float | None,
+    html: Path | None,
+    as_json: bool,
+) -> None:
+    """Find the first node at which an ONNX model and a reference part ways.
+
+    REFERENCE is another model, a saved trace, a golden file or a file of tensors. By default it is onnxruntime.
+    """
+    _check_targets([html], [model, inputs, Path(reference)])
+    graph = wb.load(model)
+    given = Job.of(graph, inputs, False, None, dims, DEFAULT_LIMITS).fed if dims else inputs
+    comparison = wb.compare(graph, reference, given, tolerance=tolerance)
+    click.echo(json.dumps(comparison.to_dict(), indent=2) if as_json else repr(comparison))
+    if html:
+        wb.export_html(comparison, html)
+    sys.exit(0 if comparison.ok else 1)
+
+
 @main.command(context_settings={"ignore_unknown_options": True})
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[FILE]")
 def lab(arguments: Sequence[str]) -> None:
@@ -118,10 +149,9 @@ def lab(arguments: Sequence[str]) -> None:
             raise
     file = Path(os.path.abspath(arguments[0])) if has_file else tour  # noqa: PTH100 (a link keeps its own name)
     root = Path.cwd() if file.is_relative_to(Path.cwd()) else file.parent
-    from jupyterlab.labapp import main as jupyterlab
+    from jupyterlab.labapp import LabApp
 
-    sys.argv = ["jupyter-lab", str(file), f"--ServerApp.root_dir={root}", *arguments[has_file:]]
-    jupyterlab()
+    LabApp.launch_instance([str(file), f"--ServerApp.root_dir={root}", *arguments[has_file:]])  # type: ignore[no-untyped-call]
 
 
 def _check_targets(targets: Sequence[Path | None], sources: Sequence[Path | None]) -> None:

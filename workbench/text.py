@@ -54,6 +54,11 @@ def number(value: float) -> str:
     return f"{value:.4g}".replace("nan", "NaN").replace("inf", "Inf")
 
 
+def duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
+    return f"{number(seconds * scale)} {unit}"
+
+
 def byte_size(amount: float) -> str:
     for unit in ("bytes", "KiB", "MiB", "GiB"):
         if amount < 1024:

@@ -39,4 +39,16 @@ def status(debugger: Debugger) -> dict[str, Any]:
         for point in debugger.breakpoints
     ]
     stopped = debugger._stopped_at
-    return {"breakpoints": points, "stopped": stopped and f"Stopped at the {stopped[1]!r}."}
+    return {
+        "breakpoints": points,
+        "stopped": stopped and f"Stopped at the {stopped[1]!r}.",
+        "at": _stopped_node(debugger),
+    }
+
+
+def _stopped_node(debugger: Debugger) -> str | None:
+    if debugger._stopped_at is None:
+        return None
+    step, point = debugger._stopped_at
+    firing = debugger._engine.recording.steps[step].firing
+    return firing.node.name if point.when and firing else debugger.next_node

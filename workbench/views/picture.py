@@ -5,9 +5,9 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 
 from workbench.text import count, printable
 from workbench.trace.changes import change_table
-from workbench.views.drawing import Box, Drawing
+from workbench.views.drawing.boxes import Box, Drawing
 from workbench.views.labels import shape_label
-from workbench.views.subject import Subject
+from workbench.views.subjects.run import Subject
 
 _MOST_HEIGHT, _MOST_WIDTH, _LEAST_WIDTH = 900, 1000, 720
 _LINE, _COLUMNS = 16, 96
@@ -16,14 +16,18 @@ _MARKS = {"done": ("✓", "#1a7f37"), "ready": ("▶", "#0b62d6"), "stalled": ("
 
 def picture(subject: Subject, drawing: Drawing, step: int, focus: str | None) -> str:
     """SVG. Of a large drawing it shows the part around `focus`, so that a notebook stays small."""
+    nodes = _size(drawing)
+    while inside := _most_telling_group(drawing, focus):
+        drawing = inside
+    step = subject.trace(step).step if step >= 0 else step
     centre = next((box for box in drawing.boxes if box.name == focus), drawing.boxes[0] if drawing.boxes else None)
     width, height = min(drawing.width, _MOST_WIDTH), min(drawing.height, _MOST_HEIGHT)
     left = min(max((centre.x if centre else 0) - width / 2, 0), drawing.width - width)
     top = min(max((centre.y if centre else 0) - height / 2, 0), drawing.height - height)
     shown = {box: None for box in drawing.boxes if left <= box.x <= left + width and top <= box.y <= top + height}
     lines = [part for line in subject.summary.splitlines() for part in textwrap.wrap(line, _COLUMNS)]
-    if len(shown) < len(drawing.boxes):
-        lines.append(f"The picture leaves out {count(len(drawing.boxes) - len(shown), 'node')}.")
+    if left_out := nodes - _size(Drawing(list(shown))):
+        lines.append(f"The picture leaves out {count(left_out, 'node')}.")
     caption = _LINE * (len(lines) + 1)
     size = {"width": max(width, _LEAST_WIDTH), "height": height + caption}
     page = Element(
@@ -54,9 +58,24 @@ def picture(subject: Subject, drawing: Drawing, step: int, focus: str | None) ->
     return tostring(page, encoding="unicode")
 
 
+def _size(drawing: Drawing) -> int:
+    return sum(len(box.members) for box in drawing.all_boxes())
+
+
+def _most_telling_group(drawing: Drawing, focus: str | None) -> Drawing | None:
+    """The one that holds the focus, or with no focus, one that is nearly all of the drawing."""
+    groups = [box.inside for box in drawing.boxes if box.inside]
+    if focus is None:
+        most = 0.75 * _size(drawing)
+        return next((group for group in groups if _size(group) > most), None)
+    return next(
+        (group for group in groups if any(box.members and box.name == focus for box in group.all_boxes())), None
+    )
+
+
 def _box(parent: Element, box: Box, state: str) -> None:
     mark, colour = _MARKS.get(state, ("", "#6e7781"))
-    x, y, radius = box.x - box.width / 2, box.y - box.height / 2, 6 if box.kind == "node" else 14
+    x, y, radius = box.x - box.width / 2, box.y - box.height / 2, 6 if box.kind in ("node", "group") else 14
     _add(parent, "rect", x=x, y=y, width=box.width, height=box.height, rx=radius, fill="#f6f8fa", stroke=colour)
     _add(parent, "text", f"{box.title} {mark}", x=x + 12, y=y + 19, style="font: bold 13px sans-serif")
     for index, line in enumerate(box.lines):

@@ -6,15 +6,18 @@ from typing import Any
 import numpy as np
 
 from workbench.errors import WorkbenchError
+from workbench.events import KernelChosen
+from workbench.graph.graph import Graph
 from workbench.graph.node import GRADIENT_DOMAIN, Node
 from workbench.graph.schemas import input_name
-from workbench.text import count, number, printable, shape_text
+from workbench.text import count, number, printable, quoted, shape_text, times
+from workbench.trace.changes import change_table
 from workbench.views import statistics
 from workbench.views.labels import shape_label
 from workbench.views.narration import gradient_formula
-from workbench.views.subject import Subject
-
-Json = dict[str, Any]
+from workbench.views.numbering import Json
+from workbench.views.subjects.comparison import ComparisonSubject
+from workbench.views.subjects.run import Subject
 
 _MOST_LISTED = 24
 _LONGEST_ATTRIBUTE = 200
@@ -27,32 +30,22 @@ def inspect(subject: Subject, name: str, step: int) -> Json:
     if node is None:
         tensor = plan.program.tensor(name)
         role = plan.graph.source_title(tensor).partition(" ")[0] if tensor in plan.graph.sources else "tensor"
-        note = (
-            "Generated from a fixed seed, since no inputs were given." if tensor in subject.recording.generated else ""
-        )
-        return {"title": role, "name": name, "why": [note] if note else [], "tensors": [_listed(subject, role, tensor)]}
+        notes = ["Generated from a fixed seed, since no inputs were given."] * (tensor in subject.recording.generated)
+        return {"title": role, "name": name, "why": notes, "tensors": [_listed(subject, role, tensor)]}
     outputs = [("output", output) for output in node.outputs if output]
-    inputs = [(input_name(node, index), tensor) for index, tensor in enumerate(node.reads) if tensor]
-    gradients = [node] if node.domain == GRADIENT_DOMAIN else _gradient_nodes(subject, node)
-    answer: Json = {
+    inputs = [(input_name(node, index), tensor) for index, tensor in enumerate(node.reads[:_MOST_LISTED]) if tensor]
+    is_gradient = node.domain == GRADIENT_DOMAIN
+    gradients = [node] if is_gradient else subject.gradient_nodes.get(name)
+    return {
         "title": node.op,
         "name": node.name,
         "source": node.source,
-        "attributes": []
-        if node.domain == GRADIENT_DOMAIN
-        else [[key, _attribute(value)] for key, value in node.attributes.items()],
-        "tensors": [_listed(subject, *entry) for entry in (*outputs[:_MOST_LISTED], *inputs[:_MOST_LISTED])],
+        "attributes": [[key, _attribute(value)] for key, value in node.attributes.items() if not is_gradient],
+        "tensors": [_listed(subject, *entry) for entry in (*outputs[:_MOST_LISTED], *inputs)],
         "formula": gradient_formula(plan, gradients[0]) if gradients else "",
-        "why": [],
+        "why": subject.why(node, step) + _way_inside(subject, node, step),
+        "kernels": _kernels(subject, node, step),
     }
-    if step >= 0:
-        trace = subject.trace(step)
-        answer["why"] = [trace.why(node.name)]
-        if gradients and gradients[0] is not node and trace.why(node.name).state == "done":
-            reasons = (trace.why(other.name) for other in gradients[:_MOST_LISTED])
-            answer["why"].append(next((why for why in reasons if why.state != "done"), trace.why(gradients[-1].name)))
-        answer["kernels"] = [candidate._asdict() for candidate in trace.kernels(node.name)]
-    return answer
 
 
 def tensor(
@@ -61,40 +54,20 @@ def tensor(
     """One slice of a value or gradient. `at` indexes every axis; its last two place the window of values."""
     trace = subject.trace(step)
     iterations = trace.iterations(name)
-    if not iterations and step < 0:
-        return {"absent": "It has no value before the run."}
-    iteration = None if iteration is None or iteration >= iterations else iteration
+    if not iterations:
+        return {"absent": "It has no value before the run." if step < 0 else "It has no value at this step."}
+    iteration = iterations - 1 if iteration is None or iteration >= iterations else iteration
     try:
         array = trace.grad(name, iteration) if gradient else trace.value(name, iteration)
     except WorkbenchError as error:
-        return {
-            "absent": str(error)
-            .partition(". ")[0]
-            .rstrip(".")
-            .replace("was never computed", "is not computed at this step")
-            + "."
-        }
+        reason = str(error).partition(". ")[0].rstrip(".")
+        return {"absent": f"{reason.replace('was never computed', 'is not computed at this step')}."}
+    if isinstance(array, list):
+        return {"absent": f"It is a sequence of {count(len(array), 'item')}."}
     if not isinstance(array, np.ndarray):
-        return {
-            "absent": f"It is a sequence of {count(len(array), 'item')}."
-            if isinstance(array, list)
-            else "It is no tensor."
-        }
-    answer: Json = {
-        "shape": array.shape,
-        "axes": subject.plan.dims._names.of(subject.plan.primal(name)) or [],
-        "dtype": str(array.dtype),
-        "iterations": iterations,
-        "iteration": iterations - 1 if iteration is None else iteration,
-    }
-    if array.size:
-        at = statistics.first_nonfinite(array) if at is None else at
-        matrix, index = statistics.plane(array, at[:-2])
-        row, column = [0, 0, *at][-2:]
-        answer |= {"index": index, "values": statistics.value_window(matrix, row, column)}
-        if statistics.is_numeric(array):
-            answer |= {"statistics": statistics.statistics(array), "heat": statistics.heat_map(matrix)}
-    return answer
+        return {"absent": "It is no tensor."}
+    axes = subject.plan.dims._names.of(subject.plan.primal(name)) or ()
+    return {"axes": axes, "iterations": iterations, "iteration": iteration, **statistics.look_at(array, at)}
 
 
 def schedule(subject: Subject, phase: str) -> Json:
@@ -102,20 +75,44 @@ def schedule(subject: Subject, phase: str) -> Json:
     return {"slots": [[slot.step, slot.early, slot.late] for slot in slots]}
 
 
-QUERIES: dict[str, Callable[..., Json]] = {"inspect": inspect, "tensor": tensor, "schedule": schedule}
+def measures(subject: Subject, kind: str) -> Json:
+    """For each node, the "bytes" that it wrote or the largest "magnitude" among them; None where it wrote nothing."""
+    trace = subject.trace(subject.last)
+
+    def measure(node: Node) -> float | str | None:
+        values = (trace.value(name, at) for name in node.outputs if name for at in range(trace.iterations(name)))
+        arrays = [value for value in values if statistics.is_numeric(value)]
+        if kind == "bytes":
+            return sum(array.nbytes for array in arrays) if arrays else None
+        return statistics.portable(float(np.max(list(map(statistics.magnitude, arrays))))) if arrays else None
+
+    return {"values": list(map(measure, subject.plan.graph.nodes))}
 
 
-def _gradient_nodes(subject: Subject, node: Node) -> list[Node]:
-    nodes = subject.plan.passes.get("backward", ())
-    return [other for other in nodes if other.origin == node.name and other.domain == GRADIENT_DOMAIN]
+QUERIES: dict[str, Callable[..., Json]] = {
+    query.__name__: query for query in (inspect, tensor, schedule, measures, ComparisonSubject.difference)
+}
+
+
+def _kernels(subject: Subject, node: Node, step: int) -> list[Json]:
+    """The choice is logged at the step at which the node first fired or failed."""
+    turns = change_table(subject.recording).changes(node.name, "state", subject.trace(step).step)
+    log = (event for turn in turns for event in subject.recording.steps[turn.step].events)
+    choice = next((event for event in log if isinstance(event, KernelChosen) and event.node == node.name), None)
+    return [candidate._asdict() for candidate in choice.candidates] if choice else []
+
+
+def _way_inside(subject: Subject, node: Node, step: int) -> list[str]:
+    runs = subject.trace(step).iterations_inside(node.name) if step > 0 else 0
+    call = f"trace.inside({quoted(node.name)}{', iteration' if runs > 1 else ''})"
+    return [f"The graph inside it ran {times(runs)}. To see it, show {call}."] if runs else []
 
 
 def _listed(subject: Subject, role: str, name: str) -> Json:
     plan = subject.plan
     info = plan.info(name)
     shape = shape_label(info.shape, plan.dims._names.of(plan.primal(name)), brief=False)
-    has_gradient = bool(plan.backward and (name, 0) in plan.backward.gradients)
-    has_gradient |= bool(plan.backward and name in plan.streams)
+    has_gradient = bool(plan.backward and ((name, 0) in plan.backward.gradients or name in plan.streams))
     return {"role": role, "name": name, "type": f"{shape} {info.dtype or ''}".strip(), "gradient": has_gradient}
 
 
@@ -124,8 +121,8 @@ def _attribute(value: Any) -> str:
         text = str(value.tolist()) if value.size <= 8 else f"{shape_text(value.shape)} {value.dtype}"
     elif isinstance(value, tuple):
         text = f"[{', '.join(map(_attribute, value[:_LONGEST_ATTRIBUTE]))}]"
-    elif hasattr(value, "node"):
-        text = f"a graph of {count(len(value.node), 'node')}"
+    elif isinstance(value, Graph):
+        text = f"a graph of {count(len(value.nodes), 'node')}"
     else:
         text = number(value) if isinstance(value, float) else str(value)
     return printable(text if len(text) <= _LONGEST_ATTRIBUTE else text[:_LONGEST_ATTRIBUTE] + "…")

@@ -31,6 +31,24 @@ def norm(value: Any) -> float:
         return math.sqrt(sum(float(np.vdot(piece, piece)) for piece in _pieces(value)))
 
 
+def magnitude(array: Array) -> float:
+    """The largest absolute value, which is NaN if any is."""
+    with np.errstate(all="ignore"):
+        return float(np.max([np.abs(piece).max() for piece in _pieces(array)], initial=0))
+
+
+def look_at(array: Array, at: Sequence[int] | None) -> dict[str, Any]:
+    """All that the inspector shows of one slice. By default it is that of the first NaN or Inf."""
+    seen: dict[str, Any] = {"shape": array.shape}
+    if array.size:
+        at = first_nonfinite(array) if at is None else at
+        matrix, index = plane(array, at[:-2])
+        seen |= {"index": index, "values": value_window(matrix, *[0, 0, *at][-2:])}
+        if is_numeric(array):
+            seen |= {"statistics": statistics(array), "heat": heat_map(matrix)}
+    return seen
+
+
 def statistics(array: Array) -> dict[str, Any]:
     """Of the finite elements; the others are counted."""
     finite = nans = zeros = 0
@@ -73,24 +91,31 @@ def heat_map(matrix: Array) -> dict[str, Any]:
         np.unique(np.linspace(0, size, most, endpoint=False).astype(int))
         for size, most in zip(matrix.shape, (_HEAT_ROWS, _HEAT_COLUMNS), strict=True)
     ]
-    cells = []
+    extremes = []
     with np.errstate(all="ignore"):
         for band in np.split(matrix, starts[0][1:]):
             high = np.maximum.reduceat(band.max(0).astype(np.float64), starts[1])
             low = np.minimum.reduceat(band.min(0).astype(np.float64), starts[1])
-            cells += np.where(-low > high, low, high).tolist()
+            extremes += np.where(-low > high, low, high).tolist()
     return {
         "rows": len(starts[0]),
         "columns": len(starts[1]),
-        "cells": [portable(float(f"{cell:.4g}")) for cell in cells],
+        "cells": [portable(float(f"{cell:.4g}")) for cell in extremes],
     }
 
 
 def value_window(matrix: Array, row: int, column: int) -> dict[str, Any]:
     row = max(0, min(row, matrix.shape[0] - _VALUE_ROWS))
     column = max(0, min(column, matrix.shape[1] - _VALUE_COLUMNS))
-    window = matrix[row : row + _VALUE_ROWS, column : column + _VALUE_COLUMNS].tolist()
-    return {"row": row, "column": column, "cells": [[_cell(item) for item in line] for line in window]}
+    return {
+        "row": row,
+        "column": column,
+        "cells": cells(matrix[row : row + _VALUE_ROWS, column : column + _VALUE_COLUMNS]),
+    }
+
+
+def cells(matrix: Array) -> list[list[str]]:
+    return [[_cell(item) for item in line] for line in matrix.tolist()]
 
 
 def _cell(item: Any) -> str:

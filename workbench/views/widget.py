@@ -4,9 +4,6 @@ The browser gets the whole run once and plays it on its own, so a busy kernel do
 when something is selected. A Debugger sends its new steps as they are taken.
 """
 
-import json
-import zlib
-from pathlib import Path
 from typing import Any
 
 import anywidget
@@ -16,18 +13,18 @@ from workbench.errors import WorkbenchError
 from workbench.runtime.debugger import Debugger
 from workbench.text import quoted, suggestion
 from workbench.views import commands
+from workbench.views.export import STATIC
 from workbench.views.picture import picture
 from workbench.views.queries import QUERIES
-from workbench.views.scene import Scene, findings_with_steps
-from workbench.views.subject import Subject
-
-_STATIC = Path(__file__).parent / "static"
+from workbench.views.scene import Scene, packed
+from workbench.views.subjects import subject_of
 
 
-def show(obj: object, *, height: int = 560) -> "Viewer":
-    """The viewer for a graph, dims, trace or debugger. The same appears when the object ends a cell.
+def show(obj: object, *, height: int = 600) -> "Viewer":
+    """The viewer for a graph, dims, trace, debugger, comparison, placement or memory plan.
 
-    It is an ipywidgets widget with two traits, which can be set, observed and linked:
+    The same appears when the object ends a cell. It is an ipywidgets widget with two traits, which can be set,
+    observed and linked:
 
     cursor: the step that is shown. Step n is the state after n firings; the waves of the dims phase are below 0.
     selection: the name of the selected node, input or weight, or None.
@@ -38,8 +35,8 @@ def show(obj: object, *, height: int = 560) -> "Viewer":
 
 
 class Viewer(anywidget.AnyWidget):
-    _esm = (_STATIC / "viewer.js").read_text(encoding="utf-8")
-    _css = (_STATIC / "viewer.css").read_text(encoding="utf-8")
+    _esm = (STATIC / "viewer.js").read_text(encoding="utf-8")
+    _css = (STATIC / "viewer.css").read_text(encoding="utf-8")
 
     cursor = traitlets.CInt(0).tag(sync=True)
     selection = traitlets.Unicode(None, allow_none=True).tag(sync=True)
@@ -50,15 +47,16 @@ class Viewer(anywidget.AnyWidget):
 
     def __init__(self, obj: object, height: int) -> None:
         self._debugger = obj if isinstance(obj, Debugger) else None
-        self._subject = Subject.of(obj)
-        self._numbering = Scene(self._subject)
+        self._subject = subject_of(obj)
+        scene = Scene(self._subject)
+        self._drawing = scene.drawing
         self._following = True
-        cursor, selection = self._opening()
+        cursor, selection = self._subject.opening()
         super().__init__(
-            cursor=cursor,
+            cursor=self._debugger._step if self._debugger else cursor,
             selection=selection,
             _height=height,
-            _scene=_packed(self._numbering.describe(self._subject)),
+            _scene=scene.content,
             _status=self._debugger and commands.status(self._debugger),
         )
         self._following = False
@@ -76,18 +74,8 @@ class Viewer(anywidget.AnyWidget):
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
         data, metadata = super()._repr_mimebundle_(**options) or ({}, {})
-        still = picture(self._subject, self._numbering.drawing, self.cursor, self.selection)
+        still = picture(self._subject, self._drawing, self.cursor, self.selection)
         return data | {"image/svg+xml": still, "text/plain": repr(self)}, metadata
-
-    def _opening(self) -> tuple[int, str | None]:
-        """At the first finding if there is one, else at the end."""
-        subject = self._subject
-        step, finding = next(iter(findings_with_steps(subject)), (subject.last, None))
-        if finding is None or finding.severity == "info":
-            return self._debugger._step if self._debugger else subject.last, None
-        name = finding.node or finding.tensor
-        known = name in self._numbering.nodes or name in self._numbering.tensors
-        return self._debugger._step if self._debugger else subject.last if step < 0 else step, name if known else None
 
     @traitlets.validate("cursor")
     def _within_the_run(self, proposal: Any) -> int:
@@ -103,21 +91,22 @@ class Viewer(anywidget.AnyWidget):
 
     @traitlets.validate("selection")
     def _in_the_graph(self, proposal: Any) -> str | None:
-        name, scene = proposal.value, self._numbering
-        if name and name not in scene.nodes and name not in scene.tensors:
-            raise WorkbenchError(f"There is no node {quoted(name)} to select.{suggestion(name, scene.nodes)}")
+        name, numbers = proposal.value, self._subject.numbers
+        if name and name not in numbers:
+            raise WorkbenchError(f"There is no node {quoted(name)} to select.{suggestion(name, numbers.nodes)}")
         return name or None
 
     def _follow(self) -> None:
         assert self._debugger is not None
-        shown, subject = self._subject, Subject.of(self._debugger)
-        self._subject = subject
+        subject, recording = self._subject, self._debugger._engine.recording
         with self.hold_sync():
-            if subject.recording is not shown.recording:
-                self._numbering = Scene(subject)
-                self._scene, self._latest = _packed(self._numbering.describe(subject)), b""
-            elif subject.last > shown.last:
-                self._latest = _packed(self._numbering.steps(subject, shown.last + 1))
+            if subject.recording is not recording:
+                self._subject = subject_of(self._debugger)
+                scene = Scene(self._subject)
+                self._drawing, self._scene, self._latest = scene.drawing, scene.content, b""
+            elif subject.last < recording.head:
+                start, subject.last = subject.last + 1, recording.head
+                self._latest = packed(subject.steps(start))
             self._status = commands.status(self._debugger)
             if not self._following and max(self.cursor, 0) != self._debugger._step:
                 self._following = True
@@ -131,7 +120,7 @@ class Viewer(anywidget.AnyWidget):
         reply: dict[str, Any]
         try:
             if kind == "steps":
-                reply = {"answer": self._numbering.steps(self._subject, arguments["start"])}
+                reply = {"answer": self._subject.steps(arguments["start"])}
             elif kind in QUERIES:
                 reply = {"answer": QUERIES[kind](self._subject, **arguments)}
             else:
@@ -141,7 +130,3 @@ class Viewer(anywidget.AnyWidget):
         except Exception as error:  # The page is the only place where anyone would see it.
             reply = {"error": str(error) if isinstance(error, WorkbenchError) else f"{type(error).__name__}: {error}"}
         self.send({"id": message["id"], **reply})
-
-
-def _packed(content: dict[str, Any]) -> bytes:
-    return zlib.compress(json.dumps(content, separators=(",", ":"), allow_nan=False).encode(), 3)

@@ -25,7 +25,7 @@ export class Banner implements Part {
     };
     fill(
       this.element,
-      html("b", {}, `${finding.kind} ${finding.severity}`),
+      html("b", {}, finding.kind === "verdict" ? "verdict" : `${finding.kind} ${finding.severity}`),
       html("span", { class: "wb-message" }, finding.message),
       button("Show this finding", () => this.store.showFinding(finding), "Show", "wb-labelled"),
       findings.length > 1 && button("Next finding", next, `${position + 1} of ${findings.length} ›`, "wb-labelled"),

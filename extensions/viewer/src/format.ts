@@ -20,3 +20,8 @@ export function formatPair([elements, tokens]: Pair): string {
 export function clamp(value: number, least: number, most: number): number {
   return Math.max(least, Math.min(most, value));
 }
+
+export function formatBytes(bytes: number): string {
+  const power = clamp(Math.floor(Math.log2(bytes) / 10), 0, 4);
+  return `${formatNumber(bytes / 1024 ** power)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+}

@@ -1,6 +1,7 @@
 // The entry point for anywidget: it joins a Store to the widget's model. See workbench/views/widget.py.
 import "./styles/viewer.css";
 import { html } from "./dom";
+import { unpack } from "./packing";
 import { Run } from "./run";
 import type { DebuggerStatus, Scene, Steps } from "./scene";
 import { type Kernel, Store } from "./store";
@@ -27,10 +28,6 @@ interface Model {
   save_changes(): void;
   send(message: object): void;
   on(event: string, listener: (reply: Reply) => void): void;
-}
-
-function unpack<T>(packed: DataView<ArrayBuffer>): Promise<T> {
-  return new Response(new Blob([packed]).stream().pipeThrough(new DecompressionStream("deflate"))).json();
 }
 
 function kernelOf(model: Model): Kernel {
@@ -74,13 +71,16 @@ async function render({ model, el }: { model: Model; el: HTMLElement }): Promise
         run.extend(await store.kernel.ask<Steps>("steps", { start: run.last + 1 }));
       }
     }
-    const selection = model.get("selection");
+    const status = model.get("_status");
+    const stoppedAt = status?.at && status.at !== store.status?.at ? status.at : null;
+    const selection = stoppedAt ?? model.get("selection");
     store.run.seek(model.get("cursor"));
     store.update({
-      status: model.get("_status"),
+      status,
       selection,
       reveals: store.reveals + Number(selection !== store.selection),
     });
+    if (stoppedAt) store.select(stoppedAt, true);
   }
 
   // Unpacking takes a moment, and changes must be applied in the order in which they came.
@@ -97,3 +97,4 @@ async function render({ model, el }: { model: Model; el: HTMLElement }): Promise
 }
 
 export default { render };
+export { renderPage } from "./offline";

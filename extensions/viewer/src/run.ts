@@ -1,5 +1,6 @@
 // The state of a run at the cursor. Seeking only assigns what the change table says: no scheduling rule lives here.
 import { clamp } from "./format";
+import { nameGroups } from "./graph/groups";
 import type { Change, Finding, Pair, Phase, Scene, State, Step, Steps } from "./scene";
 
 export interface Counter {
@@ -15,6 +16,7 @@ export class Run {
   findings: Finding[] = [];
   ended = false;
   cursor: number;
+  private lastForwardStep = 0;
   /** By node. */
   readonly portsOf: number[][];
   /** By tensor: the node that writes it, the ports that read it, and its gradient on each iteration. */
@@ -24,6 +26,9 @@ export class Run {
   /** By forward node: the backward nodes that belong to it. */
   readonly backwardOf: number[][];
   readonly nodeNamed = new Map<string, number>();
+  readonly tensorNamed = new Map<string, number>();
+  /** By node: its time in kernels, over all recorded steps. */
+  readonly seconds: (number | null)[];
 
   constructor(readonly scene: Scene) {
     const { nodes, ports, tensors } = scene;
@@ -52,9 +57,12 @@ export class Run {
       for (const tensor of node.outputs) this.writerOf[tensor] = index;
       if (node.origin >= 0) this.backwardOf[node.origin].push(index);
     }
-    for (const [index, { whole, primal }] of tensors.entries()) {
+    for (const [index, { name, whole, primal }] of tensors.entries()) {
+      this.tensorNamed.set(name, index);
       if (whole && primal !== undefined) this.gradientsOf[primal].push(index);
     }
+    this.seconds = nodes.map(() => null);
+    for (const drawing of Object.values(scene.drawings)) nameGroups(drawing);
     this.cursor = scene.first - 1;
     this.extend(scene.run);
     this.seek(scene.first);
@@ -72,6 +80,10 @@ export class Run {
     return this.step.phase;
   }
 
+  nameOf(phase: Phase): string {
+    return this.scene.placement ? "placement" : phase;
+  }
+
   stepAt(number: number): Step {
     return this.steps[number - this.scene.first];
   }
@@ -80,7 +92,13 @@ export class Run {
   extend({ start, steps, ended, findings }: Steps): boolean {
     if (start > this.last + 1) return false;
     if (start + steps.length <= this.last) return true;
-    for (const step of steps.slice(this.last + 1 - start)) this.steps.push(step);
+    for (const step of steps.slice(this.last + 1 - start)) {
+      this.steps.push(step);
+      if (step.phase !== "backward") this.lastForwardStep = this.last;
+      if (step.node !== undefined && step.seconds !== undefined) {
+        this.seconds[step.node] = (this.seconds[step.node] ?? 0) + step.seconds;
+      }
+    }
     this.ended = ended;
     this.findings = findings;
     return true;
@@ -102,10 +120,10 @@ export class Run {
   /** The first and last step of each phase. A debugger's run is drawn as long as it is planned to be. */
   spans(): { phase: Phase; from: number; to: number }[] {
     const { first, planned } = this.scene;
-    const spans: { phase: Phase; from: number; to: number }[] = [{ phase: "dims", from: first, to: -1 }];
+    const spans: { phase: Phase; from: number; to: number }[] =
+      first < 0 ? [{ phase: "dims", from: first, to: -1 }] : [];
     if (planned.forward === undefined) return spans;
-    let turn = this.last;
-    while (this.stepAt(turn).phase === "backward") turn--;
+    const turn = this.lastForwardStep;
     const forwardEnd = this.ended || turn < this.last ? turn : Math.max(turn + 1, planned.forward);
     spans.push({ phase: "forward", from: 0, to: forwardEnd });
     const end = this.ended ? this.last : Math.max(this.last + 1, forwardEnd + (planned.backward ?? 0));

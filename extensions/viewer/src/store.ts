@@ -1,6 +1,8 @@
 // What the user has chosen. Every part of the viewer is drawn from this, at most once a frame.
+
+import { type Colouring, colourings } from "./overlay";
 import type { Run } from "./run";
-import type { DebuggerStatus, Finding } from "./scene";
+import type { DebuggerStatus, Finding, Scene } from "./scene";
 
 /** The kernel, as far as the viewer needs it. */
 export interface Kernel {
@@ -8,7 +10,8 @@ export interface Kernel {
   report(cursor: number, selection: string | null): void;
 }
 
-export type Tab = "Node" | "Counters" | "Gradients" | "Schedule" | "Log";
+export type Tab = "Compare" | "Placement" | "Memory" | "Node" | "Counters" | "Gradients" | "Schedule" | "Log";
+export type Variant = keyof Scene["drawings"];
 
 export interface Part {
   readonly element: Element;
@@ -23,8 +26,14 @@ export class Store {
   lit: Finding | null = null;
   /** The nodes that a panel points out in the graph. */
   marked: Set<number> | null = null;
-  tab: Tab = "Counters";
-  showsBackwardNodes = false;
+  tab: Tab;
+  variant: Variant = "plain";
+  colouring: Colouring;
+  /** The keys of the open groups. It is replaced, never changed. */
+  open = new Set<string>();
+  /** The text of the search, and how many times Enter has gone on to the next match. */
+  sought = "";
+  found = -1;
   playing = false;
   speed = 1;
   /** Null unless a debugger is shown. */
@@ -40,7 +49,20 @@ export class Store {
   constructor(
     public run: Run,
     readonly kernel: Kernel,
-  ) {}
+  ) {
+    this.tab = this.ownTab ?? "Counters";
+    [this.colouring] = colourings(run.scene);
+  }
+
+  /** The panel that is the point of what is shown, if that is more than a run. */
+  get ownTab(): Tab | undefined {
+    const { comparison, placement, arena } = this.run.scene;
+    return comparison ? "Compare" : placement ? "Placement" : arena && "Memory";
+  }
+
+  get isOnItsOwnTab(): boolean {
+    return this.tab === this.ownTab && !this.sought;
+  }
 
   get stepMilliseconds(): number {
     return MILLISECONDS_PER_STEP / this.speed;
@@ -111,7 +133,7 @@ export class Store {
     const { nodes, tensors } = this.run.scene;
     this.pause();
     if (!this.status) this.seek(finding.step < 0 ? this.run.last : finding.step);
-    this.update({ lit: finding, tab: "Node" });
+    this.update({ lit: finding, tab: this.ownTab ?? "Node", sought: "" });
     this.select(nodes[finding.node]?.name ?? tensors[finding.tensor]?.name ?? null, true);
   }
 

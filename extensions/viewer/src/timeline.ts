@@ -49,7 +49,7 @@ export class Timeline implements Part {
       fill(
         track,
         html("div", { class: "wb-progress", style: `width: ${share(run.cursor)}` }),
-        html("span", {}, stalled ? `${phase}: stalled` : phase),
+        html("span", {}, stalled ? `${phase}: stalled` : run.nameOf(phase)),
         ...findings.map((finding) => mark(finding.step, `wb-${finding.severity}-mark`, finding.message)),
         ...breakpoints,
         mark(run.cursor, "wb-handle", ""),

@@ -20,11 +20,6 @@ export class Toolbar implements Part {
       { "aria-label": "Speed", title: "Speed", onchange: () => store.update({ speed: Number(speed.value) }) },
       ...SPEEDS.map((value) => html("option", { value, selected: value === store.speed }, `${value}×`)),
     );
-    const toggle = html("input", {
-      type: "checkbox",
-      checked: store.showsBackwardNodes,
-      onchange: () => store.update({ showsBackwardNodes: toggle.checked }),
-    });
     const resume = () => {
       store.pause();
       store.command("advance", { steps: null });
@@ -40,17 +35,20 @@ export class Toolbar implements Part {
       store.status && button("Continue", resume, html("span", {}, icon("resume"), "Continue"), "wb-labelled"),
       speed,
       this.position,
-      store.run.scene.drawings.length > 1 && html("label", {}, toggle, "backward nodes"),
+      store.status && this.breakpoints,
     );
-    this.element = html("div", { class: "wb-toolbar" }, controls, store.status && this.breakpoints, this.sentence);
+    this.element = html("div", { class: "wb-toolbar" }, controls, this.sentence);
   }
 
   draw(): void {
     const { run, playing, status, notice, busy } = this.store;
     const total = run.ended ? ` of ${run.last}` : "";
     const waves = -run.scene.first;
-    const place = run.cursor < 0 ? `wave ${run.cursor + waves + 1} of ${waves}` : `step ${run.cursor}${total}`;
-    fill(this.position, html("b", { class: "wb-phase" }, run.phase), ` ${place}`, busy && " · running…");
+    const place =
+      run.cursor < 0
+        ? `wave ${run.cursor + waves + 1} of ${waves}`
+        : `${run.scene.placement ? "decision" : "step"} ${run.cursor}${total}`;
+    fill(this.position, html("b", { class: "wb-phase" }, run.nameOf(run.phase)), ` ${place}`, busy && " · running…");
     const text = notice || [status?.stopped, run.step.text].filter(Boolean).join(" ");
     setText(this.sentence, text);
     setAttributes(this.sentence, {
@@ -76,9 +74,10 @@ export class Toolbar implements Part {
       "select",
       {
         "aria-label": "Add a breakpoint",
+        title: "Add a breakpoint. For one node, click the dot beside it.",
         onchange: () => store.command("toggle_breakpoint", offers[add.selectedIndex - 1][1]),
       },
-      html("option", { selected: true, disabled: true }, "Stop…"),
+      html("option", { selected: true, disabled: true }, "Stop at…"),
       ...offers.map(([text]) => html("option", {}, text)),
     );
     const chips = (store.status?.breakpoints ?? []).map(({ text }, index) =>
@@ -89,7 +88,6 @@ export class Toolbar implements Part {
         "wb-chip",
       ),
     );
-    const hint = html("span", { class: "wb-muted" }, "or click the dot beside a node");
-    fill(this.breakpoints, add, ...(chips.length ? chips : [hint]));
+    fill(this.breakpoints, ...chips, add);
   }
 }

@@ -26,7 +26,7 @@ export class Viewer {
     });
     const [finding] = store.run.findings;
     store.lit = finding && finding.severity !== "info" && finding.step <= store.run.cursor ? finding : null;
-    if (store.selection !== null || store.run.last < 0) store.tab = "Node";
+    if (store.selection !== null || store.run.last < 0) store.tab = store.ownTab ?? "Node";
     store.onDraw = () => this.draw();
     // The first call comes when the page gives the viewer a size, which may be well after it was made.
     this.resizing = new ResizeObserver(() => store.update());
@@ -42,6 +42,7 @@ export class Viewer {
   private draw(): void {
     const { root, store } = this;
     if (!root.clientWidth) return;
+    const hadFocus = root.contains(document.activeElement);
     if (this.run !== store.run) this.build();
     setAttributes(root, {
       "data-phase": store.run.phase,
@@ -49,6 +50,8 @@ export class Viewer {
       "data-playing": store.playing,
     });
     for (const part of this.parts) part.draw();
+    // A button that is drawn anew takes the focus with it, and the next key would go to the notebook.
+    if (hadFocus && !root.contains(document.activeElement)) root.focus({ preventScroll: true });
     setAttributes(root, { "data-workbench-ready": "true" });
   }
 
@@ -79,8 +82,11 @@ export class Viewer {
       f: () => graph?.fit(),
       "+": () => graph?.zoom(1),
       "-": () => graph?.zoom(-1),
+      "]": () => graph?.unfold(1),
+      "[": () => graph?.unfold(-1),
+      "/": () => graph?.options.search.focus(),
       Escape: () => {
-        store.update({ lit: null });
+        store.update({ lit: null, sought: "" });
         store.select(null);
       },
     };

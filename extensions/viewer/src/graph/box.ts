@@ -1,6 +1,7 @@
-// One node, input or output on screen.
+// One node, group, input or output on screen.
 import { setAttributes, setText, svg } from "../dom";
 import { ICONS } from "../icons";
+import type { Overlay } from "../overlay";
 import type { Box } from "../scene";
 import type { Store } from "../store";
 import type { Focus } from "./focus";
@@ -10,7 +11,8 @@ export class BoxView {
   readonly element: SVGGElement;
   private readonly box: Box;
   private readonly mark = svg("path", { class: "wb-state" });
-  private readonly firings: SVGTextElement;
+  private readonly note: SVGTextElement;
+  private readonly progress: SVGRectElement | false;
 
   constructor(
     private readonly store: Store,
@@ -18,57 +20,68 @@ export class BoxView {
     private readonly index: number,
   ) {
     this.box = projection.drawing.boxes[index];
-    const { kind, name, title, lines, family, frame } = this.box;
+    const { kind, name, key, title, lines, family, frame } = this.box;
     const [x, y, width, height] = frame;
-    const isNode = kind === "node";
-    const rx = isNode ? 6 : height / 2;
+    const isGroup = kind === "group";
+    const isPill = kind !== "node" && !isGroup;
+    const rx = isPill ? height / 2 : 6;
     setAttributes(this.mark, { transform: `translate(${width - 22} 6)` });
-    this.firings = svg("text", { class: "wb-firings", x: width + 5, y: 18 });
+    this.note = svg("text", { class: "wb-note", x: width + 7, y: 18 });
+    this.progress = isGroup && svg("rect", { class: "wb-group-progress", x: 11, y: height - 9, height: 3, rx: 1.5 });
     this.element = svg(
       "g",
       {
-        class: isNode ? "wb-box" : "wb-box wb-pill",
+        class: isPill ? "wb-box wb-pill" : "wb-box",
         transform: `translate(${x} ${y})`,
-        [isNode ? "data-node" : `data-${kind}`]: name,
+        [`data-${kind}`]: key ?? name,
         "data-box": index,
-        "data-family": isNode && family,
+        "data-family": !isPill && family,
       },
-      svg("title", {}, isNode ? name : `${kind} ${name}`),
+      svg("title", {}, isGroup ? `${key}: click to open` : isPill ? `${kind} ${name}` : name),
       svg("rect", { class: "wb-halo", x: -4, y: -4, width: width + 8, height: height + 8, rx: rx + 4 }),
+      isGroup && svg("rect", { class: "wb-body wb-behind", x: 3, y: 3, width, height, rx }),
       svg("rect", { class: "wb-body", width, height, rx }),
-      svg("text", { class: "wb-title", x: isNode ? 11 : width / 2, y: 18.5 }, title),
+      isGroup && svg("path", { class: "wb-chevron", d: ICONS.step, transform: "translate(4 6)" }),
+      svg("text", { class: "wb-title", x: isPill ? width / 2 : isGroup ? 21 : 11, y: 18.5 }, title),
       ...lines.map((line, row) => svg("text", { class: row ? "wb-weight" : "wb-name", x: 11, y: 34 + 14 * row }, line)),
-      isNode && this.mark,
-      this.firings,
-      isNode &&
+      !isPill && this.mark,
+      this.progress,
+      this.note,
+      kind === "node" &&
         store.status &&
         svg("circle", { class: "wb-dot", cx: -1, cy: 14, r: 6, role: "button", "aria-label": `Breakpoint at ${name}` }),
     );
   }
 
-  draw(focus: Focus): void {
+  draw(focus: Focus, overlay: Overlay | null): void {
     const { index, projection, box } = this;
     const { run, playing, marked } = this.store;
-    const state = projection.stateOf(index);
+    const { state, done } = focus.progressOf(index);
     const current = focus.current === index;
     const shown = current && playing && state !== "failed" ? "running" : state === "blocked" ? "waiting" : state;
     const backward = projection.playsBackward(index) || Boolean(run.scene.nodes[box.members[0]]?.backward);
+    const hasNodes = box.members.length > 0;
     const offPath =
       marked !== null &&
-      box.kind === "node" &&
+      hasNodes &&
       ![...box.members, ...projection.backwardNodes[index]].some((node) => marked.has(node));
+    const paint = hasNodes ? overlay?.paint(box.kind === "group" ? box.members : box.members.slice(0, 1)) : null;
     setAttributes(this.element, {
-      "data-state": box.kind === "node" && shown,
+      "data-state": hasNodes && shown,
       "data-backward": backward,
       "data-current": current,
       "data-selected": focus.selected === index,
       "data-lit": focus.litBoxes.has(index),
-      "data-dimmed": offPath || state === "blocked" || focus.dimmed.has(index),
+      "data-dimmed": offPath || (done === 0 && (state === "blocked" || focus.dimmed.has(index))),
       "data-breakpoint": focus.breakpoints.has(index),
       "data-finding": focus.severities.get(index),
+      "data-painted": hasNodes && overlay && (paint ? "yes" : "no"),
+      style: paint && `--paint: ${paint.colour}`,
     });
     setAttributes(this.mark, { d: run.cursor < 0 ? "" : ICONS[shown] });
-    const fired = run.now.fired[box.members[0]] ?? 0;
-    setText(this.firings, fired > 1 || (fired && run.now.state[box.members[0]] !== "done") ? `×${fired}` : "");
+    if (this.progress) setAttributes(this.progress, { width: done * (box.frame[2] - 22) });
+    const fired = box.kind === "node" ? run.now.fired[box.members[0]] : 0;
+    const firings = fired > 1 || (fired && run.now.state[box.members[0]] !== "done") ? `×${fired}` : "";
+    setText(this.note, paint?.text ?? firings);
   }
 }

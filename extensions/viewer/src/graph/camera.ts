@@ -39,6 +39,23 @@ export class Camera {
     this.moveTo(...this.withoutEmptySpace(x, y));
   }
 
+  takeOver(other: Camera): void {
+    this.scale = other.scale;
+    this.moveTo(other.x, other.y);
+  }
+
+  /** After a box has grown or shrunk: its top stays at its height on screen, and it is brought into view. */
+  keepInPlace(before: Frame, after: Frame): void {
+    const [, , width, height] = this.visible;
+    const top = clamp(
+      before[1] - this.y,
+      -height * 0.45,
+      after[3] > before[3] ? Math.max(height * 0.45 - after[3], -height * 0.4) : height,
+    );
+    const aside = Math.max(width * 0.45 - after[2] / 2, 0);
+    this.moveTo(middle(after)[0] - clamp(middle(before)[0] - this.x, -aside, aside), after[1] - top);
+  }
+
   fit(): void {
     this.scale = this.allowed(Math.min(this.fittingScale, 1.25));
     this.moveTo(...this.withoutEmptySpace(this.x, this.y));

@@ -3,14 +3,18 @@ import { prefersStillness, setAttributes, setText, svg } from "../dom";
 import { formatNumber } from "../format";
 import type { Edge } from "../scene";
 import type { Store } from "../store";
+import { pairs } from "./arrangement";
 import type { Focus } from "./focus";
-import type { Projection } from "./projection";
+import type { Projection, Returning } from "./projection";
 
 const METER_WIDTH = 46;
 
 export class EdgeView {
   readonly element: SVGGElement;
   private readonly edge: Edge;
+  private readonly returning: Returning;
+  /** Whether it goes on into a group, and so has no arrow: forward, and backward. */
+  private readonly passesOn: boolean[];
   private readonly path: string;
   private readonly arrow = svg("path", { class: "wb-arrow", d: "M0 0l-7 -3.5v7z" });
   private readonly shape = svg("text", { class: "wb-shape", y: -4 });
@@ -19,17 +23,20 @@ export class EdgeView {
 
   constructor(
     private readonly store: Store,
-    private readonly projection: Projection,
-    private readonly index: number,
+    projection: Projection,
+    index: number,
   ) {
     this.edge = projection.drawing.edges[index];
     const { points, label, tensor, long, source, target } = this.edge;
-    const { tensors, nodes } = store.run.scene;
-    const [from, to] = [source, target].map((box) => nodes[projection.drawing.boxes[box].members[0]]?.backward);
+    const { tensors } = store.run.scene;
+    this.returning = projection.returning(this.edge);
+    this.passesOn = [target, source].map((box) =>
+      ["frame", "entry", "exit"].includes(projection.drawing.boxes[box].kind),
+    );
     this.path = `M${points.slice(0, 2)}C${points.slice(2)}`;
     this.element = svg(
       "g",
-      { class: "wb-edge", "data-tensor": tensors[tensor].name, "data-long": long || Boolean(to && !from) },
+      { class: "wb-edge", "data-tensor": tensors[tensor].name, "data-long": long },
       svg("title", {}, tensors[tensor].name),
       svg("path", { class: "wb-line", d: this.path }),
       this.arrow,
@@ -39,33 +46,37 @@ export class EdgeView {
 
   draw(focus: Focus): void {
     const { run } = this.store;
-    const { tensor, source, target, points } = this.edge;
+    const { tensor, target, points } = this.edge;
     const primal = run.scene.tensors[tensor].primal;
-    const gradients = run.phase === "backward" ? this.projection.gradients[this.index] : [];
-    const reversed = gradients.length > 0;
-    const norm = run.latestNorm(reversed ? gradients : [tensor]);
+    const { gradients, several } = this.returning;
+    const reversed = run.phase === "backward" && gradients.length > 0;
+    const norm = reversed && several ? null : run.latestNorm(reversed ? gradients : [tensor]);
     const carried = reversed ? (gradients.findLast((part) => run.now.norm[part] !== null) ?? gradients[0]) : tensor;
-    const port = reversed ? (run.readersOf[carried][0] ?? -1) : this.edge.port;
-    const [text, filled] = run.cursor < 0 ? ["", 0] : this.count(carried, port);
+    const ports = reversed ? run.readersOf[carried] : this.edge.ports;
+    const port =
+      ports.find((other) => run.now.stuck[other]) ?? ports.find((other) => !run.isSpent(other)) ?? ports[0] ?? -1;
+    const hasCounters = run.cursor >= 0 && !run.scene.placement;
+    const [text, filled] = hasCounters ? this.count(carried, port) : ["", 0];
     setText(this.shape, norm === null ? run.now.label[primal ?? tensor] : `|g| ${formatNumber(norm)}`);
     setText(this.counter, text);
     this.meter.style.width = `${filled * METER_WIDTH}px`;
-    setAttributes(this.arrow, { transform: arrowhead(points, reversed) });
+    setAttributes(this.arrow, { transform: arrowhead(points, reversed), hidden: this.passesOn[Number(reversed)] });
+    const readers = this.edge.ports.map((other) => run.scene.ports[other][0]);
     setAttributes(this.element, {
       "data-backward": reversed || primal !== undefined,
-      "data-carried": run.cursor < 0 ? Boolean(run.now.label[tensor]) : run.now.produced[carried][1] > 0,
+      "data-carried": hasCounters ? run.now.produced[carried][1] > 0 : Boolean(run.now.label[tensor]),
       "data-touched": focus.touched.has(carried),
       "data-norm": norm !== null && (Number.isFinite(norm) ? "finite" : "nonfinite"),
       "data-starved": run.now.stuck[port] ?? false,
-      "data-lit": focus.litTensors.has(tensor) && focus.litBoxes.has(source) && focus.litBoxes.has(target),
-      "data-dimmed": focus.dimmed.has(target) || this.projection.stateOf(target) === "blocked",
+      "data-lit": focus.litTensors.has(tensor) && (!readers.length || readers.some((node) => focus.litNodes.has(node))),
+      "data-dimmed": focus.dimmed.has(target) || (run.now.state[readers[0]] === "blocked" && !run.now.stuck[port]),
     });
   }
 
   /** Sends a token along, if this step delivered what the edge carries. */
   animate(focus: Focus): void {
     const { run, stepMilliseconds } = this.store;
-    const returning = this.projection.gradients[this.index].some((gradient) => focus.touched.has(gradient));
+    const returning = this.returning.gradients.some((gradient) => focus.touched.has(gradient));
     if (prefersStillness() || !(returning || focus.touched.has(this.edge.tensor))) return;
     const token = svg("circle", { class: "wb-token", r: 4.5, style: `offset-path: path("${this.path}")` });
     this.element.append(token);
@@ -87,7 +98,7 @@ export class EdgeView {
 }
 
 function arrowhead(points: number[], reversed: boolean): string {
-  const along = Array.from({ length: points.length / 2 }, (_, index) => points.slice(2 * index, 2 * index + 2));
+  const along = pairs(points);
   const [[x, y], ...earlier] = reversed ? along : along.toReversed();
   const [fromX, fromY] = earlier.find(([otherX, otherY]) => Math.hypot(otherX - x, otherY - y) > 3) ?? [x, y - 1];
   return `translate(${x} ${y}) rotate(${Math.round((Math.atan2(y - fromY, x - fromX) * 180) / Math.PI)})`;

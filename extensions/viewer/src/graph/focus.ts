@@ -12,11 +12,17 @@ export class Focus {
   readonly dimmed = new Set<number>();
   readonly breakpoints = new Set<number>();
   readonly severities = new Map<number, Finding["severity"]>();
-  /** Tensors. */
+  /** Nodes, and then tensors. */
+  readonly litNodes = new Set<number>();
   readonly litTensors = new Set<number>();
   readonly touched = new Set<number>();
 
-  constructor(store: Store, projection: Projection) {
+  private readonly progress = new Map<number, ReturnType<Projection["progressOf"]>>();
+
+  constructor(
+    store: Store,
+    private readonly projection: Projection,
+  ) {
     const { run, lit } = store;
     const { boxOf, boxOfTensor } = projection;
     const boxOfAny = (tensor: number) => boxOfTensor.get(tensor) ?? -1;
@@ -32,11 +38,20 @@ export class Focus {
     }
     if (!lit) return;
     this.litBoxes.add(boxOf[lit.node]);
+    if (lit.node >= 0) this.litNodes.add(lit.node);
     for (const tensor of lit.path) {
       const primal = run.scene.tensors[tensor].primal ?? tensor;
       this.litTensors.add(tensor).add(primal);
+      this.litNodes.add(run.writerOf[primal]);
       this.litBoxes.add(boxOf[run.writerOf[tensor]]).add(boxOfAny(primal));
     }
     for (const node of lit.waiting) if (!this.litBoxes.has(boxOf[node])) this.dimmed.add(boxOf[node]);
+  }
+
+  /** Kept, since a group may hold thousands of nodes and many edges lead to it. */
+  progressOf(box: number): ReturnType<Projection["progressOf"]> {
+    const progress = this.progress.get(box) ?? this.projection.progressOf(box);
+    this.progress.set(box, progress);
+    return progress;
   }
 }

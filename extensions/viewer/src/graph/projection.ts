@@ -1,18 +1,26 @@
 // How a run falls on a drawing. On the user's own graph, the backward nodes have no boxes: each plays on the box of
 // the node that it belongs to, and its results travel along the forward edges, the other way.
 import type { Run } from "../run";
-import type { Drawing, Frame, NodeState } from "../scene";
+import type { Drawing, Edge, Frame, NodeState } from "../scene";
+import { isGate } from "./groups";
 
 const MOST_TELLING_FIRST: NodeState[] = ["failed", "stalled", "ready", "blocked", "waiting", "done"];
+
+/** The gradients that travel back along an edge. They are `several` if it leads to several readers' parts. */
+export interface Returning {
+  gradients: number[];
+  several: boolean;
+}
 
 export class Projection {
   /** By node: the box on which it plays. */
   readonly boxOf: number[];
   readonly boxOfTensor = new Map<number, number>();
   readonly edgeFrames: Frame[];
-  /** By box: the backward nodes that play on it. By edge: the gradients that travel back along it. */
+  /** By box: the backward nodes that play on it. */
   readonly backwardNodes: number[][];
-  readonly gradients: number[][];
+  private readonly seeds = new Map<number, number[]>();
+  private readonly drawsBackward: boolean;
 
   constructor(
     private readonly run: Run,
@@ -21,33 +29,23 @@ export class Projection {
     const { nodes, tensors } = run.scene;
     this.boxOf = nodes.map(() => -1);
     this.backwardNodes = drawing.boxes.map(() => []);
+    const outputBoxes = new Map<number, number>();
     for (const [index, box] of drawing.boxes.entries()) {
-      for (const node of box.members) if (this.boxOf[node] < 0) this.boxOf[node] = index;
+      if (isGate(box)) continue;
+      for (const node of box.members) this.boxOf[node] = index;
       for (const tensor of box.tensors) if (!this.boxOfTensor.has(tensor)) this.boxOfTensor.set(tensor, index);
+      if (box.kind === "output") outputBoxes.set(box.tensors[0], index);
     }
-    const outputBoxes = new Map(
-      drawing.boxes.flatMap((box, index) => (box.kind === "output" ? [[box.tensors[0], index]] : [])),
-    );
-    const travelling = new Map<string, number[]>();
+    this.drawsBackward = nodes.some((node, index) => node.backward && this.boxOf[index] >= 0);
     for (const [index, node] of nodes.entries()) {
       if (this.boxOf[index] >= 0) continue;
       const primal = tensors[node.outputs[0]]?.primal ?? -1;
       const seeded = node.op === "Seed" ? outputBoxes.get(primal) : undefined;
-      const box = seeded ?? this.boxOf[node.origin] ?? this.boxOfTensor.get(primal) ?? -1;
-      this.boxOf[index] = box;
-      this.backwardNodes[box]?.push(index);
-      for (const gradient of node.outputs) {
-        const key = `${box} ${tensors[gradient].primal}`;
-        if (!travelling.get(key)?.push(gradient)) travelling.set(key, [gradient]);
-      }
+      if (seeded !== undefined) this.seeds.set(primal, node.outputs);
+      this.boxOf[index] = seeded ?? this.boxOf[node.origin] ?? this.boxOfTensor.get(primal) ?? -1;
+      this.backwardNodes[this.boxOf[index]]?.push(index);
     }
-    this.gradients = drawing.edges.map((edge) => travelling.get(`${edge.target} ${edge.tensor}`) ?? []);
-    this.edgeFrames = drawing.edges.map(({ points, label }) => {
-      const [xs, ys] = [0, 1].map((axis) => points.filter((_, index) => index % 2 === axis));
-      if (label) xs.push(label[0] + label[2]);
-      const [left, top] = [Math.min(...xs), Math.min(...ys)];
-      return [left - 1, top, Math.max(...xs) - left + 2, Math.max(...ys) - top + 1];
-    });
+    this.edgeFrames = drawing.edges.map(frameOf);
   }
 
   /** The box of a node's or a tensor's name, or -1. */
@@ -55,19 +53,49 @@ export class Projection {
     if (name === null) return -1;
     const node = this.run.nodeNamed.get(name);
     if (node !== undefined) return this.boxOf[node];
-    const tensor = this.run.scene.tensors.findIndex((candidate) => candidate.name === name);
+    const tensor = this.run.tensorNamed.get(name) ?? -1;
     return this.boxOfTensor.get(tensor) ?? this.boxOf[this.run.writerOf[tensor]] ?? -1;
+  }
+
+  returning({ tensor, ports }: Edge): Returning {
+    const { run } = this;
+    const { nodes, tensors } = run.scene;
+    if (this.drawsBackward || !ports.length) return { gradients: this.seeds.get(tensor) ?? [], several: false };
+    const readers = new Set(ports.map((port) => run.scene.ports[port][0]));
+    const parts = [...readers]
+      .map((reader) => run.backwardOf[reader].flatMap((node) => nodes[node].outputs))
+      .map((outputs) => outputs.filter((output) => tensors[output].primal === tensor))
+      .filter((outputs) => outputs.length);
+    return { gradients: parts.flat(), several: parts.length > 1 };
   }
 
   playsBackward(box: number): boolean {
     return this.run.phase === "backward" && this.backwardNodes[box].length > 0;
   }
 
-  stateOf(box: number): NodeState {
-    const { state } = this.run.now;
-    const own = state[this.drawing.boxes[box].members[0]] ?? "done";
-    if (own !== "done" || !this.playsBackward(box)) return own;
-    const states = new Set(this.backwardNodes[box].map((node) => state[node]));
-    return MOST_TELLING_FIRST.find((candidate) => states.has(candidate)) ?? own;
+  /** The state of a box, and the share of its nodes that are done in the pass that plays on it. */
+  progressOf(index: number): { state: NodeState; done: number } {
+    const { kind, members } = this.drawing.boxes[index];
+    const forward = this.summarise(kind === "group" ? members : members.slice(0, 1));
+    return forward.state === "done" && this.playsBackward(index) ? this.summarise(this.backwardNodes[index]) : forward;
   }
+
+  private summarise(nodes: number[]): { state: NodeState; done: number } {
+    const { state } = this.run.now;
+    let [rank, done] = [MOST_TELLING_FIRST.length - 1, 0];
+    for (const node of nodes) {
+      if (state[node] === "done") done++;
+      else rank = Math.min(rank, MOST_TELLING_FIRST.indexOf(state[node]));
+    }
+    return { state: MOST_TELLING_FIRST[rank], done: done / (nodes.length || 1) };
+  }
+}
+
+function frameOf({ points, label }: Edge): Frame {
+  let [left, top, right, bottom] = [points[0], points[1], label ? label[0] + label[2] : points[0], points[1]];
+  for (let index = 0; index < points.length; index += 2) {
+    [left, right] = [Math.min(left, points[index]), Math.max(right, points[index])];
+    [top, bottom] = [Math.min(top, points[index + 1]), Math.max(bottom, points[index + 1])];
+  }
+  return [left - 1, top, right - left + 2, bottom - top + 1];
 }

@@ -39,6 +39,12 @@ export class List {
     this.drawRows();
   }
 
+  /** `followed` is the row that the next `draw` will be asked to follow. */
+  toTop(followed: number): void {
+    this.followed = followed;
+    this.element.scrollTop = 0;
+  }
+
   private drawRows(): void {
     const { scrollTop, clientHeight } = this.element;
     const first = Math.max(0, Math.floor(scrollTop / ROW_PIXELS) - SPARE_ROWS);

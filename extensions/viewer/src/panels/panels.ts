@@ -1,43 +1,63 @@
 // The tabs beside the graph. Only the open one is drawn.
 import { fill, html, setAttributes } from "../dom";
 import type { Part, Store, Tab } from "../store";
+import { ComparisonPanel } from "./comparison";
 import { CountersPanel } from "./counters";
 import { GradientsPanel } from "./gradients";
 import { Inspector } from "./inspector";
 import { LogPanel } from "./log";
+import { MemoryPanel } from "./memory";
+import { PlacementPanel } from "./placement";
 import { SchedulePanel } from "./schedule";
+import { SearchPanel } from "./search";
+
+const PANELS: Record<Tab | "Find", new (store: Store) => Part> = {
+  Compare: ComparisonPanel,
+  Placement: PlacementPanel,
+  Memory: MemoryPanel,
+  Node: Inspector,
+  Counters: CountersPanel,
+  Gradients: GradientsPanel,
+  Schedule: SchedulePanel,
+  Log: LogPanel,
+  Find: SearchPanel,
+};
+
+function offeredTabs({ ownTab, run }: Store): Tab[] {
+  const { planned, placement } = run.scene;
+  const hasRun = planned.forward !== undefined && !placement;
+  const tabs = [
+    ownTab,
+    placement?.inSeconds !== false && "Node",
+    hasRun && "Counters",
+    planned.backward !== undefined && "Gradients",
+    hasRun && "Schedule",
+    "Log",
+  ] as const;
+  return tabs.filter((tab): tab is Tab => Boolean(tab));
+}
 
 export class Panels implements Part {
   readonly element: HTMLElement;
   private readonly body = html("div", { class: "wb-panel", role: "tabpanel" });
-  private readonly tabs = new Map<Tab, HTMLElement>();
-  private open: { tab: Tab; part: Part } | null = null;
+  private readonly tabs = new Map<string, HTMLElement>();
+  private open: { tab: string; part: Part } | null = null;
 
   constructor(private readonly store: Store) {
-    const { forward, backward } = store.run.scene.planned;
-    const hasRun = forward !== undefined;
-    const offered = { Node: true, Counters: hasRun, Gradients: backward !== undefined, Schedule: hasRun, Log: true };
-    for (const tab of Object.keys(offered) as Tab[]) {
-      const onclick = () => store.update({ tab });
-      if (offered[tab]) this.tabs.set(tab, html("button", { type: "button", role: "tab", onclick }, tab));
+    for (const tab of offeredTabs(store)) {
+      const onclick = () => store.update({ tab, sought: "" });
+      this.tabs.set(tab, html("button", { type: "button", role: "tab", onclick }, tab));
     }
     const list = html("div", { class: "wb-tabs", role: "tablist" }, ...this.tabs.values());
-    this.element = html("div", { class: "wb-side" }, list, this.body);
+    this.element = html("div", { class: "wb-side", "data-wide": store.ownTab !== undefined }, list, this.body);
   }
 
   draw(): void {
     const { store } = this;
-    const { tab } = store;
+    const tab = store.sought ? "Find" : store.tab;
     if (this.open?.tab !== tab) {
-      const kinds = {
-        Node: Inspector,
-        Counters: CountersPanel,
-        Gradients: GradientsPanel,
-        Schedule: SchedulePanel,
-        Log: LogPanel,
-      };
       store.marked = null;
-      this.open = { tab, part: new kinds[tab](store) };
+      this.open = { tab, part: new PANELS[tab](store) };
       fill(this.body, this.open.part.element);
       setAttributes(this.body, { "aria-label": tab });
       for (const [name, element] of this.tabs) setAttributes(element, { "aria-selected": String(name === tab) });

@@ -14,14 +14,18 @@ const NEGATIVE = [47, 125, 225];
 const POSITIVE = [232, 106, 23];
 const NONFINITE = [230, 0, 200, 255];
 
+export function largestOf({ cells }: Heat): number {
+  return Math.max(0, ...cells.map(Number).filter(Number.isFinite).map(Math.abs));
+}
+
 /** `onPick` gets the place of a click, as fractions of the height and the width. */
 export function heatMap(
   { rows, columns, cells }: Heat,
   caption: string,
   onPick: (down: number, right: number) => void,
+  largest = largestOf({ rows, columns, cells }),
 ) {
   const values = cells.map(Number);
-  const largest = Math.max(0, ...values.filter(Number.isFinite).map(Math.abs));
   const pixels = values.flatMap((value) =>
     Number.isFinite(value)
       ? [...(value < 0 ? NEGATIVE : POSITIVE), (255 * Math.abs(value)) / (largest || 1)]
@@ -40,7 +44,12 @@ export function heatMap(
     onclick,
   });
   canvas.getContext("2d")?.putImageData(new ImageData(new Uint8ClampedArray(pixels), columns, rows), 0, 0);
-  return html("figure", {}, canvas, html("figcaption", {}, caption));
+  return html(
+    "figure",
+    {},
+    canvas,
+    html("figcaption", { class: "wb-scale" }, html("span", {}, caption), `±${formatNumber(largest)}`),
+  );
 }
 
 export function histogram(counts: number[], least: Portable, most: Portable): HTMLElement {

@@ -13,6 +13,10 @@ export class Query<Answer> {
     private readonly onError: (message: string) => void,
   ) {}
 
+  forget(): void {
+    this.asked = "";
+  }
+
   /** `version` asks again although the parameters are the same. */
   async want(parameters: object, version = 0): Promise<void> {
     const key = JSON.stringify([parameters, version]);

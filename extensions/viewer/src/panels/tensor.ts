@@ -14,7 +14,8 @@ interface Statistics extends Partial<Record<"min" | "max" | "mean" | "std" | "no
   histogram?: number[];
 }
 
-interface Slice {
+export interface Slice {
+  /** Why there are no values, or why they are not those that were asked for. */
   absent?: string;
   shape: number[];
   axes: (string | null)[];
@@ -57,32 +58,28 @@ export class TensorView {
   }
 
   private draw(slice: Slice): void {
-    const { shape, statistics, heat, values, index = [] } = slice;
+    const { shape = [], statistics, heat, values, index = [] } = slice;
     setAttributes(this.element, { "data-showing": this.gradient ? "gradient" : "value" });
     this.drawControls(slice);
-    if (slice.absent || !values) {
-      fill(this.content, html("p", { class: "wb-muted" }, slice.absent ?? "It is empty."));
-      return;
-    }
     const [rows, columns] = [1, 1, ...shape].slice(-2);
     const moveWindow = (down: number, right: number) => {
       this.at = [...index, Math.floor(down * rows), Math.floor(right * columns)];
       this.store.update();
     };
-    const plane = shape.map((size, axis) => `${slice.axes[axis] ?? `axis ${axis}`} ${size}`).slice(-2);
+    const plane = shape.map((size, axis) => (slice.axes[axis] ? `${slice.axes[axis]}=${size}` : size)).slice(-2);
     fill(
       this.content,
       statistics && facts(statistics),
-      heat &&
-        statistics &&
+      statistics &&
         statistics.size > 1 &&
         html(
           "div",
           { class: "wb-pictures" },
-          heatMap(heat, plane.join(" × "), moveWindow),
+          heat && heatMap(heat, plane.join(" × "), moveWindow),
           statistics.histogram && histogram(statistics.histogram, statistics.min ?? 0, statistics.max ?? 0),
         ),
-      table(values, rows > values.cells.length || columns > values.cells[0].length),
+      (slice.absent || !values) && html("p", { class: "wb-muted" }, slice.absent ?? "It is empty."),
+      values && table(values, rows > values.cells.length || columns > values.cells[0].length),
     );
   }
 
@@ -91,15 +88,11 @@ export class TensorView {
     const key = JSON.stringify([this.name, shape, iterations, this.at || index]);
     if (key === this.controlled || this.controls.contains(document.activeElement)) return;
     this.controlled = key;
-    const field = (label: string, value: number, size: number, set: (value: number) => void): Child => {
-      const oninput = () => {
-        if (input.value === "" || !input.validity.valid) return;
-        set(input.valueAsNumber);
+    const field = (label: string, value: number, size: number, set: (value: number) => void) =>
+      indexField(label, value, size, (chosen) => {
+        set(chosen);
         this.store.update();
-      };
-      const input = html("input", { type: "number", min: 0, max: size - 1, value, oninput });
-      return size > 1 && html("label", {}, label, input, html("span", { class: "wb-muted" }, `of ${size}`));
-    };
+      });
     fill(
       this.controls,
       field("iteration", iteration, iterations, (value) => {
@@ -112,6 +105,12 @@ export class TensorView {
       ),
     );
   }
+}
+
+export function indexField(label: string, value: number, size: number, set: (value: number) => void): Child {
+  const oninput = () => input.value !== "" && input.validity.valid && set(input.valueAsNumber);
+  const input: HTMLInputElement = html("input", { type: "number", min: 0, max: size - 1, value, oninput });
+  return size > 1 && html("label", {}, label, input, html("span", { class: "wb-muted" }, `of ${size}`));
 }
 
 function facts(statistics: Statistics): HTMLElement {

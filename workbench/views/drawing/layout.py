@@ -2,18 +2,20 @@
 
 dot's time explodes with long edges and with size. So it gets the graph in chunks of consecutive ranks, without the
 long edges; the chunks are stacked, and the edges that it did not see are routed here. It sees sizes and numbers only,
-never a name from the model.
+never a name from the model. The inside of a group is laid out on its own, and the browser makes room when it opens.
 """
 
 import json
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import accumulate
 from statistics import median
+from typing import Any
 
 import graphviz
 import pygraphviz
 
-from workbench.views.drawing import Box, Drawing, Edge
+from workbench.views.drawing.boxes import Box, Drawing, Edge
 
 _LONGEST_EDGE = 20  # In ranks.
 _CHUNK = 300  # Boxes.
@@ -25,13 +27,17 @@ _LANES, _LANE_GAP = 12, 7
 _MARGIN = 16
 
 
-def lay_out(drawing: Drawing) -> Drawing:
-    rank = _ranks(drawing)
-    chunks = list(_chunks(sorted(drawing.boxes, key=rank.__getitem__), drawing.edges))
+def lay_out(drawing: Drawing) -> None:
+    for box in drawing.boxes:
+        if box.inside:
+            lay_out(box.inside)
+    upright = [edge for edge in drawing.edges if edge.way != "across"]
+    rank = _ranks(drawing.boxes, upright)
+    chunks = list(_chunks(sorted(drawing.boxes, key=rank.__getitem__), upright))
     chunk_of = {box: index for index, chunk in enumerate(chunks) for box in chunk}
     inside: list[list[Edge]] = [[] for _ in chunks]
     entering: list[list[Edge]] = [[] for _ in chunks]
-    for edge in drawing.edges:
+    for edge in upright:
         (inside if chunk_of[edge.source] == chunk_of[edge.target] else entering)[chunk_of[edge.target]].append(edge)
 
     def span(edge: Edge) -> int:
@@ -50,20 +56,19 @@ def lay_out(drawing: Drawing) -> Drawing:
         top += height + _CHUNK_GAP
     _route([edge for edge in drawing.edges if not edge.points], drawing)
     _frame(drawing)
-    return drawing
 
 
-def _ranks(drawing: Drawing) -> dict[Box, int]:
+def _ranks(boxes: Sequence[Box], edges: Sequence[Edge]) -> dict[Box, int]:
     """The longest path to each box, with those that have no parent moved down to their first reader."""
-    children: dict[Box, list[Box]] = {box: [] for box in drawing.boxes}
-    parents = dict.fromkeys(drawing.boxes, 0)
-    for edge in drawing.edges:
-        children[edge.source].append(edge.target)
-        parents[edge.target] += 1
-    sources = [box for box in drawing.boxes if not parents[box]]
-    rank = dict.fromkeys(drawing.boxes, 0)
+    children: dict[Box, list[Box]] = {box: [] for box in boxes}
+    parents = dict.fromkeys(boxes, 0)
+    for upper, lower in (edge.ends for edge in edges):
+        children[upper].append(lower)
+        parents[lower] += 1
+    sources = [box for box in boxes if not parents[box]]
+    rank = dict.fromkeys(boxes, 0)
     placed: set[Box] = set()
-    for start in (*sources, *drawing.boxes):  # What is left after the sources lies in a loop or a cycle.
+    for start in (*sources, *boxes):  # What is left after the sources lies in a loop or a cycle.
         due = [start]
         while due:
             if (box := due.pop()) in placed:
@@ -76,7 +81,8 @@ def _ranks(drawing: Drawing) -> dict[Box, int]:
                     due += [] if parents[child] else [child]
     for box in sources:
         rank[box] = min((rank[child] - 1 for child in children[box]), default=0)
-    return rank
+    bottom = max(rank.values(), default=0) + 1
+    return rank | {box: -1 if box.kind == "entry" else bottom for box in boxes if box.is_gate}
 
 
 def _chunks(boxes: Sequence[Box], edges: Sequence[Edge]) -> Iterator[Sequence[Box]]:
@@ -107,11 +113,17 @@ def _place(boxes: Sequence[Box], edges: Sequence[Edge]) -> float:
     number = {box: str(index) for index, box in enumerate(boxes)}
     for box in boxes:
         dot.node(number[box], width=str(box.width / _POINTS_PER_INCH), height=str(box.height / _POINTS_PER_INCH))
+    for kind, rank in (("entry", "source"), ("exit", "sink")):
+        dot.subgraph(_row(rank, [number[box] for box in boxes if box.kind == kind]))
+    for box in boxes:
+        if box.beside:
+            dot.subgraph(_row("same", [number[box.beside], number[box]]))
+            dot.edge(number[box.beside], number[box], style="invis")
     for index, edge in enumerate(edges):
         size = f'width="{edge.label_width + 10}" height="{_LABEL_HEIGHT}"'
         space = f'<<table border="0" fixedsize="true" {size}><tr><td></td></tr></table>>'
-        dot.edge(number[edge.source], number[edge.target], space, id=str(index))
-    result = json.loads(pygraphviz.AGraph(string=dot.source).draw(format="json0", prog="dot"))
+        dot.edge(*(number[box] for box in edge.ends), space if edge.label_width else None, id=str(index))
+    result = _dot(dot.source)
     height = float(result["bb"].split(",")[3])
 
     def point(text: str) -> tuple[float, float]:
@@ -119,14 +131,32 @@ def _place(boxes: Sequence[Box], edges: Sequence[Edge]) -> float:
         return float(x), height - float(y)
 
     for placed in result["objects"]:
-        box = boxes[int(placed["name"])]
-        box.x, box.y = point(placed["pos"])
+        if "pos" in placed:
+            box = boxes[int(placed["name"])]
+            box.x, box.y = point(placed["pos"])
     for routed in result.get("edges", ()):
-        if "pos" in routed:
-            edge, (x, y) = edges[int(routed["id"])], point(routed["lp"])
-            edge.points = [point(text) for text in routed["pos"].split(";")[0].split()]
-            edge.label = x - edge.label_width / 2 + 2, y
+        if "pos" in routed and routed.get("id"):
+            edge = edges[int(routed["id"])]
+            edge.points = [point(text) for text in routed["pos"].split(";")[0].split()][
+                :: -1 if edge.way == "up" else 1
+            ]
+            if "lp" in routed:
+                x, y = point(routed["lp"])
+                edge.label = x - edge.label_width / 2 + 2, y
     return height
+
+
+def _row(rank: str, nodes: Sequence[str]) -> graphviz.Digraph:
+    row = graphviz.Digraph(graph_attr={"rank": rank})
+    for node in nodes:
+        row.node(node)
+    return row
+
+
+@lru_cache(maxsize=64)
+def _dot(source: str) -> Any:
+    """The layers of a model are alike, so most of them have been laid out before."""
+    return json.loads(pygraphviz.AGraph(string=source).draw(format="json0", prog="dot"))
 
 
 def _move(boxes: Sequence[Box], edges: Sequence[Edge], right: float, down: float) -> None:
@@ -144,12 +174,18 @@ def _route(edges: Sequence[Edge], drawing: Drawing) -> None:
     for edge in edges:
         source, target = edge.source, edge.target
         (x0, y0), (x1, y1) = (source.x, source.y + source.height / 2), (target.x, target.y - target.height / 2)
+        if edge.way == "across":
+            side = 1 if target.x > source.x else -1
+            x0, x1 = x0 + side * source.width / 2, x1 - side * target.width / 2
+            edge.points = [(x0, source.y), ((x0 + x1) / 2, source.y), ((x0 + x1) / 2, target.y), (x1, target.y)]
+            edge.is_long = True
+            continue
         if 0 < y1 - y0 < 4 * _CHUNK_GAP:
             edge.points = [(x0, y0), (x0, (y0 + y1) / 2), (x1, (y0 + y1) / 2), (x1, y1)]
-            edge.label = (x0 + x1) / 2 + 7, (y0 + y1) / 2
+            edge.label = ((x0 + x1) / 2 + 7, (y0 + y1) / 2) if edge.label_width else None
             continue
         lane = lanes.setdefault(edge.tensor, outside + len(lanes) % _LANES * _LANE_GAP)
-        x0, x1 = x0 + source.width / 2 - 12, x1 + target.width / 2 - 12
+        x0, x1 = x0 + max(source.width / 2 - 12, 0), x1 + max(target.width / 2 - 12, 0)
         corners = [(x0, y0), (x0, y0 + 7), (lane, y0 + 7), (lane, y1 - 9), (x1, y1 - 9), (x1, y1)]
         edge.points = [corners[0]]
         for corner in corners[1:]:

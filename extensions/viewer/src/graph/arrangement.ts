@@ -1,0 +1,160 @@
+// Opening groups without a new layout. The plane is stretched where an open group lies until its inside fits, so
+// nothing overlaps and everything else keeps its place relative to its neighbours.
+import type { Box, Drawing, Edge, Frame } from "../scene";
+import { middle } from "./camera";
+
+type Point = [x: number, y: number];
+type Span = [from: number, length: number, wanted: number];
+
+export const FRAME_HEADER = 20;
+const ONE_RANK = 80;
+const SAMPLES_PER_CURVE = 6;
+
+/** One flat drawing, in which each open group is a frame around its contents. */
+export function arrange(drawing: Drawing, open: Set<string>): Drawing {
+  const insides = new Map<number, Drawing>();
+  for (const [index, box] of drawing.boxes.entries()) {
+    if (box.inside && open.has(box.key as string)) insides.set(index, arrange(box.inside, open));
+  }
+  if (!insides.size) return drawing;
+  const sizes = drawing.boxes.map(({ frame: [, , width, height] }, index): Point => {
+    const inside = insides.get(index);
+    return inside ? [Math.max(inside.width, width), Math.max(inside.height + FRAME_HEADER, height)] : [width, height];
+  });
+  const [alongX, alongY] = [0, 1].map((axis) =>
+    stretch(
+      [...insides.keys()].map((index): Span => {
+        const { frame } = drawing.boxes[index];
+        return [frame[axis], frame[axis + 2], sizes[index][axis]];
+      }),
+    ),
+  );
+  const warp = ([x, y]: Point): Point => [alongX(x), alongY(y)];
+  const result: Drawing = { width: alongX(drawing.width), height: alongY(drawing.height), boxes: [], edges: [] };
+  const gates = new Map<string, Frame>();
+  const placed = drawing.boxes.map((box, index) => {
+    const inside = insides.get(index);
+    const [left, top, width, height] = box.frame;
+    const corners = [warp([left, top]), warp([left + width, top + height])];
+    const [x, y] = inside ? between(corners[0], corners[1]) : warp(middle(box.frame));
+    const frame: Frame = [x - sizes[index][0] / 2, y - sizes[index][1] / 2, ...sizes[index]];
+    const own = result.boxes.push(
+      inside ? { ...box, kind: "frame", members: [], tensors: [], frame } : { ...box, frame },
+    );
+    if (inside) {
+      const by: Point = [x - inside.width / 2, frame[1] + FRAME_HEADER];
+      for (const inner of inside.boxes) result.boxes.push(movedBox(inner, by));
+      for (const edge of inside.edges) result.edges.push(movedEdge(edge, by, own));
+      // Its own gates come last, after those of the groups that are open inside it.
+      for (const gate of result.boxes.slice(own)) gates.set(`${index} ${gate.kind} ${gate.tensors[0]}`, gate.frame);
+    }
+    return own - 1;
+  });
+  for (const edge of drawing.edges) {
+    const end = (index: number, kind: string, point: Point): Point => {
+      const gate = gates.get(`${index} ${kind} ${edge.tensor}`);
+      if (gate) return middle(gate);
+      const [before, after] = [drawing.boxes[index].frame, result.boxes[placed[index]].frame];
+      return [point[0] + after[0] - before[0], point[1] + after[1] - before[1]];
+    };
+    const points = pairs(edge.points);
+    const ends = [end(edge.source, "exit", points[0]), end(edge.target, "entry", points[points.length - 1])];
+    const rerouted = reroute(edge, points, warp, ends[0], ends[1]);
+    const label = insides.has(edge.target) ? null : rerouted.label;
+    result.edges.push({ ...edge, ...rerouted, label, source: placed[edge.source], target: placed[edge.target] });
+  }
+  return result;
+}
+
+/** A rising function of one coordinate that makes each span at least as long as it wants to be. */
+function stretch(spans: Span[]): (at: number) => number {
+  const cuts = [...new Set(spans.flatMap(([from, length]) => [from, from + length]))].sort((a, b) => a - b);
+  const position = new Map(cuts.map((cut, index) => [cut, index]));
+  const slopes = cuts.map(() => 1);
+  for (const [from, length, wanted] of spans) {
+    for (let index = position.get(from) as number; cuts[index] < from + length; index++) {
+      slopes[index] = Math.max(slopes[index], wanted / length);
+    }
+  }
+  const images = [cuts[0]];
+  for (let index = 1; index < cuts.length; index++) {
+    images.push(images[index - 1] + (cuts[index] - cuts[index - 1]) * slopes[index - 1]);
+  }
+  return (at) => {
+    let [low, high] = [-1, cuts.length];
+    while (high - low > 1) {
+      const probe = (low + high) >> 1;
+      if (cuts[probe] <= at) low = probe;
+      else high = probe;
+    }
+    return low < 0 ? at : images[low] + (at - cuts[low]) * slopes[low];
+  };
+}
+
+function reroute(edge: Edge, points: Point[], warp: (point: Point) => Point, start: Point, end: Point) {
+  const labelAt = ([x, y]: Point): Edge["label"] => edge.label && [x + 7, y, edge.label[2]];
+  const drop = points[points.length - 1][1] - points[0][1];
+  if (drop > 0 && drop < ONE_RANK && !edge.long) {
+    const bend = between(start, end);
+    return { points: [...start, start[0], bend[1], end[0], bend[1], ...end], label: labelAt(bend) };
+  }
+  // Stretching the curve itself, and not its control points, keeps it on the same side of every box.
+  const original = samples(points);
+  const warped = original.map(warp);
+  const last = warped.length - 1;
+  const path = warped.map((point, index) => {
+    const [head, tail] = [index, last - index].map((steps) => Math.max(0, 1 - steps / SAMPLES_PER_CURVE) ** 2);
+    const pulled = (axis: number) =>
+      point[axis] + head * (start[axis] - warped[0][axis]) + tail * (end[axis] - warped[last][axis]);
+    return [pulled(0), pulled(1)] as Point;
+  });
+  const offsets = original.map(([, y]) => Math.abs(y - (edge.label?.[1] ?? 0)));
+  return { points: smoothed(path), label: labelAt(path[offsets.indexOf(Math.min(...offsets))]) };
+}
+
+function samples(points: Point[]): Point[] {
+  const found = [points[0]];
+  for (let index = 0; index + 3 < points.length; index += 3) {
+    for (let sample = 1; sample <= SAMPLES_PER_CURVE; sample++) {
+      let level = points.slice(index, index + 4);
+      while (level.length > 1) {
+        level = level.slice(1).map((point, at) => between(level[at], point, sample / SAMPLES_PER_CURVE));
+      }
+      found.push(level[0]);
+    }
+  }
+  return found;
+}
+
+/** Cubic curves that round each corner of a path, from the middle of one side to the middle of the next. */
+function smoothed(path: Point[]): number[] {
+  const points = [path[0]];
+  for (let index = 1; index < path.length - 1; index++) {
+    const to = index === path.length - 2 ? path[index + 1] : between(path[index], path[index + 1]);
+    points.push(between(points[points.length - 1], path[index], 2 / 3), between(to, path[index], 2 / 3), to);
+  }
+  return points.flat();
+}
+
+function between([fromX, fromY]: Point, [toX, toY]: Point, share = 0.5): Point {
+  return [fromX + (toX - fromX) * share, fromY + (toY - fromY) * share];
+}
+
+export function pairs(points: number[]): Point[] {
+  return Array.from({ length: points.length / 2 }, (_, index) => [points[2 * index], points[2 * index + 1]]);
+}
+
+function movedBox(box: Box, [right, down]: Point): Box {
+  const [x, y, width, height] = box.frame;
+  return { ...box, frame: [x + right, y + down, width, height] };
+}
+
+function movedEdge(edge: Edge, by: Point, boxesBefore: number): Edge {
+  return {
+    ...edge,
+    source: edge.source + boxesBefore,
+    target: edge.target + boxesBefore,
+    points: edge.points.map((value, index) => value + by[index % 2]),
+    label: edge.label && [edge.label[0] + by[0], edge.label[1] + by[1], edge.label[2]],
+  };
+}

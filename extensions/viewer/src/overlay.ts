@@ -1,0 +1,145 @@
+// Colouring the nodes by a quantity, with a legend. A node gets its colour when it has fired.
+import { type Child, html } from "./dom";
+import { clamp, formatBytes, formatNumber, formatSeconds } from "./format";
+import type { Run } from "./run";
+import type { Portable, Scene } from "./scene";
+
+export type Colouring = "state" | "time" | "memory" | "value range" | "gradient norm" | "error" | "backend";
+
+export interface Overlay {
+  paint(nodes: number[]): { colour: string; text: string } | null;
+  legend(): Child[];
+}
+
+/** By node. */
+export type Values = (Portable | null)[];
+
+/** What the kernel has to measure for a colouring. */
+export const MEASURES: Partial<Record<Colouring, string>> = { memory: "bytes", "value range": "magnitude" };
+
+const LOW = "#35a0e8";
+const HIGH = "#f5560c";
+const NONFINITE = "#e600c8";
+const BACKEND_COLOURS = ["#3b82f6", "#f08c1a", "#22a565", "#d4509b", "#8b6cf0", "#14a8b8", "#b8a000"];
+
+export function backendColour(lane: number): string {
+  return BACKEND_COLOURS[lane % BACKEND_COLOURS.length];
+}
+
+export function colourings({ planned, placement, comparison }: Scene): Colouring[] {
+  if (placement) return ["backend", "state"];
+  if (planned.forward === undefined) return ["state"];
+  const ofRuns: Colouring[] = ["state", "time", "memory", "value range"];
+  return [
+    ...(comparison ? (["error"] as const) : []),
+    ...ofRuns,
+    ...(planned.backward ? (["gradient norm"] as const) : []),
+  ];
+}
+
+export function overlayOf(run: Run, colouring: Colouring, measured: Values): Overlay | null {
+  const hasFired = (node: number) => run.now.fired[node] > 0;
+  switch (colouring) {
+    case "state":
+      return null;
+    case "backend":
+      return backends(run);
+    case "time":
+      return scaled(
+        run.seconds.map((seconds, node) => (run.scene.nodes[node].backward ? null : seconds)),
+        hasFired,
+        sum,
+        formatSeconds,
+      );
+    case "memory":
+      return scaled(measured, hasFired, sum, formatBytes);
+    case "value range":
+      return scaled(measured, hasFired, Math.max, (value) => (Number.isFinite(value) ? "±" : "") + formatNumber(value));
+    case "error":
+      return scaled(errors(run), hasFired, Math.max, formatNumber);
+    case "gradient norm": {
+      const gradientsOf = (node: number) => run.scene.nodes[node].outputs.flatMap((tensor) => run.gradientsOf[tensor]);
+      const isKnown = (node: number) => run.latestNorm(gradientsOf(node)) !== null;
+      return scaled(gradientNorms(run), isKnown, Math.max, (value) => `|g| ${formatNumber(value)}`);
+    }
+  }
+}
+
+function sum(a: number, b: number): number {
+  return a + b;
+}
+
+function errors(run: Run): Values {
+  const values: (number | null)[] = run.scene.nodes.map(() => null);
+  for (const { node, accumulated, status } of run.scene.comparison?.rows ?? []) {
+    if (node >= 0 && status !== "overwritten") values[node] = Math.max(values[node] ?? 0, Number(accumulated));
+  }
+  return values;
+}
+
+function gradientNorms(run: Run): Values {
+  const values: (number | null)[] = run.scene.nodes.map(() => null);
+  for (const [field, gradient, , norm] of run.steps.flatMap((step) =>
+    step.phase === "backward" ? step.changes : [],
+  )) {
+    const { whole, primal = -1 } = run.scene.tensors[field === "norm" ? gradient : -1] ?? {};
+    const node = run.writerOf[primal] ?? -1;
+    if (whole && node >= 0) values[node] = Math.max(values[node] ?? 0, Number(norm));
+  }
+  return values;
+}
+
+/** A log scale over all recorded steps, so that it holds still while they play. */
+function scaled(
+  values: Values,
+  isKnown: (node: number) => boolean,
+  combine: (a: number, b: number) => number,
+  format: (value: number) => string,
+): Overlay {
+  const sizes = values.map(Number).filter((value) => value > 0 && Number.isFinite(value));
+  const least = sizes.reduce((a, b) => Math.min(a, b), sizes[0] ?? 0);
+  const most = sizes.reduce((a, b) => combine(a, b), 0);
+  const colourOf = (value: number) => {
+    const share = clamp(Math.log(value / least) / Math.log(most / least), 0, 1) || 0;
+    return Number.isFinite(value) ? `color-mix(in oklch, ${HIGH} ${Math.round(share * 100)}%, ${LOW})` : NONFINITE;
+  };
+  return {
+    paint(nodes) {
+      const known = nodes.filter((node) => (values[node] ?? null) !== null && isKnown(node));
+      const value = known.reduce((total, node) => combine(total, Number(values[node])), 0);
+      return known.length ? { colour: colourOf(value), text: format(value) } : null;
+    },
+    legend: () => [
+      format(least),
+      html("i", {
+        class: "wb-ramp",
+        title: "Log scale",
+        style: `background: linear-gradient(90deg in oklch, ${LOW}, ${HIGH})`,
+      }),
+      format(most),
+      values.some((value) => !Number.isFinite(Number(value))) && swatch(NONFINITE, "NaN or Inf"),
+    ],
+  };
+}
+
+function backends(run: Run): Overlay {
+  const { backends: names = [], decisions = [] } = run.scene.placement ?? {};
+  const lanes = new Map(decisions.filter(({ lane }) => lane >= 0).map(({ node, lane }) => [node, lane]));
+  return {
+    paint(nodes) {
+      const placed = nodes.filter((node) => lanes.has(node) && run.now.state[node] === "done");
+      const counts = names.map((_, lane) => placed.filter((node) => lanes.get(node) === lane).length);
+      const used = counts.flatMap((count, lane) =>
+        count ? [placed.length > 1 ? `${count} ${names[lane]}` : names[lane]] : [],
+      );
+      return placed.length
+        ? { colour: backendColour(counts.indexOf(Math.max(...counts))), text: used.join(", ") }
+        : null;
+    },
+    legend: () => names.map((name, lane) => swatch(backendColour(lane), name)),
+  };
+}
+
+function swatch(colour: string, text: string): HTMLElement {
+  return html("span", {}, html("i", { class: "wb-swatch", style: `background: ${colour}` }), text);
+}

@@ -1,0 +1,180 @@
+// A lane per backend, with time running down as in the graph. It fills one decision at a time.
+import { type Child, fill, html, setAttributes, svg } from "../dom";
+import { formatNumber, formatSeconds } from "../format";
+import { backendColour } from "../overlay";
+import type { Decision, Placement } from "../scene";
+import type { Part, Store } from "../store";
+
+const AXIS = 52;
+const MARGIN = 8;
+const LABEL_HEIGHT = 11;
+const MOST_DRAWN_ONE_BY_ONE = 400;
+
+export class PlacementPanel implements Part {
+  private readonly key = html("p", { class: "wb-key" });
+  private readonly chart = svg("svg", { class: "wb-chart", role: "img", "aria-label": "The backends over time" });
+  private readonly offers = html("div", { class: "wb-offers" });
+  readonly element: HTMLElement;
+  private readonly placement: Placement;
+  private readonly makespan: number;
+  private size = [0, 0];
+  private drawn = "";
+
+  constructor(private readonly store: Store) {
+    this.placement = store.run.scene.placement as Placement;
+    this.makespan = finishOf(this.placement.decisions);
+    const { backends } = this.placement;
+    const heads = backends.map((name, lane) => html("b", { style: `color: ${backendColour(lane)}` }, name));
+    const lanes = html("div", { class: "wb-lanes", style: `padding-left: ${AXIS}px` }, ...heads);
+    this.element = html(
+      "div",
+      { class: "wb-column" },
+      this.key,
+      lanes,
+      html("div", { class: "wb-plot" }, this.chart),
+      this.offers,
+    );
+    this.chart.addEventListener("click", (event) => this.pick(event));
+  }
+
+  draw(): void {
+    const { run, selection } = this.store;
+    const { decisions, backends, simulated } = this.placement;
+    const made = decisions.slice(0, run.cursor);
+    const current = made.findLast(({ node }) => node === run.nodeNamed.get(selection ?? "")) ?? made.at(-1);
+    this.offers.style.height = `${Math.min(backends.length + 1, 5) * 19 + 10}px`;
+    this.size = [this.chart.clientWidth, this.chart.clientHeight];
+    const key = JSON.stringify([run.cursor, selection, this.size]);
+    if (key === this.drawn) return;
+    this.drawn = key;
+    const done = `${made.length === decisions.length ? "Makespan" : "So far"} ${this.time(finishOf(made))}`;
+    fill(
+      this.key,
+      html("b", {}, done),
+      simulated ? " (simulated)" : " (from measured costs)",
+      ". Arrows are transfers.",
+    );
+    const rivals = current === made.at(-1) ? (current?.offers ?? []).filter(({ lane }) => lane !== current?.lane) : [];
+    fill(
+      this.chart,
+      ...this.ticks(),
+      ...this.slots(made, current),
+      ...rivals.map(
+        ({ lane, start, finish }) => finish !== null && this.bar(lane, start ?? 0, finish, { class: "wb-rival" }),
+      ),
+      svg("path", { class: "wb-transfer", d: this.arrows(made.slice(-MOST_DRAWN_ONE_BY_ONE)) }),
+      svg("path", { class: "wb-transfer", "data-current": true, d: this.arrows(current ? [current] : []) }),
+    );
+    fill(this.offers, ...(current ? this.explain(current) : []));
+  }
+
+  private time(value: number): string {
+    return this.placement.inSeconds ? formatSeconds(value) : formatNumber(value);
+  }
+
+  private get laneWidth(): number {
+    return (this.size[0] - AXIS) / this.placement.backends.length;
+  }
+
+  private x(lane: number): number {
+    return lane < 0 ? AXIS : AXIS + (lane + 0.5) * this.laneWidth;
+  }
+
+  private y(time: number): number {
+    return MARGIN + (time / (this.makespan || 1)) * (this.size[1] - 2 * MARGIN);
+  }
+
+  private ticks(): Child[] {
+    return [0, 0.25, 0.5, 0.75, 1].flatMap((share) => {
+      const y = this.y(share * this.makespan);
+      return [
+        svg("path", { class: "wb-grid", d: `M${AXIS} ${y}H${this.size[0]}` }),
+        svg("text", { class: "wb-tick", x: AXIS - 5, y: y + 3 }, this.time(share * this.makespan)),
+      ];
+    });
+  }
+
+  private frame(lane: number, start: number, finish: number) {
+    const width = this.laneWidth * 0.56;
+    return {
+      x: this.x(lane) - width / 2,
+      y: this.y(start),
+      width,
+      height: Math.max(this.y(finish) - this.y(start), 1),
+    };
+  }
+
+  private bar(lane: number, start: number, finish: number, attributes: object): SVGElement {
+    const element = svg("rect", { ...this.frame(lane, start, finish), rx: 2 });
+    setAttributes(element, { ...attributes });
+    return element;
+  }
+
+  /** The many tasks of a real model are one path per lane. */
+  private slots(made: Decision[], current: Decision | undefined): Child[] {
+    const isMany = this.placement.decisions.length > MOST_DRAWN_ONE_BY_ONE;
+    const paths = this.placement.backends.map(() => "");
+    const singles = made.flatMap((decision) => {
+      const { lane, task } = decision;
+      const [start, finish] = spanOf(decision);
+      const { x, y, width, height } = this.frame(lane, start, finish);
+      if (lane >= 0 && isMany) paths[lane] += `M${x} ${y}h${width}v${height}h${-width}z`;
+      if (lane < 0 || (isMany && decision !== current)) return [];
+      const attributes = {
+        class: "wb-slot",
+        "data-task": task,
+        "data-lane": lane,
+        "data-current": decision === current,
+      };
+      const text = task.length > width / 6 ? `…${task.slice(-width / 6)}` : task;
+      return [
+        this.bar(lane, start, finish, { ...attributes, style: `--paint: ${backendColour(lane)}` }),
+        height >= LABEL_HEIGHT && svg("text", { class: "wb-task", x: x + width / 2, y: y + height / 2 + 3.5 }, text),
+      ];
+    });
+    return [...paths.map((d, lane) => svg("path", { d, fill: backendColour(lane) })), ...singles];
+  }
+
+  private arrows(decisions: Decision[]): string {
+    const arrow = ([fromLane, start, toLane, finish]: Decision["transfers"][number]) => {
+      const reach = Math.sign(toLane - fromLane) * this.laneWidth * 0.28;
+      const [fromX, toX] = [this.x(fromLane) + (fromLane < 0 ? 0 : reach), this.x(toLane) - (toLane < 0 ? 0 : reach)];
+      const [fromY, toY] = [this.y(start), this.y(finish)];
+      const angle = Math.atan2(toY - fromY, toX - fromX);
+      const barb = (turn: number) => `M${toX} ${toY}l${-6 * Math.cos(angle + turn)} ${-6 * Math.sin(angle + turn)}`;
+      return `M${fromX} ${fromY}L${toX} ${toY}${barb(0.45)}${barb(-0.45)}`;
+    };
+    return decisions.flatMap(({ transfers }) => transfers.map(arrow)).join("");
+  }
+
+  private explain({ task, lane: chosen, offers }: Decision): Child[] {
+    const line = ({ lane, start, finish, reason, simulated }: Decision["offers"][number]) => {
+      const times = `${this.time(start ?? 0)} to ${this.time(finish ?? 0)}${simulated ? ", simulated" : ""}`;
+      const text = finish === null ? `refuses: ${reason}` : `${lane === chosen ? "chosen" : "would take"}: ${times}`;
+      const name = html("b", { style: `color: ${backendColour(lane)}` }, this.placement.backends[lane]);
+      return html("div", { "data-offer": lane, class: lane === chosen ? null : "wb-muted" }, name, ` ${text}`);
+    };
+    return [html("div", {}, html("b", {}, task)), ...offers.map(line)];
+  }
+
+  private pick({ clientX, clientY }: MouseEvent): void {
+    const { store } = this;
+    const { left, top } = this.chart.getBoundingClientRect();
+    const lane = Math.floor((clientX - left - AXIS) / this.laneWidth);
+    const hit = this.placement.decisions.slice(0, store.run.cursor).find((decision) => {
+      const [from, to] = spanOf(decision).map((time) => top + this.y(time));
+      return decision.lane === lane && from - 1 <= clientY && clientY <= to + 1;
+    });
+    store.select(hit ? store.run.scene.nodes[hit.node].name : null, true);
+  }
+}
+
+function spanOf({ lane, offers }: Decision): [start: number, finish: number] {
+  const taken = offers.find((offer) => offer.lane === lane);
+  return [taken?.start ?? 0, taken?.finish ?? 0];
+}
+
+function finishOf(decisions: Decision[]): number {
+  const finishes = decisions.flatMap((decision) => [spanOf(decision)[1], ...decision.transfers.map((sent) => sent[3])]);
+  return finishes.reduce((latest, finish) => Math.max(latest, finish), 0);
+}

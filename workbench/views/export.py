@@ -1,0 +1,59 @@
+"""`wb.export_html`: the viewer and what it shows, in one file."""
+
+import html
+import os
+from numbers import Real
+from pathlib import Path
+
+from workbench.errors import WorkbenchError
+from workbench.formats.files import replacing, user_path
+from workbench.graph.collector import few_collections
+from workbench.runtime.debugger import Debugger
+from workbench.text import printable
+from workbench.views.answers import answers, as_text
+from workbench.views.scene import Scene, packed
+from workbench.views.subjects import subject_of
+
+STATIC = Path(__file__).parent / "static"
+
+# Apart from the escaped title and summary, all that comes from the model is in base64, so it cannot become markup.
+_PAGE = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
+<title>{title} · Workbench</title>
+<style>{style}</style>
+<body class="wb-page">
+<noscript><pre>{summary}</pre></noscript>
+<script type="module">
+const {{ renderPage }} = await import("data:text/javascript;base64,{module}");
+await renderPage(document.body, "{scene}", "{answers}");
+</script>
+</body>
+</html>
+"""
+_NO_NETWORK = "default-src 'none'; script-src 'unsafe-inline' data:; style-src 'unsafe-inline'"
+
+
+def export_html(obj: object, path: str | os.PathLike[str], *, value_bytes: int = 8 * 2**20) -> None:
+    """Write the viewer for anything that `wb.show` takes as one HTML file, which plays with no kernel and no network.
+
+    value_bytes: how much of the file the values of tensors may take. Every tensor has its statistics and histogram.
+        As many as fit have a heat map and values of one slice, and what is left holds small tensors whole.
+    """
+    target = user_path(path, "export_html")
+    if not (isinstance(value_bytes, Real) and value_bytes >= 0):
+        raise WorkbenchError(f"value_bytes must be a number, 0 or more, not {value_bytes!r}.")
+    subject = subject_of(obj.trace if isinstance(obj, Debugger) else obj)
+    with replacing(target) as file, few_collections():
+        page = _PAGE.format(
+            policy=_NO_NETWORK,
+            title=html.escape(printable(subject.plan.graph.name)),
+            summary=html.escape(subject.summary),
+            style=(STATIC / "viewer.css").read_text(encoding="utf-8"),
+            module=as_text((STATIC / "viewer.js").read_bytes()),
+            scene=as_text(Scene(subject).content),
+            answers=as_text(packed(answers(subject, value_bytes) | {"opening": subject.opening()})),
+        )
+        file.write(page.encode(errors="replace"))

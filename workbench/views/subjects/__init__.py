@@ -1,0 +1,35 @@
+"""The kinds of thing that the viewer shows."""
+
+from workbench.dims.dims import Dims, infer_dims
+from workbench.errors import WorkbenchError
+from workbench.graph.graph import Graph
+from workbench.planning.memory import MemoryPlan
+from workbench.planning.placement import Placement
+from workbench.runtime.debugger import Debugger
+from workbench.trace.trace import Trace
+from workbench.verify.comparison import Comparison
+from workbench.views.subjects.comparison import ComparisonSubject
+from workbench.views.subjects.memory import MemorySubject
+from workbench.views.subjects.placement import PlacementSubject
+from workbench.views.subjects.run import Subject, without_a_run
+
+
+def subject_of(obj: object) -> Subject:
+    match obj:
+        case Debugger():
+            return Subject(obj._engine.recording, obj._engine.recording.head, obj)
+        case Trace():
+            return Subject(obj._recording, obj.step, obj)
+        case Dims():
+            return Subject(without_a_run(obj), -1, obj)
+        case Graph():
+            dims = infer_dims(obj)
+            return Subject(without_a_run(dims), -1, "\n".join([repr(obj), *map(str, dims.findings)]))
+        case Placement():
+            return PlacementSubject(obj)
+        case MemoryPlan():
+            return MemorySubject(obj)
+        case Comparison():
+            return ComparisonSubject(obj)
+    kinds = "a graph, dims, a trace, a debugger, a comparison, a placement or a memory plan"
+    raise WorkbenchError(f"The viewer shows {kinds}, not {type(obj).__name__}.")

@@ -1,0 +1,93 @@
+"""A comparison: the run of its subject, with a row of errors per tensor."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from workbench.findings import Finding
+from workbench.text import number, shape_text
+from workbench.verify.comparison import Comparison
+from workbench.verify.difference import Difference
+from workbench.verify.rows import Place, Row
+from workbench.views import statistics
+from workbench.views.numbering import Json
+from workbench.views.subjects.run import Subject
+
+_MOST_SKIPPED_LISTED = 2000
+
+
+class ComparisonSubject(Subject):
+    def __init__(self, comparison: Comparison) -> None:
+        super().__init__(comparison.trace._recording, comparison.trace.step, comparison)
+        self.comparison = comparison
+
+    def findings(self) -> list[tuple[int, Finding]]:
+        comparison = self.comparison
+        head, *lines = (line.strip() for line in self.summary.splitlines())
+        text = " ".join([f"{head}.", *(lines if comparison.ok else lines[: 1 + bool(comparison.suspects)])])
+        verdict = Finding("kernel", "info" if comparison.ok else "error", text, comparison.culprit)
+        return [(self.last, verdict), *super().findings()]
+
+    def steps(self, start: int) -> Json:
+        steps = super().steps(start)
+        steps["findings"][0]["kind"] = "verdict"
+        return steps
+
+    def particulars(self) -> Json:
+        comparison = self.comparison
+        opening = comparison.first or next(iter(comparison.worst(1)), None)
+        return super().particulars() | {
+            "comparison": {
+                "rows": list(map(self._row, comparison.rows)),
+                "opening": comparison.rows.index(opening) if opening else 0,
+                "skipped": [[_label(each), each.reason] for each in comparison.skipped[:_MOST_SKIPPED_LISTED]],
+            }
+        }
+
+    def difference(self, row: int, at: Sequence[int] | None) -> Json:
+        """One slice of both sides and of their difference. By default it is that of the worst element."""
+        compared = self.comparison.rows[row]
+        ours, theirs = self.comparison.arrays(compared)
+        error = compared.accumulated
+        answer: Json = {"shape": ours.shape, "text": _described(compared), "index": []}
+        if ours.shape != theirs.shape:
+            return answer | {
+                "text": f"It is {shape_text(ours.shape)}, and the reference's is {shape_text(theirs.shape)}."
+            }
+        if ours.size and statistics.is_numeric(ours) and statistics.is_numeric(theirs):
+            wanted = (error.index or ())[:-2] if at is None else at
+            (left, index), (right, _) = (statistics.plane(array, wanted) for array in (ours, theirs))
+            with np.errstate(all="ignore"):
+                apart = np.where(left == right, 0, left.astype(np.float64) - right.astype(np.float64))
+            answer |= {"index": index, "heats": list(map(statistics.heat_map, (left, right, apart)))}
+        return answer
+
+    def _row(self, row: Row) -> Json:
+        def relative(error: Difference | None) -> float | str | None:
+            return statistics.portable(float(f"{error.relative:.4g}")) if error else None
+
+        return {
+            "label": _label(row),
+            "node": self.numbers.nodes.get(row.node or "", -1),
+            "status": row.status,
+            "accumulated": relative(row.accumulated),
+            "isolated": relative(row.isolated),
+            "sqnr": statistics.portable(round((row.isolated or row.accumulated).sqnr, 1)),
+        }
+
+
+def _label(place: Place) -> str:
+    name = {"forward": place.tensor, "backward": f"d({place.tensor})", "update": f"{place.tensor} updated"}[place.phase]
+    return name + (f"[{place.turn}]" if place.turn else "") + (f" #{place.iteration}" if place.iteration else "")
+
+
+def _described(row: Row) -> str:
+    error = row.accumulated
+    note = f" {row.note[0].upper()}{row.note[1:]}." if row.note else ""
+    if error.index is None:
+        return f"Both sides are equal.{note}"
+    value, expected = (f"{item:.7g}" if isinstance(item, float) else item for item in (error.value, error.expected))
+    return (
+        f"Worst at {list(error.index)}: {value} against {expected}. Largest difference {number(error.max_absolute)}, "
+        f"cosine {error.cosine:.6g}, tolerance {number(row.tolerance)}.{note}"
+    )
