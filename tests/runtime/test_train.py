@@ -8,7 +8,6 @@ import workbench as wb
 from tests.support.examples import from_text, rnn
 from tests.support.oracles import onnxruntime_tensors
 from tests.support.training import deep_mlp, regression, small_cnn
-from workbench.formats.onnx_out import save
 
 
 def least_squares_gradient(data, w):
@@ -66,7 +65,7 @@ def test_twenty_steps_on_a_cnn_follow_pytorch(kind):
 def test_the_trained_graph_saves_as_onnx(tmp_path):
     graph, data = regression()
     history = wb.train(graph, data, 200, wb.SGD(0.1))
-    save(history.graph, tmp_path / "trained.onnx")
+    wb.save(history.graph, tmp_path / "trained.onnx")
     inputs = {name: array.astype("float32") for name, array in data.items()}
     np.testing.assert_allclose(onnxruntime_tensors(tmp_path / "trained.onnx", inputs)["fit"], data["y"], atol=1e-4)
 

@@ -26,9 +26,9 @@ from workbench.dims.shapes import Shapes
 from workbench.graph.emitter import DEFAULT_OPSET
 from workbench.graph.graph import Graph
 from workbench.graph.loops import Value
-from workbench.graph.names import Namespace
 from workbench.graph.node import EMPTY, GRADIENT_DOMAIN, OWN_DOMAIN, Node
 from workbench.graph.regions import ASSEMBLE, SUM_SLICES, WHOLE
+from workbench.graph.rewriting import names_in
 from workbench.limits import Limits
 from workbench.ops.backward import NoGradient
 from workbench.ops.call import UNKNOWN, Call, Mismatch, Unknown
@@ -83,7 +83,7 @@ class _Driver:
         self._seeds = {self._unrolled.last(name): seed for name, seed in request.seeds.items()}
         self._wrt = dict.fromkeys(value for name in request.wrt for value in self._unrolled.every(name))
         self._active = Activity(shapes, self._unrolled.instances, self._wrt, self._seeds)
-        self._names = Namespace([*graph.by_name, *graph.writer, *graph.sources, *graph.readers, *graph.outputs])
+        self._names = names_in(graph)
         self._infer = Inference(built_in=True)
         self._expansions: dict[Hashable, Expansion | None] = {}
         self._drafts: list[_Draft] = []

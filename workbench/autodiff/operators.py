@@ -41,9 +41,12 @@ class Deferred(NamedTuple):
     wanted: tuple[bool, ...]
     obstacle: str | None
 
+    def split(self, operands: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
+        written = (len(operands) - len(self.wanted)) // 2
+        return operands[:written], operands[written:-written], operands[-written:]
+
     def run(self, values: Sequence[Any]) -> list[Any]:
-        written = (len(values) - len(self.wanted)) // 2
-        dys, inputs, outputs = values[:written], values[written:-written], values[-written:]
+        dys, inputs, outputs = self.split(values)
         arriving = [dy is not None and _may_carry_gradient(y) for dy, y in zip(dys, outputs, strict=True)]
         wanted = [want and _may_carry_gradient(x) for want, x in zip(self.wanted, inputs, strict=True)]
         gradients = {}

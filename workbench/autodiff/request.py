@@ -15,15 +15,16 @@ class Request(NamedTuple):
     wrt: tuple[str, ...]
 
 
-def parse_request(shapes: Shapes, backward: Any, wrt: Any) -> Request | None:
-    """None if no backward pass is wanted."""
+def parse_request(shapes: Shapes, backward: Any, wrt: Any, argument: str = "backward") -> Request | None:
+    """None if no backward pass is wanted. `argument` is what the user knows `backward` as."""
     if backward is False or backward is None:
         if wrt is not None:
             raise WorkbenchError(
                 "wrt chooses gradients, and there are none without a backward pass. Add backward=True."
             )
         return None
-    return Request(_seeds(shapes, backward), _default_wrt(shapes) if wrt is None else _floats(shapes, wrt, "wrt"))
+    seeds = _seeds(shapes, backward, argument)
+    return Request(seeds, _default_wrt(shapes) if wrt is None else _floats(shapes, wrt, "wrt"))
 
 
 def may_be_float(shapes: Shapes, tensor: str) -> bool:
@@ -32,18 +33,18 @@ def may_be_float(shapes: Shapes, tensor: str) -> bool:
     return dtype is None or is_float(dtype)
 
 
-def _seeds(shapes: Shapes, backward: Any) -> dict[str, Array | None]:
+def _seeds(shapes: Shapes, backward: Any, argument: str) -> dict[str, Array | None]:
     graph = shapes.graph
     if backward is True:
         outputs = [name for name in graph.output_tensors if may_be_float(shapes, name)]
         if not outputs:
-            raise WorkbenchError('No output of this graph is a float. Name a float tensor: backward="name".')
+            raise WorkbenchError(f'No output of this graph is a float. Name a float tensor: {argument}="name".')
         return dict.fromkeys(outputs)
-    tensors = _floats(shapes, backward, "backward")
+    tensors = _floats(shapes, backward, argument)
     if not isinstance(backward, Mapping):
         return dict.fromkeys(tensors)
     if len(tensors) < len(backward):
-        raise WorkbenchError("backward gives two seeds for one tensor, under different names. Give their sum.")
+        raise WorkbenchError(f"{argument} gives two seeds for one tensor, under different names. Give their sum.")
     return {name: _seed(shapes, name, value) for name, value in zip(tensors, backward.values(), strict=True)}
 
 

@@ -9,6 +9,8 @@ from workbench.graph.node import Node
 from workbench.graph.regions import ASSEMBLE, VIEW, WHOLE, Canvas
 from workbench.text import printable, quoted
 
+_READ_ONLY_A_SHAPE = ("Shape", "Size", "Seed", "ZeroFill")
+
 
 def buffer_warnings(shapes: Shapes) -> Iterator[Finding]:
     """At most one of each kind for a buffer."""
@@ -55,7 +57,8 @@ def _problems(shapes: Shapes, name: str, states: Sequence[Node]) -> Iterator[tup
 def _reads(graph: Graph, state: Node) -> Iterator[tuple[str, Node | None]]:
     """Each region that is read from one state of a buffer, with its reader; None stands for an output."""
     for reader in graph.readers.get(state.outputs[0], ()):
-        if not (reader.is_own(ASSEMBLE) and reader.attributes.get("buffer") == state.attributes["buffer"]):
+        is_next_state = reader.is_own(ASSEMBLE) and reader.attributes.get("buffer") == state.attributes["buffer"]
+        if not is_next_state and reader.op not in _READ_ONLY_A_SHAPE:
             yield reader.attributes["region"] if reader.is_own(VIEW) else WHOLE, reader
     if state.outputs[0] in graph.output_tensors:
         yield WHOLE, None

@@ -47,15 +47,15 @@ class _Lowering(Rewriter):
     def positions(self, shape: Sequence[int]) -> Any:
         return self.reshape(self.Range(0, math.prod(shape), 1), shape)
 
-    def scattered(self, shape: Sequence[int], parts: Iterable[tuple[Tensor, Tensor]], reduction: str | None) -> Any:
+    def scattered(self, shape: Sequence[int], parts: Iterable[tuple[Tensor, Tensor]], **options: str) -> Any:
         """Zeros, with each part put at its positions."""
-        whole = None
+        whole: Any = None
         for part, positions in parts:
             values = self.reshape(self.Expand(part, self.Shape(positions)), [-1])
             if whole is None:  # Padding nothing gives zeros of a dtype that is not known here.
                 whole = self.Pad(self.Slice(values, starts=[0], ends=[0]), pads=[0, math.prod(shape)])
-            whole = self.ScatterElements(whole, self.reshape(positions, [-1]), values, reduction=reduction)
-        return self.reshape(whole, shape)  # type: ignore[arg-type]
+            whole = self.ScatterElements(whole, self.reshape(positions, [-1]), values, **options)
+        return self.reshape(whole, shape)
 
 
 def _view(g: _Lowering, x: Tensor, region: str) -> Any:
@@ -92,7 +92,7 @@ def _assemble(
     *parts: Tensor,
     shape: tuple[int, ...],
     regions: Sequence[str],
-    reduction: str | None = None,
+    adds: bool = False,
     **rest: Any,
 ) -> Any:
     filled = [
@@ -102,7 +102,8 @@ def _assemble(
         zeros = g.ConstantOfShape(np.array(shape, np.int64))
         return g.CastLike(zeros, parts[0]) if parts else g.Cast(zeros, to=rest["dtype"])
     positions = g.positions(shape)
-    return g.scattered(shape, [(part, _view(g, positions, region)) for part, region in filled], reduction)
+    options = {"reduction": "add"} if adds else {}
+    return g.scattered(shape, [(part, _view(g, positions, region)) for part, region in filled], **options)
 
 
 def _unslice(g: _Lowering, part: Tensor, shape: tuple[int, ...], **bounds: Any) -> Any:
@@ -111,7 +112,7 @@ def _unslice(g: _Lowering, part: Tensor, shape: tuple[int, ...], **bounds: Any) 
 
 
 def _ungather(g: _Lowering, picked: Tensor, indices: Tensor, axis: int, shape: tuple[int, ...]) -> Any:
-    return g.scattered(shape, [(picked, g.Gather(g.positions(shape), indices, axis=axis))], "add")
+    return g.scattered(shape, [(picked, g.Gather(g.positions(shape), indices, axis=axis))], reduction="add")
 
 
 def _filled(g: _Lowering, like: Tensor, value: Any) -> Any:
@@ -119,7 +120,7 @@ def _filled(g: _Lowering, like: Tensor, value: Any) -> Any:
 
 
 def _max_pool_gradient(g: _Lowering, x: Tensor, y: Tensor, dy: Tensor, storage_order: int = 0, **geometry: Any) -> Any:
-    return g.scattered(g.sizes(x), [(dy, g.MaxPool(x, outputs=2, **geometry)[1])], "add")
+    return g.scattered(g.sizes(x), [(dy, g.MaxPool(x, outputs=2, **geometry)[1])], reduction="add")
 
 
 def _spread(g: _Lowering, dy: Tensor, w: Tensor, window: Window, group: int) -> Any:
@@ -162,7 +163,7 @@ def _conv_weight_gradient(g: _Lowering, dy: Tensor, x: Tensor, shape: Any, group
 _SPELLINGS: dict[str, Callable[..., Any]] = {
     VIEW: _view,
     ASSEMBLE: _assemble,
-    SUM_SLICES: partial(_assemble, reduction="add"),
+    SUM_SLICES: partial(_assemble, adds=True),
     "Seed": lambda g, like, value=1.0: _filled(g, like, value),
     "ZeroFill": lambda g, like: _filled(g, like, 0.0),
     "WherePositive": lambda g, values, gate: g.Where(gate <= 0, 0, values),

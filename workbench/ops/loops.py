@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from workbench.graph.node import OWN_DOMAIN
+from workbench.graph.regions import ASSEMBLE
 from workbench.ops import links
 from workbench.ops.backward import Backward
 from workbench.ops.call import Call, Info, Mismatch, differ
@@ -28,8 +29,8 @@ def _pop_info(call: Call) -> list[Info]:
 
 
 def _pop_gradient(g: Backward) -> Any:
-    row = g.call.sizes()[1:]
-    return g.own("Stack", *(g.zeros(row, g.call.dtype()) if dy is None else dy for dy in g.dys), count=len(g.dys))
+    rows = {str(row): dy for row, dy in enumerate(g.dys) if dy is not None}
+    return g.own(ASSEMBLE, *rows.values(), shape=g.call.sizes(), regions=list(rows))
 
 
 _loop_node(
