@@ -1,5 +1,6 @@
 """Findings that come from reading the values of a trace."""
 
+from workbench.diagnosis.health import gradient_health
 from workbench.diagnosis.nonfinite import blame_nonfinite
 from workbench.findings import Finding, Phase
 from workbench.trace.trace import Trace
@@ -7,4 +8,4 @@ from workbench.trace.trace import Trace
 
 def diagnose(trace: Trace, phase: Phase) -> list[Finding]:
     """Called when a pass has ended, whether it finished or stalled."""
-    return blame_nonfinite(trace, phase)
+    return [*blame_nonfinite(trace, phase), *(gradient_health(trace) if phase == "backward" else ())]

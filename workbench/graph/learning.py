@@ -4,19 +4,23 @@ from workbench.graph.dtypes import is_float
 from workbench.graph.graph import Graph
 
 
+def is_exported(graph: Graph) -> bool:
+    """Whether it comes from a file that another tool wrote."""
+    return graph.header is not None and graph.header.producer_name != "workbench"
+
+
 def learned_weights(graph: Graph) -> tuple[str, ...]:
     """The float parameters, without running statistics and, in an exporter's file, without scalars.
 
     A file does not say which weights were trained, and exporters store the 0.5 of a formula as they store a matrix.
     """
     statistics = {name for node in graph.nodes if node.op == "BatchNormalization" for name in node.inputs[3:]}
-    is_exported = graph.header is not None and graph.header.producer_name != "workbench"
     return tuple(
         name
         for name in graph.parameters
         if is_float(graph.weights[name].dtype)
         and name not in statistics
-        and (graph.weights[name].ndim or not is_exported)
+        and (graph.weights[name].ndim or not is_exported(graph))
     )
 
 

@@ -1,0 +1,180 @@
+"""Vanishing and exploding gradients: a norm that keeps falling or rising from one layer to the one before.
+
+A single jump is no evidence. A mean over a million elements, or a division by 255, scales a gradient and harms nothing.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
+
+from workbench.autodiff.driver import BackwardPass
+from workbench.findings import Finding
+from workbench.graph.dtypes import Array
+from workbench.graph.graph import Graph
+from workbench.graph.node import GRADIENT_DOMAIN, Node
+from workbench.ops import registry
+from workbench.text import count, number
+from workbench.trace.gradients import norm
+from workbench.trace.trace import Trace
+
+_LAYERS = frozenset({"MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "RNN", "GRU", "LSTM"})
+
+# All in powers of ten.
+_ALARMING = 4.0
+_MOST_FOR_ONE_LAYER = 1.5
+_SATURATED = 6.0  # One activation that takes this much is enough.
+
+
+class Flow:
+    """The backward pass of a trace, as a graph of gradient tensors. A norm is computed when it is first needed."""
+
+    def __init__(self, trace: Trace, backward: BackwardPass) -> None:
+        self.trace, self.graph, self.backward = trace, trace.graph, backward
+        self.writer = trace._plan.program.writer
+        self._norms: dict[str, float] = {}
+
+    @cached_property
+    def layers(self) -> dict[Node, Node]:
+        """The gradient node of each matrix product or convolution with weights → that layer."""
+        origins = ((node, self.origin(node)) for node in self.backward.nodes if node.domain == GRADIENT_DOMAIN)
+        return {node: origin for node, origin in origins if _is_weighted_layer(self.graph, origin)}
+
+    def origin(self, node: Node) -> Node:
+        return self.graph.by_name[str(node.origin)]
+
+    def array(self, tensor: str, iteration: int = 0) -> Array | None:
+        recording = self.trace._recording
+        value = recording.load((tensor, iteration)) if len(recording.written_at(tensor)) > iteration else None
+        return value if hasattr(value, "dtype") else None
+
+    def norm(self, gradient: str | None) -> float:
+        """NaN if it was never computed."""
+        if gradient is not None and gradient not in self._norms:
+            array = self.array(gradient)
+            self._norms[gradient] = math.nan if array is None else norm(array)
+        return math.nan if gradient is None else self._norms[gradient]
+
+    def arriving(self, node: Node) -> str | None:
+        """The largest of the gradients that a backward node reads."""
+        gradients = [name for name in node.inputs if name in self.backward.primals]
+        return max(gradients, key=self.norm) if len(gradients) > 1 else next(iter(gradients), None)
+
+    def before(self, node: Node) -> Node | None:
+        """The backward node that gives this one most of its gradient."""
+        return self.writer.get(self.arriving(node) or "")
+
+
+def _is_weighted_layer(graph: Graph, node: Node) -> bool:
+    def stored(name: str) -> str:
+        """A weight may be transposed, cast or scaled on its way to the layer."""
+        writer = graph.writer.get(name)
+        return writer.inputs[0] if writer and writer.inputs else name
+
+    return node.op in _LAYERS and any(stored(name) in graph.weights for name in node.inputs)
+
+
+def is_pointwise_activation(node: Node) -> bool:
+    """A Softmax may rightly pass nothing on, as over a sequence of one token."""
+    return registry.find(node).family == "activation" and node.op not in ("Softmax", "LogSoftmax", "Dropout")
+
+
+class _Step(NamedTuple):
+    """From the gradient that arrives at one layer to the one that arrives at the layer before it."""
+
+    start: Node
+    end: Node
+    change: float
+
+
+def drifts(flow: Flow) -> Iterator[Finding]:
+    steps = list(_steps(flow))
+    for sign in (-1, 1):
+        if run := _worst_run(flow, steps, sign):
+            yield _finding(flow, run, sign)
+
+
+def _steps(flow: Flow) -> Iterator[_Step]:
+    above: dict[Node | None, Node | None] = {None: None}  # A backward node → the last layer that its gradient passed.
+    for layer in flow.layers:
+        passed, node = [], flow.before(layer)
+        while node is not None and node not in above:
+            passed.append(node)
+            node = flow.before(node)
+        above |= dict.fromkeys(passed, start := above[node])
+        above[layer] = layer
+        if start is not None and not math.isnan(change := _change(flow, start, layer)):
+            yield _Step(start, layer, change)
+
+
+def _change(flow: Flow, start: Node, end: Node) -> float:
+    """NaN if the gradient was already 0 or not finite at the start."""
+    first, last = flow.norm(flow.arriving(start)), flow.norm(flow.arriving(end))
+    if not 0 < first < math.inf:
+        return math.nan
+    return math.log10(last) - math.log10(first) if last else -math.inf
+
+
+def _worst_run(flow: Flow, steps: Sequence[_Step], sign: int) -> list[_Step]:
+    """The stretch of consecutive steps that goes furthest in one direction, if that is alarming."""
+    totals: dict[Node, float] = {}
+    last_steps: dict[Node, _Step] = {}
+    for step in steps:
+        amount = sign * step.change
+        if not (sign < 0 and _SATURATED < amount < math.inf and _saturates(flow, step)):
+            amount = max(-_MOST_FOR_ONE_LAYER, min(amount, _MOST_FOR_ONE_LAYER))
+        if (total := totals.get(step.start, 0) + amount) > 0:
+            totals[step.end], last_steps[step.end] = total, step
+    end = max(totals, key=totals.__getitem__, default=None)
+    if end is None or totals[end] < _ALARMING:
+        return []
+    run = [last_steps[end]]
+    while run[-1].start in last_steps:
+        run.append(last_steps[run[-1].start])
+    return run[::-1] if sign * _change(flow, run[-1].start, end) >= _ALARMING else []
+
+
+def _saturates(flow: Flow, step: _Step) -> bool:
+    node, change = _steepest(flow, step, -1)
+    return change < -_SATURATED and is_pointwise_activation(node)
+
+
+def _steepest(flow: Flow, step: _Step, sign: int) -> tuple[Node, float]:
+    """The forward node that does the most within a step, and how much."""
+    path = [step.end]
+    while path[-1] is not step.start and (node := flow.before(path[-1])):
+        path.append(node)
+    changes = [(node, _change(flow, node, later)) for later, node in pairwise(path) if node.domain == GRADIENT_DOMAIN]
+    node, change = max((entry for entry in changes if not math.isnan(entry[1])), key=lambda entry: sign * entry[1])
+    return flow.origin(node), change
+
+
+def _finding(flow: Flow, run: Sequence[_Step], sign: int) -> Finding:
+    sizes = [min(sign * step.change, _MOST_FOR_ONE_LAYER) for step in run]
+    run = run[
+        next(at for at, size in enumerate(sizes) if size >= sum(sizes) / len(sizes) / 2) :
+    ]  # Without a slow start.
+    culprit, change = _steepest(flow, run[0], sign)
+    ends = run[0].start, run[-1].end
+    first, last = (f"{number(flow.norm(flow.arriving(node)))} at {flow.origin(node).title}" for node in ends)
+    if sign > 0:
+        remedy = "Scale the weights down (He or Xavier initialisation), or add normalisation."
+    elif is_pointwise_activation(culprit) and culprit.op != "Relu":
+        remedy = "Use Relu with He initialisation, keep its inputs near 0, or add residual connections."
+    else:
+        remedy = "Scale the weights up (He or Xavier initialisation), or add normalisation or residual connections."
+    message = (
+        f"{'Exploding' if sign > 0 else 'Vanishing'} gradient: its norm {'rises' if sign > 0 else 'falls'} from {first} to {last}, "
+        f"{count(len(run), 'layer')} earlier. It begins at {culprit.title}, which multiplies it by "
+        f"{number(10 ** min(change, 308))}. {remedy}"
+    )
+    layers = [flow.origin(node) for node in (run[0].start, *(step.end for step in run))]
+    return warning(
+        message, culprit, path=tuple(dict.fromkeys(layer.outputs[0] for layer in layers if layer.outputs[0]))
+    )
+
+
+def warning(message: str, node: Node | None, tensor: str | None = None, path: tuple[str, ...] = ()) -> Finding:
+    made_at = node.made_at if node else ""
+    return Finding("gradient", "warning", message + made_at, node.name if node else None, tensor, "backward", path)
