@@ -13,7 +13,7 @@ from workbench.ops.broadcasting import check_stretches, like_first, pointwise
 from workbench.ops.call import Call, Mismatch
 from workbench.ops.layouts import check_choice
 from workbench.ops.registry import define
-from workbench.ops.special import erf, sigmoid, softplus
+from workbench.ops.special import erf, positive_part, sigmoid, softplus
 from workbench.text import shape_text
 
 _SELU_ALPHA, _SELU_GAMMA = 1.67326319217681884765625, 1.05070102214813232421875
@@ -38,7 +38,7 @@ pointwise(
     domain=OWN_DOMAIN,
     infer=like_first,
 )
-_activation("Relu", lambda x: np.maximum(x, 0), lambda g: g.own("WherePositive", g.dy, g.y))
+_activation("Relu", positive_part, lambda g: g.own("WherePositive", g.dy, g.y))
 _activation("Tanh", np.tanh, lambda g: g.dy * (1 - g.y * g.y))
 _activation("Sigmoid", sigmoid, lambda g: g.dy * g.y * (1 - g.y))
 _activation("Softplus", softplus, lambda g: g.dy * g.Sigmoid(g.x))
@@ -47,7 +47,7 @@ _activation("Erf", erf, lambda g: g.dy * g.Exp(-g.x * g.x) * (2 / math.sqrt(math
 
 
 def _leaky(x: Array, alpha: Any = 0.01) -> Any:
-    return np.maximum(x, 0) + np.minimum(x, 0) * alpha  # Faster than np.where, whose branch is unpredictable here.
+    return positive_part(x) + np.minimum(x, 0) * alpha  # Faster than np.where, whose branch is unpredictable here.
 
 
 _activation("LeakyRelu", _leaky, lambda g: g.Where(g.x > 0, g.dy, g.dy * g.call.argument("alpha", 0.01)))
@@ -70,7 +70,7 @@ _activation(
 
 
 def _elu(x: Array, alpha: float = 1.0, width: float = 1.0) -> Any:
-    return np.maximum(x, 0) + alpha * np.expm1(np.minimum(x, 0) / width)
+    return positive_part(x) + alpha * np.expm1(np.minimum(x, 0) / width)
 
 
 def _elu_gradient(g: Backward, alpha: float, width: float = 1.0) -> Any:

@@ -1,6 +1,9 @@
 """Convolution in any number of dimensions, as a strided view and one matrix product."""
 
+import functools
+import itertools
 import math
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,42 +21,69 @@ from workbench.ops.registry import define
 from workbench.ops.window import Window, check_geometry, output_sizes
 from workbench.text import count, shape_text
 
+_PIECE_ELEMENTS = 1 << 21  # The windows of a large input are laid out piece by piece, so memory stays bounded.
 
-def _columns(x: Array, window: Window, group: int) -> Array:
-    """N × group × (a group's channels · window elements) × positions."""
-    depth = x.shape[1] // group * math.prod(window.kernel)
-    return window.patches(window.pad(x)).reshape(len(x), group, depth, math.prod(window.output))
+
+def _pieces(window: Window, samples: int, channels: int) -> Iterator[tuple[slice, slice, slice]]:
+    """Some samples, some rows of the positions, and those positions counted flat."""
+    rows, per_row = window.output[0], math.prod(window.output[1:])
+    rows_at_once = max(1, _PIECE_ELEMENTS // max(1, channels * math.prod(window.kernel) * per_row))
+    together = max(1, rows_at_once // rows)
+    for first, row in itertools.product(range(0, samples, together), range(0, rows, rows_at_once)):
+        end = min(rows, row + rows_at_once)
+        yield slice(first, first + together), slice(row, end), slice(row * per_row, end * per_row)
+
+
+def _columns(x: Array, window: Window, group: int) -> Iterator[tuple[Any, Array]]:
+    """Pieces of N × group × (a group's channels · window elements) × positions, each with its place."""
+    patches, depth = window.patches(window.pad(x)), x.shape[1] // group * math.prod(window.kernel)
+    for samples, rows, positions in _pieces(window, *x.shape[:2]):
+        piece = patches[samples, :, *[slice(None)] * len(window.kernel), rows]
+        yield (samples, ..., positions), piece.reshape(len(piece), group, depth, positions.stop - positions.start)
 
 
 def _by_group(y: Array, group: int) -> Array:
     return y.reshape(len(y), group, y.shape[1] // group, math.prod(y.shape[2:]))
 
 
+def _filters(w: Array, group: int) -> Array:
+    return w.reshape(group, len(w) // group, math.prod(w.shape[1:]))
+
+
 def convolve(x: Array, w: Array, bias: Array | None = None, group: int = 1, **geometry: Any) -> Array:
     window = Window(x.shape[2:], w.shape[2:], geometry)
-    y: Array = (w.reshape(group, len(w) // group, -1) @ _columns(x, window, group)).reshape(
-        len(x), len(w), *window.output
-    )
+    y = np.empty((len(x), len(w), *window.output), x.dtype)
+    for place, columns in _columns(x, window, group):
+        np.matmul(_filters(w, group), columns, out=_by_group(y, group)[place])
     if bias is not None:
         y += bias.reshape(-1, *[1] * len(window.output))
     return y
 
 
 def _input_gradient(dy: Array, w: Array, shape: tuple[int, ...], group: int = 1, **geometry: Any) -> Array:
-    window = Window(shape[2:], w.shape[2:], geometry)
-    columns = w.reshape(group, len(w) // group, -1).transpose(0, 2, 1) @ _by_group(dy, group)
-    columns = columns.reshape(*shape[:2], math.prod(window.kernel), *window.output)
+    window, filters, dy = Window(shape[2:], w.shape[2:], geometry), _filters(w, group).mT, _by_group(dy, group)
+    if window.is_pointwise:
+        return np.reshape(filters @ dy, shape)
+    multiply = np.multiply if len(w) == group else np.matmul  # With one filter per group there is nothing to sum.
     padded = window.blank(shape[:2], dy.dtype)
-    for index, tap in enumerate(window.taps(padded)):
-        tap += columns[:, :, index]
+    for samples, rows, positions in _pieces(window, *shape[:2]):
+        columns = multiply(filters, dy[samples, ..., positions])
+        columns = columns.reshape(
+            len(columns), shape[1], math.prod(window.kernel), rows.stop - rows.start, *window.output[1:]
+        )
+        for index, tap in enumerate(window.taps(padded[samples])):
+            tap[:, :, rows] += columns[:, :, index]
     return window.interior(padded)
 
 
 def _weight_gradient(dy: Array, x: Array, shape: tuple[int, ...], group: int = 1, **geometry: Any) -> Array:
-    columns = _columns(x, Window(x.shape[2:], shape[2:], geometry), group)
-    per_sample = _by_group(dy, group) @ columns.transpose(0, 1, 3, 2)
-    result: Array = (per_sample[0] if len(x) == 1 else per_sample.sum(0)).reshape(shape)
-    return result
+    dy = _by_group(dy, group)
+    parts = (
+        part
+        for place, columns in _columns(x, Window(x.shape[2:], shape[2:], geometry), group)
+        for part in map(np.matmul, dy[place], columns.mT)
+    )
+    return functools.reduce(operator.iadd, parts).reshape(shape) if len(x) else np.zeros(shape, x.dtype)
 
 
 def conv_info(call: Call) -> list[Info]:

@@ -74,7 +74,7 @@ def numpy_kernel(
         half = None
         if widen:
             for value in values:
-                if value is not None and value.dtype in HALF_PRECISION:
+                if value is not None and value.itemsize == 2 and value.dtype in HALF_PRECISION:
                     half = value.dtype
         if half is not None:
             values = [v.astype(np.float32) if v is not None and v.dtype in HALF_PRECISION else v for v in values]

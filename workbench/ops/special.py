@@ -6,20 +6,21 @@ import numpy as np
 
 from workbench.graph.dtypes import Array
 
-# erf(x) = tanh(x · P(x²)), fitted on |x| ≤ 4 for the least largest relative error, which is 2.3e-7 in float32.
-_ERF_POLYNOMIAL = (
-    5.68931395e-09,
-    2.21606134e-08,
-    -4.7546592e-06,
-    8.44619206e-05,
-    -0.000614625211,
-    -0.00019543344,
-    0.102769897,
-    1.12837925,
-)
-_ERF_SATURATES = 4.5
-_CACHED_ELEMENTS = 1 << 15  # The polynomial makes many passes, so it works on pieces that stay in the cache.
+# erf(x) = x · P(x²) / Q(x²), fitted on |x| ≤ 3.95 for the least largest relative error: 4.3e-7 when run in float32.
+_ERF_NUMERATOR = (2.0006666e-05, -0.0019910005, 0.1467664, 3.8861635, 51.969917, 206.74751, 1151.5664)
+_ERF_DENOMINATOR = (1.0, 14.875416, 118.480865, 523.40643, 1020.54926)
+_ERF_SATURATES = 4.5  # The fit is above 1 here, so the tails are exactly ±1.
+_CACHED_ELEMENTS = 1 << 15  # The polynomials make many passes, so they work on pieces that stay in the cache.
 _exact_erf = np.frompyfunc(math.erf, 1, 1)
+
+
+def _polynomial(x: Array, coefficients: tuple[float, ...]) -> Array:
+    total = x * coefficients[0]
+    for coefficient in coefficients[1:-1]:
+        total += coefficient
+        total *= x
+    total += coefficients[-1]
+    return total
 
 
 def erf(x: Array) -> Array:
@@ -28,16 +29,18 @@ def erf(x: Array) -> Array:
     flat = x.reshape(-1)
     result = np.empty_like(flat)
     for start in range(0, flat.size, _CACHED_ELEMENTS):
-        piece = np.clip(flat[start : start + _CACHED_ELEMENTS], -_ERF_SATURATES, _ERF_SATURATES)
+        piece = flat[start : start + _CACHED_ELEMENTS].clip(-_ERF_SATURATES, _ERF_SATURATES)
         square = piece * piece
-        total = square * _ERF_POLYNOMIAL[0]
-        for coefficient in _ERF_POLYNOMIAL[1:-1]:
-            total += coefficient
-            total *= square
-        total += _ERF_POLYNOMIAL[-1]
-        total *= piece
-        np.tanh(total, out=result[start : start + _CACHED_ELEMENTS])
+        piece *= _polynomial(square, _ERF_NUMERATOR)
+        piece /= _polynomial(square, _ERF_DENOMINATOR)
+        piece.clip(-1, 1, out=result[start : start + _CACHED_ELEMENTS])
     return result.reshape(x.shape)
+
+
+def positive_part(x: Array) -> Array:
+    # A clip with two bounds is five times faster than np.maximum with a scalar.
+    result: Array = x.clip(0, np.inf if x.dtype.kind == "f" else None)
+    return result
 
 
 def sigmoid(x: Array) -> Array:
@@ -47,7 +50,7 @@ def sigmoid(x: Array) -> Array:
 
 
 def softplus(x: Array) -> Array:
-    result: Array = np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
+    result: Array = positive_part(x) + np.log1p(np.exp(-np.abs(x)))
     return result
 
 

@@ -42,6 +42,11 @@ class Window:
         positions = -(-room // stride) + 1
         return positions - ((positions - 1) * stride >= size + before)  # A window may not start in the padding.
 
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each position sees just the element that it lies on."""
+        return max(*self.kernel, *self.strides) == 1 and self.output == self.sizes
+
     def _padded_shape(self, leading: Sequence[int]) -> tuple[int, ...]:
         # In ceil mode the last window hangs over the stated padding.
         reach = [(n - 1) * stride + span for n, stride, span in zip(self.output, self.strides, self.spans, strict=True)]
