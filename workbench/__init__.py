@@ -33,6 +33,9 @@ from workbench.trace.file.reading import open_trace
 from workbench.trace.trace import Trace
 from workbench.verify.compare import assert_agrees, compare
 from workbench.verify.comparison import Comparison
+from workbench.verify.golden import save_golden
+from workbench.verify.precision import with_precision
+from workbench.verify.reproduction import save_reproduction
 
 if TYPE_CHECKING:
     from workbench.views.export import export_html
@@ -75,9 +78,12 @@ __all__ = [
     "register",
     "run",
     "save",
+    "save_golden",
+    "save_reproduction",
     "show",
     "train",
     "unregister",
+    "with_precision",
 ]
 
 # The widgets and matplotlib take long to import, and a script may need neither.

@@ -63,6 +63,8 @@ def converted(value: Any, dtype: DType | None, what: str) -> Array:
     """
     if hasattr(value, "detach"):  # A PyTorch tensor refuses NumPy while it tracks gradients.
         value = value.detach().cpu()
+        if narrow := getattr(ml_dtypes, str(value.dtype).removeprefix("torch."), None):  # NumPy has no bfloat16.
+            value = value.float().numpy().astype(narrow)
     try:
         given = np.asarray(value)
         if dtype is None:

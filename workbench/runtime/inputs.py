@@ -1,22 +1,25 @@
 """What the user feeds, as read-only copies in the dtypes that the model declares."""
 
+import copy
 import os
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
+import onnx
 
 from workbench.dims.dims import declaration, source_name
 from workbench.errors import WorkbenchError
 from workbench.formats.tensor_files import read_tensors
-from workbench.graph.dtypes import converted
+from workbench.graph.dtypes import converted, from_onnx
 from workbench.graph.graph import Graph
 from workbench.text import count, names, quoted
 
 
 def fed_inputs(graph: Graph, inputs: Any) -> dict[str, Any]:
     if isinstance(inputs, str | os.PathLike):
-        inputs = read_tensors(inputs)
+        inputs = read_tensors(inputs, {name: declaration(graph, name) for name in graph.inputs})
+    if _are_arguments(graph, inputs):
+        inputs = dict(zip(graph.inputs, inputs, strict=True))
     if not isinstance(inputs, Mapping):
         if len(graph.inputs) != 1:
             raise WorkbenchError(
@@ -28,12 +31,30 @@ def fed_inputs(graph: Graph, inputs: Any) -> dict[str, Any]:
     return {name: _as_declared(graph, name, value) for name, value in named.items()}
 
 
+def _are_arguments(graph: Graph, inputs: Any) -> bool:
+    """A tuple of one array per input, as a PyTorch module is called with, and not the rows of one input."""
+    if not isinstance(inputs, tuple) or len(inputs) != len(graph.inputs) or not all(hasattr(x, "ndim") for x in inputs):
+        return False
+    return len(inputs) != 1 or inputs[0].ndim == len(declaration(graph, graph.inputs[0]).shape or ()) > 0
+
+
 def _as_declared(graph: Graph, name: str, value: Any) -> Any:
     declared, what = declaration(graph, name), f"The input {quoted(name)}"
     if declared.container is not None:
-        if isinstance(value, list | tuple):
-            return [converted(item, None, what) for item in value]
-        return converted(value, None, what) if isinstance(value, np.ndarray | np.generic) else value
+        return _contained(declared.container, value, what)
     if value is None:
         raise WorkbenchError(f"{what} is None. Give it an array, or leave it out.")
     return converted(value, declared.dtype, what)
+
+
+def _contained(kind: onnx.TypeProto, value: Any, what: str) -> Any:
+    """A sequence is a list, an empty optional is None, and a map is a dict."""
+    if kind.HasField("optional_type"):
+        return None if value is None else _contained(kind.optional_type.elem_type, value, what)
+    if kind.HasField("sequence_type"):
+        if not isinstance(value, list | tuple):
+            raise WorkbenchError(f"{what} is a sequence, so it takes a list, not {type(value).__name__}.")
+        return [_contained(kind.sequence_type.elem_type, item, what) for item in value]
+    if kind.HasField("map_type"):
+        return copy.copy(value)
+    return converted(value, from_onnx(kind.tensor_type.elem_type) if kind.tensor_type.elem_type else None, what)

@@ -42,6 +42,7 @@ class Typed(NamedTuple):
     shape: tuple[int | str | None, ...] | None
     dtype: Any
     axes: tuple[str | None, ...] | None
+    elements: tuple[Any, ...] | None = None  # Those of a small tensor that were known before the run.
 
 
 _CLASSES = [getattr(events, name) for name in events.__all__]

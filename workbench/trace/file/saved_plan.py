@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from workbench.dims.axes import AxisNames
 from workbench.dims.dims import Dims
 from workbench.dims.shapes import Shapes
@@ -21,6 +23,11 @@ def saved_plan(content: Mapping[str, Any]) -> Plan:
     return plan
 
 
+def _info(typed: Typed) -> Info:
+    value = None if typed.elements is None else np.array(typed.elements, typed.dtype).reshape(typed.shape)  # type: ignore[arg-type]
+    return Info(typed.shape, typed.dtype, value)
+
+
 class _SavedDims(Dims):
     def __init__(self, content: Mapping[str, Any]) -> None:
         self.graph = content["graph"]
@@ -33,7 +40,7 @@ class _SavedDims(Dims):
 class _SavedShapes(Shapes):
     def __init__(self, graph: Graph, tensors: Mapping[str, Typed], faults: Mapping[str, Any]) -> None:
         self.graph = graph
-        self.infos = {name: Info(typed.shape, typed.dtype) for name, typed in tensors.items()}
+        self.infos = {name: _info(typed) for name, typed in tensors.items()}
         self.faults = {graph.by_name[name]: fault for name, fault in faults.items()}
 
     @cached_property

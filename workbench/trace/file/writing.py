@@ -15,7 +15,7 @@ from workbench.formats.files import replacing, user_path
 from workbench.formats.weights import check_unchanged
 from workbench.graph.dtypes import Array
 from workbench.graph.graph import Declaration, Graph
-from workbench.ops.call import worth_folding
+from workbench.ops.call import Info, worth_folding
 from workbench.text import byte_size
 from workbench.trace.file.records import (
     FORMAT,
@@ -81,7 +81,9 @@ class _Writer:
 
     def _plan(self, plan: Plan) -> int:
         dims = plan.dims
-        tensors = {name: Typed(*info[:2], dims._names.of(name)) for name, info in plan.shapes.infos.items()}
+        tensors = {
+            name: Typed(*info[:2], dims._names.of(name), _elements(info)) for name, info in plan.shapes.infos.items()
+        }
         content = {
             "graph": plan.graph,
             "tensors": tensors,
@@ -171,6 +173,10 @@ class _Writer:
     def _next(self, folder: str) -> int:
         self._parts[folder] += 1
         return self._parts[folder] - 1
+
+
+def _elements(info: Info) -> tuple[Any, ...] | None:
+    return None if info.value is None or info.value.dtype == object else tuple(info.value.flat)
 
 
 def _is_foreign(dtype: np.dtype[Any]) -> bool:
