@@ -90,6 +90,10 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         ('"max_rank": 4,', '"max_rank": 4, "max_rank": 5,', '"max_rank" twice'),
         ('"max_rank": 4,', '"max_rank": 4', "not JSON at line 12"),
         ('"Relu"', '"ReLU"', 'is spelt "Relu"'),
+        ('"Relu"', '"leaky_relu"', 'is spelt "LeakyRelu"'),
+        ('"op": "Gemm"', '"op": "Ｇｅｍｍ"', 'is spelt "Gemm"'),
+        ('"max_rank": 4,', '"max_rank": 4, // NCHW', 'at "// NCHW".*takes no comments'),
+        pytest.param(TEXT, "", "It is empty", id="empty"),
         ('"int8"', '"float"', "Write it in full"),
         (
             '"bytes": 200',
@@ -118,5 +122,5 @@ def test_files_that_cannot_be_read_or_written(tmp_path):
         wb.CostTable.load(tmp_path / "legacy.json")
     with pytest.raises(wb.WorkbenchError, match="No such file"):
         wb.CostTable.load(tmp_path / "absent.json")
-    with pytest.raises(wb.WorkbenchError, match="cannot be written"):
+    with pytest.raises(wb.WorkbenchError, match="Cannot write"):
         wb.CostTable([]).save(tmp_path / "absent" / "costs.json")

@@ -11,6 +11,7 @@ import workbench as wb
 from tests.support.examples import cnn, diamond, from_text, mlp, only_finding, rnn, without_its_source
 from tests.support.oracles import as_onnx, onnxruntime_tensors
 from tests.support.random_graphs import shape_changing_graphs, wirings
+from workbench.planning import precedence
 from workbench.planning.blocks import Block
 from workbench.planning.offsets import offsets_in_sequence
 
@@ -131,6 +132,19 @@ def test_the_backward_pass_keeps_activations_alive(make):
     assert both.lower_bound > forward.lower_bound and both.block_of("x").last > forward.trace.step
     assert_sound(both)
     np.testing.assert_allclose(both.check().outputs["d(x)"], wb.run(graph, backward=True).grad("x"), rtol=1e-5)
+
+
+def test_a_run_whose_tensors_went_to_disk_gives_the_same_plan():
+    graph = cnn()
+    plan = wb.plan_memory(graph, backward=True, limits=wb.Limits(memory_bytes=0))
+    assert plan.blocks == wb.plan_memory(graph, backward=True).blocks and plan.check().ok
+
+
+def test_a_tensor_written_in_slices():
+    b = wb.Builder()
+    y, c = b.Exp(b.input("x", (2, 3))), b.buffer("c", (4,))
+    c[0:2], c[2:4] = b.Log(y[0, 0:2]), y[1, 1:3]
+    assert_sound(wb.plan_memory(b.build(b.Relu(c)), backward=True))
 
 
 def test_the_run_in_the_arena_agrees_with_onnxruntime():
@@ -259,6 +273,13 @@ def test_a_placement_must_belong_to_the_call():
             wb.plan_memory(graph, placement=wrong)
     with pytest.raises(wb.WorkbenchError, match="its own inputs"):
         wb.plan_memory(graph, backward=True, placement=placement)
+
+
+def test_too_many_steps_under_a_placement_are_refused(monkeypatch):
+    monkeypatch.setattr(precedence, "MOST_STEPS", 4)
+    graph = diamond()
+    with pytest.raises(wb.WorkbenchError, match="up to 4 steps, and this run has 5"):
+        wb.plan_memory(graph, placement=wb.place(graph, "numpy"))
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -189,6 +189,9 @@ def test_branches_and_functions_run_on_onnxruntime():
     assert [slot.backend for slot in placement.slots.values()] == ["onnxruntime"] * 2
     assert placement.run().outputs["y"].tolist() == [-2, 4]
     assert placement.run({"x": [1, -2], "c": False}).outputs["y"].tolist() == [1, 2]
+    both = preferring_onnxruntime(placement.graph, {"x": [1, -2], "c": True}, backward=True)
+    assert both.run().grad("x").tolist() == [-2, -2]
+    assert wb.plan_memory(both.graph, placement=both).check().outputs["d(x)"].tolist() == [-2, -2]
 
 
 def test_a_failure_on_onnxruntime_is_a_finding():

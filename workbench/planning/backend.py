@@ -1,6 +1,8 @@
 """A backend: what it supports, what that costs, and how far it is from the host."""
 
 import math
+import re
+import unicodedata
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Mapping
 from functools import cache
@@ -162,7 +164,7 @@ def _name(value: Any, what: str) -> str:
 def _operator(value: Any, of: str) -> str:
     """A timing for "ReLU" would never be used, and its nodes would go elsewhere without a word."""
     name = _name(value, f"An operator {of}")
-    spelt = _standard_spellings().get(name.lower(), name)
+    spelt = _standard_spellings().get(re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name)).lower(), name)
     if spelt != name:
         raise WorkbenchError(f"The operator {quoted(name)} {of} is spelt {quoted(spelt)} in ONNX. Write it that way.")
     return name

@@ -4,10 +4,10 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from workbench.errors import WorkbenchError
+from workbench.formats.files import reading, replacing, user_path
 from workbench.graph.graph import Graph
 from workbench.limits import DEFAULT_LIMITS, Limits
 from workbench.planning.backend import Backend, add_timing
@@ -60,28 +60,20 @@ class CostTable(Mapping[str, Backend]):
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "CostTable":
         """Read a JSON file that `save` or a person wrote."""
-        file = _path(path)
+        file = user_path(path, "CostTable.load")
+        with reading(file), file.open("rb") as stream:
+            content = stream.read(_LARGEST_FILE + 1)
         try:
-            return _parsed(_read(file))
+            return _parsed(_decoded(content))
         except WorkbenchError as error:
             raise WorkbenchError(f"The cost table {quoted(str(file))} cannot be used. {error}") from error
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it as JSON, with one timing to a line. A file that is there is replaced only once this one is whole."""
-        file = _path(path)
         backends = ",\n".join(map(_backend_text, self.values()))
         text = f'{{\n  "format": "{FORMAT}",\n  "version": {VERSION},\n  "backends": [\n{backends}\n  ]\n}}\n'
-        partial = file.parent / f".{file.name}.{os.getpid()}.partial"
-        try:
-            try:
-                partial.write_text(text, encoding="utf-8", errors="backslashreplace")
-                partial.replace(file)
-            finally:
-                partial.unlink(missing_ok=True)
-        except OSError as error:
-            raise WorkbenchError(
-                f"The cost table cannot be written to {quoted(str(file))}: {error.strerror}."
-            ) from error
+        with replacing(user_path(path, "CostTable.save")) as file:
+            file.write(text.encode(errors="backslashreplace"))
 
     def __getitem__(self, name: str) -> Backend:
         return self._backends[name]
@@ -94,12 +86,6 @@ class CostTable(Mapping[str, Backend]):
 
     def __repr__(self) -> str:
         return f"<CostTable: {', '.join(repr(backend)[1:-1] for backend in self.values()) or 'empty'}>"
-
-
-def _path(path: Any) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise WorkbenchError(f"A cost table needs the path of a file, not {type(path).__name__}.")
-    return Path(path).expanduser()
 
 
 def _backend_text(backend: Backend) -> str:
@@ -116,17 +102,19 @@ def _backend_text(backend: Backend) -> str:
     return f'    {{\n{lines}      "costs": [{rows}\n      ]\n    }}'
 
 
-def _read(file: Path) -> Any:
+def _decoded(content: bytes) -> Any:
+    if len(content) > _LARGEST_FILE:
+        raise WorkbenchError(f"It is larger than the limit of {byte_size(_LARGEST_FILE)}.")
     try:
-        with file.open("rb") as stream:
-            content = stream.read(_LARGEST_FILE + 1)
-        if len(content) > _LARGEST_FILE:
-            raise WorkbenchError(f"It is larger than the limit of {byte_size(_LARGEST_FILE)}.")
         return json.loads(content, object_pairs_hook=_without_repeats)
-    except OSError as error:
-        raise WorkbenchError(f"{error.strerror}.") from error
     except json.JSONDecodeError as error:
-        raise WorkbenchError(f"It is not JSON at line {error.lineno}, column {error.colno}: {error.msg}.") from error
+        if not error.doc.strip():
+            raise WorkbenchError("It is empty.") from error
+        found = error.doc[error.pos : error.pos + 30].partition("\n")[0].strip()
+        raise WorkbenchError(
+            f"It is not JSON at line {error.lineno}, column {error.colno}, at {quoted(found) if found else 'the end'}: "
+            f"{error.msg}. JSON takes no comments, and no comma before a closing bracket."
+        ) from error
     except UnicodeDecodeError as error:
         raise WorkbenchError("It is not UTF-8 text. Save it as UTF-8.") from error
     except (RecursionError, ValueError) as error:

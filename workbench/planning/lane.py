@@ -1,44 +1,82 @@
-"""The idle time of one backend."""
+"""The idle time of one backend.
+
+A wide graph leaves thousands of gaps that are too short for anything. To pass over them quickly, the gaps form a search
+tree in order of time, where each knows the longest below it. Random priorities keep the tree shallow (a treap).
+"""
 
 import math
-from bisect import bisect_left
-from operator import itemgetter
+import random
+from dataclasses import dataclass
 
-_PAGE = 64
-_end = itemgetter(1)
+
+@dataclass(slots=True)
+class _Gap:
+    start: float
+    end: float
+    priority: float
+    earlier: "_Gap | None" = None
+    later: "_Gap | None" = None
+    longest: float = 0.0
+
+    def refreshed(self) -> "_Gap":
+        own = self.end - self.start + 2 * math.ulp(self.end)  # An exact fit can look too short after a subtraction.
+        self.longest = max(own, self.earlier.longest if self.earlier else 0, self.later.longest if self.later else 0)
+        return self
 
 
 class Lane:
-    """Gaps as (start, end) in order of time. The last never ends, and two tasks that touch leave one of no length.
-
-    The gaps are kept in pages that know their longest, so a search skips a whole page of gaps that are too short.
-    """
+    """The last gap never ends, and two tasks that touch leave one of no length, for a task that takes no time."""
 
     def __init__(self) -> None:
-        self._pages = [[(0.0, math.inf)]]
-        self._longest = [math.inf]
+        self._random = random.Random(0).random
+        self._root = _Gap(0.0, math.inf, self._random()).refreshed()
 
     def earliest(self, ready: float, duration: float) -> float:
         """The first moment from `ready` on at which the backend is idle for that long."""
-        first, index = self._gap_reaching(ready + duration)
-        for number in range(first, len(self._pages)):
-            # A gap of exactly this length can look shorter after a subtraction.
-            if self._longest[number] + 2 * math.ulp(self._pages[number][-1][1]) >= duration:
-                for start, end in self._pages[number][index:]:
-                    if max(start, ready) + duration <= end:
-                        return max(start, ready)
-            index = 0
-        raise AssertionError("The last gap has no end.")
+        return _first_fit(self._root, ready, duration)
 
     def book(self, start: float, finish: float) -> None:
         """Takes a stretch that `earliest` has found."""
-        number, index = self._gap_reaching(finish)
-        page = self._pages[number]
-        page[index : index + 1] = (page[index][0], start), (finish, page[index][1])
-        pages = [page] if len(page) <= _PAGE else [page[: _PAGE // 2], page[_PAGE // 2 :]]
-        self._pages[number : number + 1] = pages
-        self._longest[number : number + 1] = [max([end - begin for begin, end in part]) for part in pages]
+        self._root = self._without(self._root, start, finish)
 
-    def _gap_reaching(self, moment: float) -> tuple[int, int]:
-        number = bisect_left(self._pages, moment, key=lambda page: page[-1][1])
-        return number, bisect_left(self._pages[number], moment, key=_end)
+    def _without(self, gap: _Gap, start: float, finish: float) -> _Gap:
+        if gap.earlier and start < gap.start:
+            gap.earlier = self._without(gap.earlier, start, finish)
+        elif gap.later and finish > gap.end:
+            gap.later = self._without(gap.later, start, finish)
+        else:
+            gap.later = _with_first(gap.later, _Gap(finish, gap.end, self._random()))
+            gap.end = start
+        return _balanced(gap)
+
+
+def _first_fit(gap: _Gap | None, ready: float, duration: float) -> float:
+    """Infinite if none of these gaps will do."""
+    if gap is None or gap.longest < duration:
+        return math.inf
+    if ready + duration <= gap.end:
+        if (sooner := _first_fit(gap.earlier, ready, duration)) < math.inf:
+            return sooner
+        if (start := max(gap.start, ready)) + duration <= gap.end:
+            return start
+    return _first_fit(gap.later, ready, duration)
+
+
+def _with_first(gap: _Gap | None, first: _Gap) -> _Gap:
+    if gap is None:
+        return first.refreshed()
+    gap.earlier = _with_first(gap.earlier, first)
+    return _balanced(gap)
+
+
+def _balanced(gap: _Gap) -> _Gap:
+    """Lifts a child of higher priority into the gap's place."""
+    if (child := gap.earlier) and child.priority > gap.priority:
+        gap.earlier = child.later
+        child.later = gap.refreshed()
+        return child.refreshed()
+    if (child := gap.later) and child.priority > gap.priority:
+        gap.later = child.earlier
+        child.earlier = gap.refreshed()
+        return child.refreshed()
+    return gap.refreshed()

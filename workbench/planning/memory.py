@@ -10,6 +10,7 @@ from typing import Any
 from workbench.display import Displayable
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
+from workbench.graph.collector import few_collections
 from workbench.graph.graph import Graph, require_graph
 from workbench.graph.loops import Value
 from workbench.limits import DEFAULT_LIMITS, Limits
@@ -185,6 +186,7 @@ def plan_memory(
     return plan
 
 
+@few_collections()
 def _laid_out(workload: Workload, placement: Placement | None) -> tuple[Block, ...]:
     if placement is None:
         blocks = blocks_of(workload, operator.lt)

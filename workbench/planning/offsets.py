@@ -5,13 +5,19 @@ once. So the steps are the leaves of a binary tree, and each branch keeps the by
 merged ranges. Any lifetime is made of a few branches.
 """
 
+from array import array
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
+from typing import TypeAlias
 
+import numpy as np
+
+from workbench.graph.dtypes import Array
 from workbench.planning.blocks import Block
 
-Ranges = list[int]
+Ranges: TypeAlias = "array[int]"
 """start, end, start, end, … in ascending order. No two touch."""
 
 
@@ -22,15 +28,17 @@ def largest_first(blocks: Sequence[Block]) -> list[int]:
 
 def offsets_in_sequence(blocks: Sequence[Block], steps: int) -> list[int]:
     """For steps that run one after the other."""
-    leaves = 1 << steps.bit_length()
-    throughout: dict[int, Ranges] = defaultdict(list)  # Taken by blocks that have this branch as a part.
-    sometime: dict[int, Ranges] = defaultdict(list)  # Taken by those that have it, or a branch below it, as a part.
+    leaves, empty = 1 << steps.bit_length(), partial(array, "q")
+    throughout: dict[int, Ranges] = defaultdict(empty)  # Taken by blocks that have this branch as a part.
+    sometime: dict[int, Ranges] = defaultdict(empty)  # Taken by those that have it, or a branch below it, as a part.
     offsets = [0] * len(blocks)
     for index in largest_first(blocks):
         block = blocks[index]
         parts, above = _branches(leaves + block.first, leaves + block.last + 1)
         taken = [*(sometime[branch] for branch in parts), *(throughout[branch] for branch in above)]
-        offset = offsets[index] = _lowest_free([ranges for ranges in taken if ranges], block.size)
+        bounds = np.frombuffer(b"".join(taken), np.int64)
+        in_order = 2 * np.argsort(bounds[::2], kind="stable")
+        offset = offsets[index] = lowest_free(bounds[in_order], bounds[in_order + 1], block.size)
         for ranges in (*(throughout[branch] for branch in parts), *(sometime[branch] for branch in (*parts, *above))):
             _take(ranges, offset, offset + block.size)
     return offsets
@@ -55,18 +63,14 @@ def _branches(low: int, high: int) -> tuple[list[int], set[int]]:
     return parts, above
 
 
-def _lowest_free(taken: Sequence[Ranges], size: int) -> int:
-    offset, tried = 0, -1
-    while offset != tried:
-        tried = offset
-        for ranges in taken:
-            at = bisect_right(ranges, offset) & ~1  # The range that holds the offset, or else the next one.
-            while at < len(ranges) and ranges[at] < offset + size:
-                offset = ranges[at + 1]
-                at += 2
-    return offset
+def lowest_free(starts: Array, ends: Array, size: int) -> int:
+    """The lowest offset at which `size` bytes meet none of these ranges. They start in order, and may overlap."""
+    floors = np.concatenate([[0], np.maximum.accumulate(ends)])
+    fits = np.flatnonzero(starts - floors[:-1] >= size)
+    return int(floors[fits[0] if fits.size else -1])
 
 
 def _take(ranges: Ranges, start: int, end: int) -> None:
     low, high = bisect_left(ranges, start), bisect_right(ranges, end)
-    ranges[low:high] = (start, end)[low & 1 : 2 - (high & 1)]  # An odd position lies inside a range, which then grows.
+    # An odd position lies inside a range, which then grows.
+    ranges[low:high] = array("q", (start, end)[low & 1 : 2 - (high & 1)])

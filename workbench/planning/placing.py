@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from workbench.errors import WorkbenchError
+from workbench.graph.collector import few_collections
 from workbench.graph.graph import Graph
 from workbench.graph.loops import Value
 from workbench.graph.names import Namespace
@@ -143,6 +144,7 @@ def _each_backend(backends: Any) -> Iterator[Backend | str]:
             )
 
 
+@few_collections()
 def _tasks(workload: Workload, asked: Mapping[Work, Demand], table: CostTable, profiler: Profiler) -> list[Task]:
     def cargo(maker: Task | None, value: Value) -> Cargo:
         size = byte_count(workload.load(value))

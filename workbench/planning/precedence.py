@@ -6,7 +6,7 @@ import numpy as np
 
 from workbench.errors import WorkbenchError
 from workbench.planning.blocks import Block
-from workbench.planning.offsets import largest_first
+from workbench.planning.offsets import largest_first, lowest_free
 from workbench.planning.workload import Workload
 
 MOST_STEPS = 30_000  # It takes a bit for every pair of steps.
@@ -34,22 +34,22 @@ class Precedence:
     def offsets(self, blocks: Sequence[Block]) -> list[int]:
         """Two blocks may share bytes only if all who touch the one come before the first writer of the other."""
         order = largest_first(blocks)
-        released = np.zeros((len(blocks), self._steps // 8 + 1), np.uint8)
-        for row, index in zip(released, order, strict=True):
-            row[:] = np.frombuffer(self._after(blocks[index]).to_bytes(len(row), "little"), np.uint8)
+        width = self._steps // 8 + 1
+        released = np.zeros((width, len(blocks)), np.uint8)  # A column of bits for each block: the steps after it.
         births = np.array([blocks[index].first for index in order], np.intp)
-        starts, ends = np.zeros((2, len(blocks)), np.int64)
+        # The blocks that have their place, in order of offset: their columns and their bytes.
+        table = np.zeros((3, len(blocks)), np.int64)
         offsets = [0] * len(blocks)
         for placed, index in enumerate(order):
-            block = blocks[index]
-            born_after = np.unpackbits(released[placed], bitorder="little")[births[:placed]]
-            gone_before = released[:placed, block.first >> 3] >> (block.first & 7) & 1
-            rivals = np.flatnonzero((born_after | gone_before) == 0)
-            # With both in order, the bytes between the n-th end and the next start are free.
-            floors = np.concatenate([[0], np.sort(ends[rivals])])
-            fits = np.flatnonzero(np.sort(starts[rivals]) - floors[:-1] >= block.size)
-            offset = offsets[index] = int(floors[fits[0] if fits.size else -1])
-            starts[placed], ends[placed] = offset, offset + block.size
+            block, (columns, starts, ends) = blocks[index], table[:, :placed]
+            released[:, placed] = after = np.frombuffer(self._after(block).to_bytes(width, "little"), np.uint8)
+            born_after = np.unpackbits(after, bitorder="little").take(births[:placed])
+            gone_before = released[block.first >> 3, :placed] & 1 << (block.first & 7)
+            rivals = ((born_after | gone_before) == 0).take(columns)
+            offset = offsets[index] = lowest_free(starts[rivals], ends[rivals], block.size)
+            at = starts.searchsorted(offset, "right")
+            table[:, at + 1 : placed + 1] = table[:, at:placed]
+            table[:, at] = placed, offset, offset + block.size
         return offsets
 
     def _after(self, block: Block) -> int:

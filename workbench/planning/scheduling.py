@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from workbench.findings import Finding, Phase
+from workbench.graph.collector import few_collections
 from workbench.graph.node import Node
 from workbench.graph.order import reachable
 from workbench.planning.decisions import Decision, Offer, Slot, Transfer
@@ -49,6 +50,7 @@ class Schedule(NamedTuple):
     findings: list[Finding]
 
 
+@few_collections()
 def schedule(tasks: Sequence[Task], simulated: Mapping[Hashable, bool], delay: Delay) -> Schedule:
     """`tasks` has parents before children. `simulated` has every backend; of two that tie, the first wins."""
     ranks = _ranks(tasks)
