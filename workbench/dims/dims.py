@@ -17,6 +17,7 @@ from workbench.findings import Finding, root_cause_first
 from workbench.graph.checks import loose_ends
 from workbench.graph.dtypes import DType
 from workbench.graph.graph import Declaration, Dim, Graph, Shape, parsed_shape, require_graph
+from workbench.graph.nesting import checked_extent
 from workbench.limits import DEFAULT_LIMITS, Limits
 from workbench.ops import registry
 from workbench.ops.call import Info
@@ -86,6 +87,7 @@ def infer_dims(
     shapes: input name → its shape, or name of a dynamic axis → its size. What is left out keeps its declared shape.
     """
     require_graph(graph, "infer_dims")
+    checked_extent(graph)
     if not isinstance(shapes, Mapping | None):
         raise WorkbenchError(f"shapes maps input names to shapes, as in {{'x': (1, 3)}}. It is not {shapes!r}.")
     sizes = {name: size for name, size in (shapes or {}).items() if hasattr(size, "__index__")}

@@ -17,7 +17,8 @@ from workbench.formats.weights import Weights
 from workbench.formats.wire import parse_model
 from workbench.graph.collector import few_collections
 from workbench.graph.graph import Graph
-from workbench.graph.nesting import check_limits, checked_extent
+from workbench.graph.nesting import bodies_of, check_limits, checked_extent
+from workbench.graph.order import reachable
 from workbench.graph.reading import MissingWeights, Reader, Scope, detached, opsets_of
 from workbench.limits import MOST_NESTING
 from workbench.text import quoted
@@ -73,6 +74,10 @@ def _graph(model: onnx.ModelProto, weights: Weights, what: str) -> Graph:
         graph = replace(graph, functions=functions, header=_header(model), mapped_files=weights.mapped)
     except MissingWeights as missing:
         raise WorkbenchError(f"{what} has a sparse weight that could not be loaded: {missing}") from missing
+    except KeyError as error:
+        raise WorkbenchError(
+            f"{what} has a tensor of element type {error}, which is unknown. It is damaged, or needs a newer onnx."
+        ) from error
     except (TypeError, ValueError) as error:
         raise WorkbenchError(f"{what} cannot be opened as an ONNX model: it is damaged ({error}).") from error
     checked_extent(graph)
@@ -82,9 +87,11 @@ def _graph(model: onnx.ModelProto, weights: Weights, what: str) -> Graph:
 def _check_text(graph: Graph) -> None:
     """Protobuf hands over bytes where a name is not UTF-8, and joining refuses those."""
     try:
-        for node in graph.nodes:
-            "".join((node.name, node.op, node.domain, *node.inputs, *node.outputs, *node.attributes))
-        "".join((graph.name, *graph.sources, *graph.outputs))
+        for part in reachable([graph], lambda outer: [body for node in outer.nodes for body in bodies_of(node)]):
+            for node in part.nodes:
+                "".join((node.name, node.op, node.domain, node.overload, *node.inputs, *node.outputs, *node.attributes))
+            axes = (size for declared in part.declared.values() for size in declared.shape or () if type(size) is bytes)
+            "".join((part.name, *part.sources, *part.outputs, *part.opsets, *axes))
     except TypeError as error:
         raise ValueError("a name is not UTF-8 text") from error
 

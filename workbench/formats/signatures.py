@@ -1,5 +1,7 @@
 """Saying what a file is when it is not what was asked for. Only its first bytes are looked at."""
 
+import codecs
+
 LFS_POINTER = b"version https://git-lfs"
 _EXPORT = "export it to ONNX first"
 
@@ -22,8 +24,18 @@ def what_it_is(content: bytes) -> str:
         return "it is a NumPy array"
     if head[8:10] == b'{"':
         return "it is a safetensors file, which holds weights and no graph"
-    if head.lstrip().startswith(b"<"):
+    if head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"<"):
         return "it is a web page, so download the raw file"
+    if head[4:8] == b"TFL3":
+        return f"it is a TensorFlow Lite model, so {_EXPORT}"
+    if head[4:8] == b"ORTM":
+        return "it is in onnxruntime's own .ort format, so open the .onnx file that it was made from"
+    if head.startswith(b"\x89HDF"):
+        return f"it is an HDF5 file, such as a Keras model, so {_EXPORT}"
+    if head.startswith(b"GGUF"):
+        return "it is a GGUF file, which holds weights and no graph"
+    if head.startswith(b"\x1f\x8b"):
+        return "it is compressed with gzip, so unpack it"
     if head[0] == 0x08:
         return "it starts like one, but is cut short or damaged"
     return "it is in some other format"

@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -9,11 +10,14 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import onnx
 
 from workbench.errors import WorkbenchError
 from workbench.formats.onnx_in import load
 from workbench.graph.graph import Graph
 from workbench.text import printable
+
+_TRAINING = re.compile(r"aten\._native_batch_norm_legit(_functional)?\.default\]\(args = \(([^,]+, ){5}True")
 
 
 def from_torch(module: Any, args: Any, *, kwargs: Mapping[str, Any] | None = None, dynamic_shapes: Any = None) -> Graph:
@@ -54,9 +58,23 @@ def from_torch(module: Any, args: Any, *, kwargs: Mapping[str, Any] | None = Non
     for name, parameter in module.named_parameters(remove_duplicate=False):
         if name in weights and first_names[id(parameter)] not in weights:
             weights[name].name = first_names[id(parameter)]
-    graph = load(program.model_proto)
+    graph = load(_with_batch_statistics(program.model_proto))
     parameters = {name for name, p in module.named_parameters(remove_duplicate=False) if p.is_floating_point()}
     return replace(graph, name=type(module).__name__, constants=frozenset(graph.weights).difference(parameters))
+
+
+def _with_batch_statistics(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The exporter writes a BatchNorm in training mode as one in inference mode, which gives other values."""
+    bodies = [model.graph]
+    for body in bodies:
+        for node in body.node:
+            bodies += [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+            if node.op_type == "BatchNormalization" and any(_TRAINING.search(e.value) for e in node.metadata_props):
+                for attribute in node.attribute:
+                    if attribute.name == "training_mode" and not attribute.i:
+                        attribute.i = 1
+                        node.output[1:] = [f"{node.output[0]}.running_{part}" for part in ("mean", "var")]
+    return model
 
 
 @contextmanager

@@ -119,7 +119,7 @@ class Reader:
             inputs = proto.input[:]
             if scope.left_out:
                 inputs = ["" if tensor in scope.left_out else tensor for tensor in inputs]
-            metadata, doc = _metadata(proto) if proto.metadata_props else None, proto.doc_string
+            metadata, doc = _metadata(proto) if proto.metadata_props else None, _text(proto.doc_string)
             source = metadata.pop(SOURCE, None) if metadata else None
             node = Node(
                 name,
@@ -221,8 +221,13 @@ def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
+def _text(text: str | bytes) -> str:
+    """Protobuf hands over bytes for what is not UTF-8, such as a Windows path in a stack trace."""
+    return text if isinstance(text, str) else text.decode(errors="replace")
+
+
 def _metadata(message: Any) -> dict[str, str]:
-    return {entry.key: entry.value for entry in message.metadata_props}
+    return {_text(entry.key): _text(entry.value) for entry in message.metadata_props}
 
 
 def _attribute_value(proto: onnx.AttributeProto) -> Any:

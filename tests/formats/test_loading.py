@@ -1,0 +1,274 @@
+"""Models as people really have them."""
+
+import importlib.util
+import os
+import pickle
+import sys
+import zipfile
+
+import numpy as np
+import onnx
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from onnx import helper, numpy_helper
+
+import workbench as wb
+from tests.support.control import CASES, LOCAL, NESTED, parsed
+from tests.support.examples import from_text, only_finding
+from workbench.graph import nesting
+
+
+def model_of(nodes, weights=(), inputs=("x",), shape=(2,), opsets=(("", 17),), **options):
+    def declared(names):
+        return [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape) for name in names]
+
+    initializers = [numpy_helper.from_array(np.float32(array), name) for name, array in dict(weights).items()]
+    graph = helper.make_graph(nodes, "g", declared(inputs), declared(["y"]), initializers)
+    imports = [helper.make_opsetid(*opset) for opset in opsets]
+    return helper.make_model(graph, opset_imports=imports, **{"ir_version": 8, **options})
+
+
+def test_nodes_in_any_order_and_with_any_names_run():
+    names = ["", "", "twice", "twice", "twice_1", "层", '"</script><b>$x', "Neg_1"]
+    tensors = ["x", *(f"张量 '{index}'" for index in range(7)), "y"]
+    nodes = [helper.make_node("Neg", tensors[i : i + 1], [tensors[i + 1]], name) for i, name in enumerate(names)]
+    graph = wb.load(model_of(nodes[::-1]))
+    trace = wb.run(graph, [1, 2])
+    assert (trace.findings, trace.value("y").tolist()) == ([], [1, 2])
+    assert len({node.name for node in graph.nodes} - {""}) == 8
+    assert set(names) - {""} <= {node.name for node in graph.nodes}
+    assert trace.order() == [node.name for node in reversed(graph.nodes)]
+
+
+def test_a_description_in_another_encoding_does_no_harm():
+    node = helper.make_node("Neg", ["x"], ["y"], doc_string="caf_.py(3): forward")
+    graph = wb.load(model_of([node]).SerializeToString().replace(b"caf_", "café".encode("latin-1")))
+    assert graph.nodes[0].source == "caf\ufffd.py:3"
+
+
+def test_weights_that_are_listed_as_inputs_are_weights_and_may_be_overridden():
+    nodes = [helper.make_node("Mul", ["x", "w"], ["y"])]
+    graph = wb.load(model_of(nodes, {"w": [2, 3]}, ["x", "w"], opsets=[("", 8)], ir_version=3))
+    assert (graph.inputs, graph.parameters) == (("x",), ("w",))
+    assert wb.run(graph, [1, 1]).value("y").tolist() == [2, 3]
+    assert wb.run(graph, {"x": [1, 1], "w": [5, 6]}).value("y").tolist() == [5, 6]
+
+
+def test_an_empty_name_is_no_edge():
+    nodes = [
+        helper.make_node("Clip", ["x", "", "top"], ["clipped"], "clip"),
+        helper.make_node("Dropout", ["clipped"], ["y", ""], "drop"),
+    ]
+    trace = wb.run(wb.load(model_of(nodes, {"top": 1})), [-3, 3], backward=True)
+    assert (trace.findings, trace.value("y").tolist()) == ([], [-3, 1])
+    assert [counter.tensor for counter in trace.counters("clip")] == ["x", "top"]
+
+
+def test_a_stale_output_shape_is_a_warning():
+    trace = wb.run(from_text("y = Relu(x)", "(float[2] x) => (float[7] y)"))
+    assert (trace.ok, only_finding(trace).severity, trace.value("y").shape) == (True, "warning", (2,))
+
+
+def fused_matmul():
+    node = helper.make_node("FusedMatMul", ["x", "x"], ["y"], "fused", domain="com.microsoft", alpha=2.0, transB=1)
+    return wb.load(model_of([node], shape=(2, 2), opsets=[("", 17), ("com.microsoft", 1)]))
+
+
+def test_a_vendor_operator_runs_through_onnxruntime():
+    trace = wb.run(fused_matmul(), [[1, 2], [3, 4]])
+    assert trace.value("y").tolist() == [[10, 22], [22, 50]]
+    assert [candidate.kernel for candidate in trace.kernels("fused") if candidate.matches] == ["onnxruntime"]
+
+
+def test_without_onnxruntime_it_is_unsupported(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert importlib.util.find_spec("onnxruntime") is None
+    finding = only_finding(wb.run(fused_matmul()))
+    assert (finding.kind, finding.node) == ("unsupported", "fused")
+    assert "pip install onnxruntime" in finding.message
+
+
+WEIGHT = np.arange(2048, dtype=np.float32)
+
+
+@pytest.fixture
+def external(tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    nodes = [helper.make_node("Relu", ["x"], ["r"], "relu"), helper.make_node("Add", ["r", "w"], ["y"], "add")]
+    onnx.save(
+        model_of(nodes, {"w": WEIGHT}, shape=(2048,)), folder / "m.onnx", save_as_external_data=True, location="w.bin"
+    )
+    return folder / "m.onnx"
+
+
+def test_external_weights_are_mapped(external):
+    weight = wb.load(external).weights["w"]
+    np.testing.assert_array_equal(weight, WEIGHT)
+    while isinstance(weight, np.ndarray):
+        weight = weight.base
+    assert type(weight.obj).__name__ == "mmap"
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [(None, "No such file"), (b"", "cut short"), (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS")],
+)
+def test_a_model_without_its_weights_opens_and_a_run_names_the_file(external, content, words):
+    weights = external.with_name("w.bin")
+    weights.unlink() if content is None else weights.write_bytes(content)
+    graph = wb.load(external)
+    assert wb.infer_dims(graph).shape("y") == (2048,)
+    assert wb.show(graph).selection == "add"
+    trace = wb.run(graph)
+    assert "w.bin" in only_finding(trace).message
+    assert words in only_finding(trace).message
+    assert trace.order() == ["relu"]
+    assert wb.run(graph, {"x": WEIGHT, "w": WEIGHT}).ok
+    with pytest.raises(wb.WorkbenchError, match="was not loaded"):
+        wb.save(graph, external.with_name("copy.onnx"))
+
+
+@pytest.mark.parametrize("location", ["../w.bin", "..\\w.bin", "{outside}", "link.bin"])
+def test_weights_outside_the_folder_are_refused(external, tmp_path, location):
+    outside = external.with_name("w.bin").rename(tmp_path / "w.bin")
+    external.with_name("link.bin").symlink_to(outside)
+    model = onnx.load(external, load_external_data=False)
+    model.graph.initializer[0].external_data[0].value = location.format(outside=outside)
+    external.write_bytes(model.SerializeToString())
+    with pytest.raises(wb.WorkbenchError, match="outside the model's folder"):
+        wb.load(external)
+
+
+def test_a_download_cache_may_link_both_files_into_one_folder(external, tmp_path):
+    (snapshot := tmp_path / "snapshot").mkdir()
+    for name in "m.onnx", "w.bin":
+        (snapshot / name).symlink_to(external.with_name(name))
+    assert wb.run(wb.load(snapshot / "m.onnx")).ok
+
+
+def test_mapped_weights_that_were_written_over_are_noticed(external):
+    graph, weights = wb.load(external), external.with_name("w.bin")
+    trace = wb.run(graph)
+    weights.write_bytes(b"short")
+    for use in (lambda: wb.run(graph), lambda: wb.save(graph, external), lambda: trace.save(external)):
+        with pytest.raises(wb.WorkbenchError, match="have changed"):
+            use()
+
+
+def test_large_weights_are_read_beside_the_message(tmp_path):
+    weights = {"w": np.random.default_rng(0).random((3, 2**19)), "small": [1], "v": np.arange(2**19)}
+    model = model_of([helper.make_node("Sum", ["x", *weights], ["y"])], weights, shape=(1,))
+    (tmp_path / "m.onnx").write_bytes(content := model.SerializeToString())
+    for graph in wb.load(tmp_path / "m.onnx"), wb.load(content):
+        for name, array in weights.items():
+            np.testing.assert_array_equal(graph.weights[name], np.float32(array), strict=True)
+    with pytest.raises(wb.WorkbenchError, match="cut short"):
+        wb.load(content[: len(content) // 2])
+
+
+class Trap:
+    def __reduce__(self):
+        return pytest.fail, ("it was unpickled",)
+
+
+def test_a_file_that_is_no_model_is_named(tmp_path):
+    with zipfile.ZipFile(tmp_path / "zip", "w") as archive:
+        archive.writestr("archive/data.pkl", pickle.dumps(Trap()))
+    kinds = {
+        "PyTorch checkpoint": (tmp_path / "zip").read_bytes(),
+        "Python pickle": pickle.dumps(Trap()),
+        "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n",
+        "web page": b"\xef\xbb\xbf\r\n<!DOCTYPE html><html>",
+        "safetensors": b'\x10\0\0\0\0\0\0\0{"__metadata__":',
+        "TensorFlow Lite": b"\x1c\0\0\0TFL3\0\0",
+        "empty": b"",
+    }
+    for words, content in kinds.items():
+        (tmp_path / "m.onnx").write_bytes(content)
+        for read in wb.load, lambda path: wb.run(from_text("y = Relu(x)"), path):
+            with pytest.raises(wb.WorkbenchError, match=words):
+                read(tmp_path / "m.onnx")
+
+
+def test_a_path_that_is_no_file_is_named(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for name, words in {
+        "none": "No such file",
+        ".": "a folder",
+        "pipe": "a device",
+        "a\0": "no path",
+        "n" * 300: "long",
+    }.items():
+        with pytest.raises(wb.WorkbenchError, match=words):
+            wb.load(tmp_path / name)
+
+
+def test_a_model_that_is_cut_anywhere_is_never_taken_for_whole():
+    content = parsed(NESTED).SerializeToString()
+    for end in range(1, len(content)):
+        try:
+            graph = wb.load(content[:end])
+        except wb.WorkbenchError:
+            continue
+        assert not wb.run(graph, CASES["nested"][1]).ok  # Cut between two fields, it only lacks its function.
+
+
+@settings(max_examples=80)
+@given(st.sampled_from(["nested", "scan", "functions", "counted"]), st.integers(0, 10**6), st.integers(0, 255))
+def test_a_damaged_model_gives_findings_or_one_error(name, position, byte):
+    content = bytearray(parsed(CASES[name][0]).SerializeToString())
+    content[position % len(content)] = byte
+    try:
+        trace = wb.run(wb.load(content), backward=True, limits=wb.Limits(firings=20))
+    except wb.WorkbenchError:
+        return
+    assert not trace.ok or len(trace.outputs) == len(trace.graph.outputs)
+
+
+def calls(depth, width):
+    """Each function calls the next one `width` times."""
+
+    def body(level):
+        op = f"local.F{level + 1}" if level + 1 < depth else "Neg"
+        return " ".join(f"t{i + 1} = {op}(t{i})" for i in range(width))
+
+    functions = " ".join(f"{LOCAL} F{level} (t0) => (t{width}) {{ {body(level)} }}" for level in range(depth))
+    return parsed(f"g (float x) => (float y) {{ y = local.F0(x) }} {functions}")
+
+
+def test_functions_may_nest_up_to_the_limit():
+    assert wb.run(wb.load(calls(24, 1)), 2, backward=True).grad("x") == -1
+    with pytest.raises(wb.WorkbenchError, match="more than 24 deep"):
+        wb.load(calls(25, 1))
+
+
+@pytest.mark.parametrize("depth", [25, 40])
+def test_branches_nested_past_the_limit_are_refused(depth):
+    model = model_of([], inputs=["x", "c"])
+    graph = model.graph
+    for _ in range(depth):
+        graph = graph.node.add(op_type="If", input=["c"], output=["y"]).attribute.add(name="then_branch", type=5).g
+        graph.output.add(name="y")
+    for source in model, model.SerializeToString():
+        with pytest.raises(wb.WorkbenchError, match="more than 24 deep"):
+            wb.load(source)
+
+
+def test_a_small_file_that_stands_for_too_many_nodes_is_refused():
+    with pytest.raises(wb.WorkbenchError, match="past the limit of 1,000,000"):
+        wb.load(calls(20, 10))
+
+
+def test_too_many_nodes_are_refused_however_the_graph_was_made(monkeypatch):
+    monkeypatch.setattr(nesting, "MOST_NODES", 1)
+    b = wb.Builder()
+    graph = b.build(b.Neg(b.Neg(b.input("x", (2,)))))
+    for use in wb.run, wb.infer_dims, lambda _: from_text("a = Neg(x)  y = Neg(a)"):
+        with pytest.raises(wb.WorkbenchError, match="at least 2 nodes"):
+            use(graph)
+
+
+def test_a_function_that_calls_itself_is_refused():
+    with pytest.raises(wb.WorkbenchError, match="calls itself"):
+        wb.load(parsed(f"g (float x) => (float y) {{ y = local.F(x) }} {LOCAL} F (a) => (b) {{ b = local.F(a) }}"))

@@ -1,0 +1,88 @@
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+
+import workbench as wb
+from tests.support import examples
+from tests.support.control import NESTED, parsed
+from tests.support.oracles import onnxruntime_tensors
+from workbench.formats import onnx_out
+
+
+def saved(graph, tmp_path):
+    wb.save(graph, tmp_path / "m.onnx")
+    onnx.checker.check_model(tmp_path / "m.onnx", full_check=True)
+    return wb.load(tmp_path / "m.onnx")
+
+
+@pytest.mark.parametrize("make", [examples.mlp, examples.cnn, examples.diamond])
+def test_a_built_graph_comes_back_and_runs_in_onnxruntime(make, tmp_path):
+    graph = make()
+    again = saved(graph, tmp_path)
+    assert [(repr(n), n.source) for n in again.nodes] == [(repr(n), n.source) for n in graph.nodes]
+    assert (again.inputs, again.outputs, again.parameters) == (graph.inputs, graph.outputs, graph.parameters)
+    assert wb.infer_dims(again).axes(graph.inputs[0]) == wb.infer_dims(graph).axes(graph.inputs[0])
+    trace = wb.run(graph)
+    for name, expected in onnxruntime_tensors(tmp_path / "m.onnx", trace.inputs).items():
+        np.testing.assert_allclose(trace.value(name), expected, rtol=1e-4, atol=1e-6)
+
+
+def test_a_second_round_trip_changes_no_byte(tmp_path):
+    model = parsed(NESTED)
+    model.doc_string, model.producer_name = "about", "someone"
+    onnx.helper.set_model_props(model, {"labels": "cat, dog"})
+    again = saved(wb.load(model), tmp_path)
+    first = (tmp_path / "m.onnx").read_bytes()
+    saved(again, tmp_path)
+    assert (tmp_path / "m.onnx").read_bytes() == first
+    written = onnx.load(tmp_path / "m.onnx")
+    assert (written.doc_string, written.metadata_props, written.functions) == (
+        "about",
+        model.metadata_props,
+        model.functions,
+    )
+
+
+def test_a_named_output_keeps_both_names(tmp_path):
+    b = wb.Builder()
+    again = saved(b.build(answer=b.Relu(b.input("x", ("batch", 2)), name="relu")), tmp_path)
+    assert (again.outputs, [node.name for node in again.nodes]) == (("answer",), ["relu"])
+    assert wb.infer_dims(again).shape("answer") == ("batch", 2)
+
+
+def test_a_cut_edge_becomes_a_typed_input(tmp_path):
+    again = saved(examples.without_its_source(), tmp_path)
+    assert wb.run(again).inputs["source"].shape == (2, 1, 5, 5)
+
+
+def test_past_the_size_of_a_message_weights_go_beside_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(onnx_out, "_MOST_INLINE_BYTES", 1000)
+    b, values = wb.Builder(), np.arange(3000).reshape(2, -1).T % 7
+    dtypes = {"a": np.float32, "b": ml_dtypes.bfloat16, "c": ml_dtypes.int4, "d": np.int8}
+    graph = b.build(*(b.Cast(b.parameter(name, values.astype(dtype)), to="float32") for name, dtype in dtypes.items()))
+    again = saved(graph, tmp_path)
+    assert (tmp_path / "m.onnx").stat().st_size < 2000 < (tmp_path / "m.onnx.data").stat().st_size
+    wb.save(again, tmp_path / "m.onnx")  # Over the file that it has mapped.
+    for weight in onnx.load(tmp_path / "m.onnx").graph.initializer:
+        assert onnx.numpy_helper.to_array(weight).tolist() == again.weights[weight.name].tolist() == values.tolist()
+
+
+def test_a_wrong_call_leaves_nothing_behind(tmp_path):
+    for arguments, words in [
+        ((tmp_path / "m.onnx", examples.mlp()), "takes a graph"),
+        ((examples.mlp(), None), "takes a path"),
+        ((examples.mlp(), tmp_path), "a folder"),
+        ((examples.mlp(), tmp_path / "no" / "m.onnx"), "No such file"),
+    ]:
+        with pytest.raises(wb.WorkbenchError, match=words):
+            wb.save(*arguments)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_link_and_the_permissions_of_a_file_are_kept(tmp_path):
+    (tmp_path / "private").touch(0o600)
+    (tmp_path / "m.onnx").symlink_to("private")
+    saved(examples.mlp(), tmp_path)
+    assert (tmp_path / "m.onnx").is_symlink()
+    assert (tmp_path / "private").stat().st_mode & 0o777 == 0o600

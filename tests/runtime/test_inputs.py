@@ -1,0 +1,172 @@
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+import workbench as wb
+from tests.support.examples import from_text
+
+A, B = np.float32([1, 2]), np.float32([10, 30])
+
+
+def one(dtype="float"):
+    return from_text("y = Identity(x)", f"({dtype}[2] x) => ({dtype}[2] y)")
+
+
+def two():
+    return from_text("y = Sub(b, a)", "(float[2] a, float[2] b) => (float[2] y)")
+
+
+@pytest.mark.parametrize("given", [[1, 2], (1.0, 2.0), np.float64([1, 2]), {"x": range(1, 3)}, (A,), A.astype(">f4")])
+def test_inputs_are_converted_to_the_declared_dtype(given):
+    np.testing.assert_array_equal(wb.run(one(), given).value("y"), A, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value"), [("int64", 1.5), ("uint8", -1), ("int32", 2**40), ("float16", 1e6), ("bool", 2)]
+)
+def test_a_change_of_value_is_an_error(dtype, value):
+    with pytest.raises(wb.WorkbenchError, match="cannot hold its value"):
+        wb.run(one(dtype), [1, value])
+
+
+def test_a_mistyped_name_lists_the_inputs():
+    for given in {"a": A, "c": B}, A:
+        with pytest.raises(wb.WorkbenchError, match='Its inputs are "a" and "b"'):
+            wb.run(two(), given)
+
+
+def test_a_tuple_gives_the_inputs_in_order():
+    assert wb.run(two(), (A, B)).value("y").tolist() == [9, 28]
+
+
+def test_the_items_of_a_sequence_are_converted():
+    graph = from_text("y = ConcatFromSequence<axis = 0>(x)", "(seq(float[2]) x) => (float[4] y)")
+    assert wb.run(graph, {"x": [np.float64([1, 2]), [3, 4]]}).value("y").dtype == np.float32
+
+
+def test_numpy_files(tmp_path):
+    np.savez(tmp_path / "named.npz", b=B, a=A)
+    np.savez_compressed(tmp_path / "in order.npz", A, B)
+    np.save(tmp_path / "x.npy", A)
+    for name in "named.npz", "in order.npz":
+        assert wb.run(two(), str(tmp_path / name)).value("y").tolist() == [9, 28]
+    assert wb.run(one(), tmp_path / "x.npy").value("y").tolist() == [1, 2]
+
+
+def test_numpy_files_that_cannot_be_used(tmp_path):
+    np.save(tmp_path / "dict.npy", {"x": A})
+    np.savez(tmp_path / "cut.npz", x=A)
+    (tmp_path / "cut.npz").write_bytes((tmp_path / "cut.npz").read_bytes()[:-30])
+    for name, words in {
+        "dict.npy": "never unpickled",
+        "cut.npz": "cut short",
+        "none": "No such",
+        ".": "no input_0.pb",
+    }.items():
+        with pytest.raises(wb.WorkbenchError, match=words):
+            wb.run(one(), tmp_path / name)
+
+
+def test_one_onnx_tensor(tmp_path):
+    onnx.save_tensor(numpy_helper.from_array(A, "any name"), tmp_path / "x.pb")
+    assert wb.run(one(), tmp_path / "x.pb").value("y").tolist() == [1, 2]
+    wb.save(one(), tmp_path / "m.onnx")
+    with pytest.raises(wb.WorkbenchError, match="a model"):
+        wb.run(one(), tmp_path / "m.onnx")
+
+
+@pytest.mark.parametrize(("names", "expected"), [(["", ""], 9), (["p", "q"], 9), (["a", "b"], 9), (["b", "a"], -9)])
+def test_a_test_data_set_goes_by_name_and_else_by_position(names, expected, tmp_path):
+    (folder := tmp_path / "test_data_set_0").mkdir()
+    for index, (array, name) in enumerate(zip([A, B], names, strict=True)):
+        onnx.save_tensor(numpy_helper.from_array(array, name), folder / f"input_{index}.pb")
+    onnx.save_tensor(numpy_helper.from_array(A, "y"), folder / "output_0.pb")
+    assert wb.run(two(), folder).value("y")[0] == expected
+    with pytest.raises(wb.WorkbenchError, match="test_data_set_0"):
+        wb.run(two(), tmp_path)
+
+
+def test_a_test_data_set_may_hold_sequences_and_optionals(tmp_path):
+    graph = from_text("y = OptionalGetElement(o)", "(seq(float[2]) s, optional(float[2]) o) => (float[2] y)")
+    (tmp_path / "input_0.pb").write_bytes(numpy_helper.from_list([A, B]).SerializeToString())
+    (tmp_path / "input_1.pb").write_bytes(numpy_helper.from_optional(B).SerializeToString())
+    trace = wb.run(graph, tmp_path)
+    np.testing.assert_array_equal(trace.inputs["s"], [A, B])
+    assert trace.value("y").tolist() == [10, 30]
+
+
+def generated(graph, **dims):
+    trace = wb.run(graph, dims=dims)
+    assert trace.findings == []
+    assert trace.generated == graph.inputs
+    return trace.inputs
+
+
+def decoder(mask_axis):
+    b = wb.Builder()
+    ids = b.input("input_ids", ("batch_size", "sequence_length"), "int64")
+    positions = b.input("position_ids", ("batch_size", "sequence_length"), "int64")
+    mask = b.input("attention_mask", ("batch_size", mask_axis), "int64")
+    past = b.input("past_key_values.0.key", ("batch_size", "past_sequence_length", 4))
+    new = b.Gather(np.ones((5, 4), "f"), ids) + b.Gather(np.ones((64, 4), "f"), positions)
+    return b.build(b.Concat(past, new, axis=1) * b.Unsqueeze(b.Cast(mask, to="float32"), axes=[2]))
+
+
+@pytest.mark.parametrize(
+    "axis", ["past_sequence_length + 1", "total_sequence_length", "past_sequence_length + sequence_length"]
+)
+def test_a_decoder_gets_a_mask_over_its_cache_and_its_tokens(axis):
+    inputs = generated(decoder(axis), past_sequence_length=3, sequence_length=2, batch_size=2)
+    assert inputs["attention_mask"].tolist() == [[1] * 5] * 2
+    assert inputs["position_ids"].tolist() == [[3, 4]] * 2
+    inputs = generated(decoder(axis))
+    assert inputs["attention_mask"].shape == (1, 16)
+    assert 0 <= inputs["input_ids"].min() < inputs["input_ids"].max() < 5
+
+
+def test_a_mask_with_no_room_for_a_cache_gets_an_empty_one():
+    assert generated(decoder("sequence_length"))["past_key_values.0.key"].shape == (1, 0, 4)
+
+
+def test_an_axis_may_be_a_formula_of_others():
+    b = wb.Builder()
+    x, y = b.input("x", ("s0",)), b.input("y", ("2*s0",))
+    inputs = generated(b.build(b.Concat(x, x, axis=0) + y, b.Neg(b.input("z", ("odd name?", "(s0 + 1)//2")))), s0=5)
+    assert (inputs["y"].shape, inputs["z"].shape) == ((10,), (8, 3))
+
+
+def test_sound_gets_its_features_from_the_weights_and_room_for_the_kernel():
+    b = wb.Builder()
+    graph = b.build(
+        b.Conv(b.input("x", ("batch", "feature_size", "time")), b.parameter("w", np.ones((2, 80, 400), "f")))
+    )
+    assert generated(graph)["x"].shape == (1, 80, 512)
+
+
+def test_values_suit_what_reads_them():
+    b = wb.Builder()
+    logits, labels = b.input("logits", (50, 3)), b.input("labels", (50,), "int64")
+    picks = b.input("picks", (40, 2), "int64")
+    others = b.input("key_padding_mask", (2,), "bool"), b.input("input_lengths", (1,), "int64")
+    graph = b.build(b.SoftmaxCrossEntropyLoss(logits, labels), b.GatherND(logits, picks), *others)
+    inputs = generated(graph)
+    assert set(inputs["labels"]) == set(inputs["picks"].flat) == {0, 1, 2}
+    assert not inputs["key_padding_mask"].any()
+    np.testing.assert_array_equal(generated(graph)["logits"], inputs["logits"])
+
+
+def test_lengths_are_those_of_the_tokens():
+    b = wb.Builder()
+    graph = b.build(b.input("input", ("batch", "phonemes"), "int64"), b.input("input_lengths", ("batch",), "int64"))
+    assert generated(graph, phonemes=11)["input_lengths"].tolist() == [11]
+
+
+def test_sizes_that_cannot_be_used():
+    for dims, words in [
+        ({"batch": 2}, "Its dynamic axes are"),
+        ({"batch_size": -1}, "0 or more"),
+        ({"batch_size": 10**9}, "limit"),
+    ]:
+        with pytest.raises(wb.WorkbenchError, match=words):
+            wb.run(decoder("total"), dims=dims)
