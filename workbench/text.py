@@ -12,6 +12,8 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 def printable(text: str) -> str:
     """Spell out control characters, so that a name from a file cannot break a line or drive a terminal."""
+    if text.isprintable():
+        return text
     return _CONTROL.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
 
 
@@ -22,6 +24,8 @@ def quoted(name: str) -> str:
 def listing(items: Iterable[str], most: int = 6) -> str:
     """a, b and c; past `most` items, the rest are counted."""
     words = list(items)
+    if len(words) == 1:
+        return words[0]
     if len(words) > most:
         words = [*words[: most - 1], f"{len(words) - most + 1:,} more"]
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))

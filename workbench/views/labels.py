@@ -2,7 +2,6 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
 from functools import lru_cache
 
 from workbench.dims.waves import without_stand_ins
@@ -28,14 +27,15 @@ def _short_axis(name: str) -> str:
     return "·".join(map(shortened, printable(name).split("·")))
 
 
-def shape_label(shape: Shape | None, axes: Sequence[str | None] | None, *, brief: bool = True) -> str:
-    """N=2 × C=1 × 5 × 5. A brief one shortens long axis names, where they stay distinct."""
+@lru_cache(maxsize=1024)
+def shape_label(shape: Shape | None, axes: tuple[str | None, ...] | None) -> str:
+    """N=2 × C=1 × 5 × 5. Long axis names are shortened, where they stay distinct."""
     shape = without_stand_ins(shape)
     if shape is None:
         return "?"
     names = list(axes) if axes and len(axes) == len(shape) else [None] * len(shape)
     short = [name and _short_axis(name) for name in names]
-    shown = short if brief and len(set(short)) == len(set(names)) else [name and printable(name) for name in names]
+    shown = short if len(set(short)) == len(set(names)) else [name and printable(name) for name in names]
     parts = []
     for size, name in zip(shape, shown, strict=True):
         text = "?" if size is None else printable(str(size))

@@ -111,7 +111,7 @@ def _way_inside(subject: Subject, node: Node, step: int) -> list[str]:
 def _listed(subject: Subject, role: str, name: str) -> Json:
     plan = subject.plan
     info = plan.info(name)
-    shape = shape_label(info.shape, plan.dims._names.of(plan.primal(name)), brief=False)
+    shape = shape_label(info.shape, plan.dims._names.of(plan.primal(name)))
     has_gradient = bool(plan.backward and ((name, 0) in plan.backward.gradients or name in plan.streams))
     return {"role": role, "name": name, "type": f"{shape} {info.dtype or ''}".strip(), "gradient": has_gradient}
 

@@ -2,7 +2,7 @@
 import { type Child, html } from "./dom";
 import { clamp, formatBytes, formatNumber, formatSeconds } from "./format";
 import type { Run } from "./run";
-import type { Portable, Scene } from "./scene";
+import type { Box, Portable, Scene } from "./scene";
 
 export type Colouring = "state" | "time" | "memory" | "value range" | "gradient norm" | "error" | "backend";
 
@@ -37,7 +37,13 @@ export function colourings({ planned, placement, comparison }: Scene): Colouring
   ];
 }
 
-export function overlayOf(run: Run, colouring: Colouring, measured: Values): Overlay | null {
+/** The nodes that a box is coloured by. What is folded into a node is not part of it. */
+export function paintedNodes({ kind, members }: Box): number[] {
+  return kind === "group" ? members : members.slice(0, 1);
+}
+
+export function overlayOf(run: Run, colouring: Colouring, measured: Values, boxes: Box[]): Overlay | null {
+  const scaled = (...parts: Scale) => logScale(boxes, ...parts);
   const hasFired = (node: number) => run.now.fired[node] > 0;
   switch (colouring) {
     case "state":
@@ -45,12 +51,7 @@ export function overlayOf(run: Run, colouring: Colouring, measured: Values): Ove
     case "backend":
       return backends(run);
     case "time":
-      return scaled(
-        run.seconds.map((seconds, node) => (run.scene.nodes[node].backward ? null : seconds)),
-        hasFired,
-        sum,
-        formatSeconds,
-      );
+      return scaled(run.seconds, hasFired, sum, formatSeconds);
     case "memory":
       return scaled(measured, hasFired, sum, formatBytes);
     case "value range":
@@ -89,24 +90,26 @@ function gradientNorms(run: Run): Values {
   return values;
 }
 
-/** A log scale over all recorded steps, so that it holds still while they play. */
-function scaled(
+type Scale = [
   values: Values,
   isKnown: (node: number) => boolean,
   combine: (a: number, b: number) => number,
   format: (value: number) => string,
-): Overlay {
-  const sizes = values.map(Number).filter((value) => value > 0 && Number.isFinite(value));
-  const least = sizes.reduce((a, b) => Math.min(a, b), sizes[0] ?? 0);
-  const most = sizes.reduce((a, b) => combine(a, b), 0);
+];
+
+/** It spans the boxes of the drawing over all recorded steps, so that it holds still while they play. */
+function logScale(boxes: Box[], ...[values, isKnown, combine, format]: Scale): Overlay {
+  const combined = (nodes: number[]) => nodes.reduce((total, node) => combine(total, Number(values[node] ?? 0)), 0);
+  const sizes = boxes.map((box) => combined(paintedNodes(box))).filter((size) => size > 0 && Number.isFinite(size));
+  const [least, most] = [Math.min, Math.max].map((pick) => sizes.reduce((a, b) => pick(a, b), sizes[0] ?? 0));
   const colourOf = (value: number) => {
     const share = clamp(Math.log(value / least) / Math.log(most / least), 0, 1) || 0;
-    return Number.isFinite(value) ? `color-mix(in oklch, ${HIGH} ${Math.round(share * 100)}%, ${LOW})` : NONFINITE;
+    return Number.isFinite(value) ? `color-mix(in oklab, ${HIGH} ${Math.round(share * 100)}%, ${LOW})` : NONFINITE;
   };
   return {
     paint(nodes) {
       const known = nodes.filter((node) => (values[node] ?? null) !== null && isKnown(node));
-      const value = known.reduce((total, node) => combine(total, Number(values[node])), 0);
+      const value = combined(known);
       return known.length ? { colour: colourOf(value), text: format(value) } : null;
     },
     legend: () => [
@@ -114,7 +117,7 @@ function scaled(
       html("i", {
         class: "wb-ramp",
         title: "Log scale",
-        style: `background: linear-gradient(90deg in oklch, ${LOW}, ${HIGH})`,
+        style: `background: linear-gradient(90deg in oklab, ${LOW}, ${HIGH})`,
       }),
       format(most),
       values.some((value) => !Number.isFinite(Number(value))) && swatch(NONFINITE, "NaN or Inf"),

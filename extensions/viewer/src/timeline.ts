@@ -44,7 +44,9 @@ export class Timeline implements Part {
         return index >= 0 && mark(fired < 0 ? target : fired + run.scene.first - 1, "wb-breakpoint-mark", text);
       });
       const stalled = phase !== "dims" && run.now.progress[Number(phase === "backward")] === "stalled";
-      track.style.flexGrow = String(phase === "dims" ? length / 4 : Math.max(length, 1));
+      track.style.flexGrow = String(
+        phase === "dims" ? Math.min(length, Math.max(run.last, 4)) / 5 : Math.max(length, 1),
+      );
       setAttributes(track, { "data-stalled": stalled });
       fill(
         track,

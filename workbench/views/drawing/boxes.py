@@ -25,19 +25,19 @@ class Box:
     beside: "Box | None" = None  # For a gradient: the forward node whose row it shares.
     x: float = 0  # The centre.
     y: float = 0
+    width: float = _GATE
+    height: float = _GATE
 
     @property
     def is_gate(self) -> bool:
         return self.kind in ("entry", "exit")
 
-    @property
-    def width(self) -> float:
-        widest = max([text_width(self.title, 15) + 18, *(text_width(line, 10.5) for line in self.lines)])
-        return _GATE if self.is_gate else round(max(widest + 24, {"node": 104, "group": 168}.get(self.kind, 56)))
-
-    @property
-    def height(self) -> float:
-        return _GATE if self.is_gate else 28 + 14 * len(self.lines) + (2 if self.lines else 0) + 6 * bool(self.inside)
+    def fit_its_text(self) -> None:
+        if not self.is_gate:
+            title = text_width(self.title, 16) + 18 + 10 * bool(self.inside)
+            widest = max([title, *(text_width(line, 10.5) for line in self.lines)])
+            self.width = round(max(widest + 24, {"node": 104, "group": 168}.get(self.kind, 56)))
+            self.height = 28 + 14 * len(self.lines) + 2 * bool(self.lines) + 6 * bool(self.inside)
 
 
 @dataclass(slots=True, eq=False)

@@ -18,6 +18,9 @@ from workbench.views.labels import shape_label, short_name, text_width
 
 Variant = Literal["plain", "shapes", "backward"]
 
+TASK_DOMAIN = "workbench.tasks"
+"""Nodes that stand for the tasks of `wb.heft`. Their edges carry nothing that a label could say."""
+
 _MOST_CHIPS = 3
 _LONGEST_CHIP_NAME = 14
 _MOST_NODES_LEFT_UNGROUPED = 16
@@ -51,6 +54,7 @@ class _Sketch:
         self._inputs = {name: Box("input", name, short_name(name)) for name in graph.inputs}
         self._gates: dict[tuple[Box, str, str], Box] = {}
         self._edges: dict[tuple[Box, Box, str], Edge] = {}
+        self._labelled: set[tuple[Box, Box]] = set()
         self._label_widths: dict[tuple[object, ...], float] = {}
         drawn = [node for node in order if node not in folded]
         self._add(self._parts(drawn), self.drawing, ())
@@ -139,8 +143,10 @@ class _Sketch:
             edge = self._edges[key] = Edge(source, target, tensor, 0)
             if target.family == "gradient":
                 edge.way = "up" if source.family == "gradient" else "across"
-            if target.kind != "exit" and edge.way != "across":
+            is_parallel = (source.inside or target.inside) and (source, target) in self._labelled
+            if target.kind != "exit" and edge.way != "across" and not is_parallel and not _is_task(target):
                 edge.label_width = self._label_width(tensor)
+                self._labelled.add((source, target))
             ((group and group.inside) or self.drawing).edges.append(edge)
         if port:
             self._edges[key].ports.append(port)
@@ -170,3 +176,7 @@ def _last_part(name: str) -> str:
     """A box already says which module `layer.0.dense.weight` belongs to."""
     last = name.rpartition(".")[2]
     return last if last[:1].isalpha() else name
+
+
+def _is_task(box: Box) -> bool:
+    return bool(box.members) and box.members[0].domain == TASK_DOMAIN

@@ -6,18 +6,19 @@ never a name from the model. The inside of a group is laid out on its own, and t
 """
 
 import json
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from statistics import median
 from typing import Any
 
-import graphviz
 import pygraphviz
 
 from workbench.views.drawing.boxes import Box, Drawing, Edge
 
 _LONGEST_EDGE = 20  # In ranks.
+_READERS_THAT_SHARE_A_LANE = 4
 _CHUNK = 300  # Boxes.
 _RANKS_CROSSED = 1500  # By all edges of a chunk: dot makes a node for each crossing.
 _POINTS_PER_INCH = 72
@@ -25,10 +26,12 @@ _CHUNK_GAP = 52
 _LABEL_HEIGHT = 28
 _LANES, _LANE_GAP = 12, 7
 _MARGIN = 16
+_ROOM_FOR_A_NOTE = 60
 
 
 def lay_out(drawing: Drawing) -> None:
     for box in drawing.boxes:
+        box.fit_its_text()
         if box.inside:
             lay_out(box.inside)
     upright = [edge for edge in drawing.edges if edge.way != "across"]
@@ -43,9 +46,12 @@ def lay_out(drawing: Drawing) -> None:
     def span(edge: Edge) -> int:
         return abs(rank[edge.target] - rank[edge.source])
 
+    # A mask that every layer reads would fan out across the whole drawing, so it gets one lane.
+    far = Counter(edge.tensor for edge in upright if span(edge) > 1)
+    bused = {edge for edge in upright if span(edge) > 1 and far[edge.tensor] >= _READERS_THAT_SHARE_A_LANE}
     top = 0.0
     for boxes, edges, arrivals in zip(chunks, inside, entering, strict=True):
-        short = sorted((edge for edge in edges if span(edge) <= _LONGEST_EDGE), key=span)
+        short = sorted((edge for edge in edges if span(edge) <= _LONGEST_EDGE and edge not in bused), key=span)
         afforded = {
             edge for edge, total in zip(short, accumulate(map(span, short)), strict=True) if total <= _RANKS_CROSSED
         }
@@ -82,11 +88,11 @@ def _ranks(boxes: Sequence[Box], edges: Sequence[Edge]) -> dict[Box, int]:
     for box in sources:
         rank[box] = min((rank[child] - 1 for child in children[box]), default=0)
     bottom = max(rank.values(), default=0) + 1
-    return rank | {box: -1 if box.kind == "entry" else bottom for box in boxes if box.is_gate}
+    return rank | {box: 0 if box.kind == "entry" else bottom for box in boxes if box.is_gate}
 
 
 def _chunks(boxes: Sequence[Box], edges: Sequence[Edge]) -> Iterator[Sequence[Box]]:
-    """Cuts where the fewest edges cross."""
+    """Cuts where the fewest edges cross. Smaller chunks are quicker, and have more seams."""
     position = {box: index for index, box in enumerate(boxes)}
     change = [0] * (len(boxes) + 1)
     for edge in edges:
@@ -94,9 +100,9 @@ def _chunks(boxes: Sequence[Box], edges: Sequence[Edge]) -> Iterator[Sequence[Bo
         change[first + 1] += 1
         change[last + 1] -= 1
     crossing = list(accumulate(change))
-    start = 0
-    while len(boxes) - start > _CHUNK:
-        end = min(range(start + _CHUNK, start + _CHUNK // 2, -1), key=crossing.__getitem__)
+    start, most = 0, _CHUNK if len(boxes) <= 10 * _CHUNK else _CHUNK // 3
+    while len(boxes) - start > most:
+        end = min(range(start + most, start + most // 2, -1), key=crossing.__getitem__)
         yield boxes[start:end]
         start = end
     if boxes:
@@ -105,25 +111,7 @@ def _chunks(boxes: Sequence[Box], edges: Sequence[Edge]) -> Iterator[Sequence[Bo
 
 def _place(boxes: Sequence[Box], edges: Sequence[Edge]) -> float:
     """Positions one chunk with its top at 0, and returns its height."""
-    dot = graphviz.Digraph(
-        graph_attr={"nodesep": "0.3", "ranksep": "0.22", "nslimit": "20", "mclimit": "0.5"},
-        node_attr={"shape": "box", "fixedsize": "true", "label": ""},
-        edge_attr={"dir": "none"},
-    )
-    number = {box: str(index) for index, box in enumerate(boxes)}
-    for box in boxes:
-        dot.node(number[box], width=str(box.width / _POINTS_PER_INCH), height=str(box.height / _POINTS_PER_INCH))
-    for kind, rank in (("entry", "source"), ("exit", "sink")):
-        dot.subgraph(_row(rank, [number[box] for box in boxes if box.kind == kind]))
-    for box in boxes:
-        if box.beside:
-            dot.subgraph(_row("same", [number[box.beside], number[box]]))
-            dot.edge(number[box.beside], number[box], style="invis")
-    for index, edge in enumerate(edges):
-        size = f'width="{edge.label_width + 10}" height="{_LABEL_HEIGHT}"'
-        space = f'<<table border="0" fixedsize="true" {size}><tr><td></td></tr></table>>'
-        dot.edge(*(number[box] for box in edge.ends), space if edge.label_width else None, id=str(index))
-    result = _dot(dot.source)
+    result = _dot(_source(boxes, edges))
     height = float(result["bb"].split(",")[3])
 
     def point(text: str) -> tuple[float, float]:
@@ -146,11 +134,22 @@ def _place(boxes: Sequence[Box], edges: Sequence[Edge]) -> float:
     return height
 
 
-def _row(rank: str, nodes: Sequence[str]) -> graphviz.Digraph:
-    row = graphviz.Digraph(graph_attr={"rank": rank})
-    for node in nodes:
-        row.node(node)
-    return row
+def _source(boxes: Sequence[Box], edges: Sequence[Edge]) -> str:
+    number = {box: index for index, box in enumerate(boxes)}
+    lines = [
+        "nodesep=0.3 ranksep=0.22 nslimit=20 mclimit=0.5",
+        'node [shape=box fixedsize=true label=""] edge [dir=none]',
+        *(f"{number[b]} [width={b.width / _POINTS_PER_INCH} height={b.height / _POINTS_PER_INCH}]" for b in boxes),
+    ]
+    for kind, rank in (("entry", "source"), ("exit", "sink")):
+        lines.append(f"{{rank={rank} {' '.join(str(number[box]) for box in boxes if box.kind == kind)}}}")
+    lines += (f"{{rank=same {number[box.beside]} -> {number[box]} [style=invis]}}" for box in boxes if box.beside)
+    for index, edge in enumerate(edges):
+        size = f'width="{edge.label_width + 10}" height="{_LABEL_HEIGHT}"'
+        space = f'label=<<table border="0" fixedsize="true" {size}><tr><td></td></tr></table>>'
+        upper, lower = edge.ends
+        lines.append(f"{number[upper]} -> {number[lower]} [id={index} {space if edge.label_width else ''}]")
+    return "\n".join(["digraph {", *lines, "}"])
 
 
 @lru_cache(maxsize=64)
@@ -169,7 +168,8 @@ def _move(boxes: Sequence[Box], edges: Sequence[Edge], right: float, down: float
 
 def _route(edges: Sequence[Edge], drawing: Drawing) -> None:
     """A short way is one curve. A long one goes round the drawing, in a lane that all readers of its tensor share."""
-    outside = max((box.x + box.width / 2 for box in drawing.boxes), default=0) + 150
+    rights = [box.x + box.width / 2 + _ROOM_FOR_A_NOTE for box in drawing.boxes]
+    outside = max([*rights, *(edge.label[0] + edge.label_width + 8 for edge in drawing.edges if edge.label)], default=0)
     lanes: dict[str, float] = {}
     for edge in edges:
         source, target = edge.source, edge.target
@@ -180,13 +180,13 @@ def _route(edges: Sequence[Edge], drawing: Drawing) -> None:
             edge.points = [(x0, source.y), ((x0 + x1) / 2, source.y), ((x0 + x1) / 2, target.y), (x1, target.y)]
             edge.is_long = True
             continue
-        if 0 < y1 - y0 < 4 * _CHUNK_GAP:
+        if 0 < y1 - y0 < 2 * _CHUNK_GAP:
             edge.points = [(x0, y0), (x0, (y0 + y1) / 2), (x1, (y0 + y1) / 2), (x1, y1)]
             edge.label = ((x0 + x1) / 2 + 7, (y0 + y1) / 2) if edge.label_width else None
             continue
         lane = lanes.setdefault(edge.tensor, outside + len(lanes) % _LANES * _LANE_GAP)
         x0, x1 = x0 + max(source.width / 2 - 12, 0), x1 + max(target.width / 2 - 12, 0)
-        corners = [(x0, y0), (x0, y0 + 7), (lane, y0 + 7), (lane, y1 - 9), (x1, y1 - 9), (x1, y1)]
+        corners = [(x0, y0), (x0, y0 + 4), (lane, y0 + 4), (lane, y1 - 7), (x1, y1 - 7), (x1, y1)]
         edge.points = [corners[0]]
         for corner in corners[1:]:
             edge.points += [edge.points[-1], corner, corner]

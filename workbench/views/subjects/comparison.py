@@ -17,9 +17,15 @@ _MOST_SKIPPED_LISTED = 2000
 
 
 class ComparisonSubject(Subject):
+    height = 700
+
     def __init__(self, comparison: Comparison) -> None:
         super().__init__(comparison.trace._recording, comparison.trace.step, comparison)
         self.comparison = comparison
+        self._first_shown = comparison.first or next(iter(comparison.worst(1)), None)
+
+    def opening(self) -> tuple[int, str | None]:
+        return self.last, self.comparison.culprit or (self._first_shown.node if self._first_shown else None)
 
     def findings(self) -> list[tuple[int, Finding]]:
         comparison = self.comparison
@@ -34,8 +40,7 @@ class ComparisonSubject(Subject):
         return steps
 
     def particulars(self) -> Json:
-        comparison = self.comparison
-        opening = comparison.first or next(iter(comparison.worst(1)), None)
+        comparison, opening = self.comparison, self._first_shown
         return super().particulars() | {
             "comparison": {
                 "rows": list(map(self._row, comparison.rows)),

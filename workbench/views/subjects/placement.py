@@ -12,6 +12,7 @@ from workbench.planning.decisions import Decision
 from workbench.planning.placement import Placement
 from workbench.text import count, duration, listing, number, printable, quoted
 from workbench.trace.trace import Trace
+from workbench.views.drawing.draw import TASK_DOMAIN
 from workbench.views.labels import shape_label, short_name
 from workbench.views.numbering import Json
 from workbench.views.subjects.run import Subject, without_a_run
@@ -125,5 +126,5 @@ def _task_graph(placement: Placement, names: dict[Hashable, str]) -> Graph:
     parents: dict[Hashable, list[str]] = {task: [] for task in names}
     for parent, child in placement.dependencies:
         parents[child].append(names[parent])
-    nodes = (Node(name, "Task", tuple(parents[task]), (name,), domain="tasks") for task, name in names.items())
+    nodes = (Node(name, "Task", tuple(parents[task]), (name,), domain=TASK_DOMAIN) for task, name in names.items())
     return Graph(name="tasks", nodes=tuple(nodes))

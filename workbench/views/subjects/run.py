@@ -18,6 +18,8 @@ _MOST_GRADIENT_NODES_ASKED = 24
 class Subject:
     """`last` is the latest step that can be shown. A graph that has not run has only the dims phase, so -1."""
 
+    height = 600  # Of its viewer, in pixels.
+
     def __init__(self, recording: Recording, last: int, shown: object) -> None:
         self.recording = recording
         self.plan = recording.plan

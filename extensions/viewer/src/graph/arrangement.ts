@@ -1,5 +1,6 @@
 // Opening groups without a new layout. The plane is stretched where an open group lies until its inside fits, so
 // nothing overlaps and everything else keeps its place relative to its neighbours.
+import { clamp } from "../format";
 import type { Box, Drawing, Edge, Frame } from "../scene";
 import { middle } from "./camera";
 
@@ -7,6 +8,7 @@ type Point = [x: number, y: number];
 type Span = [from: number, length: number, wanted: number];
 
 export const FRAME_HEADER = 20;
+const MOST_LEAN = 90;
 const ONE_RANK = 80;
 const SAMPLES_PER_CURVE = 6;
 
@@ -19,7 +21,9 @@ export function arrange(drawing: Drawing, open: Set<string>): Drawing {
   if (!insides.size) return drawing;
   const sizes = drawing.boxes.map(({ frame: [, , width, height] }, index): Point => {
     const inside = insides.get(index);
-    return inside ? [Math.max(inside.width, width), Math.max(inside.height + FRAME_HEADER, height)] : [width, height];
+    return inside
+      ? [Math.max(inside.width + 2 * Math.abs(lean(inside)), width), Math.max(inside.height + FRAME_HEADER, height)]
+      : [width, height];
   });
   const [alongX, alongY] = [0, 1].map((axis) =>
     stretch(
@@ -42,7 +46,7 @@ export function arrange(drawing: Drawing, open: Set<string>): Drawing {
       inside ? { ...box, kind: "frame", members: [], tensors: [], frame } : { ...box, frame },
     );
     if (inside) {
-      const by: Point = [x - inside.width / 2, frame[1] + FRAME_HEADER];
+      const by: Point = [x - inside.width / 2 + lean(inside), frame[1] + FRAME_HEADER];
       for (const inner of inside.boxes) result.boxes.push(movedBox(inner, by));
       for (const edge of inside.edges) result.edges.push(movedEdge(edge, by, own));
       // Its own gates come last, after those of the groups that are open inside it.
@@ -64,6 +68,13 @@ export function arrange(drawing: Drawing, open: Set<string>): Drawing {
     result.edges.push({ ...edge, ...rerouted, label, source: placed[edge.source], target: placed[edge.target] });
   }
   return result;
+}
+
+/** How far to move an inside so that the way through it runs down the middle of its frame, and edges stay straight. */
+function lean({ boxes, width }: Drawing): number {
+  const gates = (["entry", "exit"] as const).map((kind) => boxes.findLast((box) => box.kind === kind));
+  const way = gates.map((gate) => (gate ? middle(gate.frame)[0] : width / 2));
+  return clamp(width / 2 - (way[0] + way[1]) / 2, -MOST_LEAN, MOST_LEAN);
 }
 
 /** A rising function of one coordinate that makes each span at least as long as it wants to be. */

@@ -1,7 +1,7 @@
 // One node, group, input or output on screen.
 import { setAttributes, setText, svg } from "../dom";
 import { ICONS } from "../icons";
-import type { Overlay } from "../overlay";
+import { type Overlay, paintedNodes } from "../overlay";
 import type { Box } from "../scene";
 import type { Store } from "../store";
 import type { Focus } from "./focus";
@@ -65,7 +65,7 @@ export class BoxView {
       marked !== null &&
       hasNodes &&
       ![...box.members, ...projection.backwardNodes[index]].some((node) => marked.has(node));
-    const paint = hasNodes ? overlay?.paint(box.kind === "group" ? box.members : box.members.slice(0, 1)) : null;
+    const paint = hasNodes ? overlay?.paint(paintedNodes(box)) : null;
     setAttributes(this.element, {
       "data-state": hasNodes && shown,
       "data-backward": backward,

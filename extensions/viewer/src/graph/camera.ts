@@ -3,7 +3,7 @@ import { prefersStillness } from "../dom";
 import { clamp } from "../format";
 import type { Drawing, Frame } from "../scene";
 
-const READABLE = 0.85;
+const READABLE = 0.8;
 const GLIDE_MILLISECONDS = 260;
 
 export class Camera {

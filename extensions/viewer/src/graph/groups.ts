@@ -1,7 +1,7 @@
 // Which groups are open.
 import type { Box, Drawing } from "../scene";
 
-const MOST_BOXES_AT_FIRST = 24;
+const MOST_BOXES_AT_FIRST = 18;
 
 /** Gives each group its key, and the nodes and tensors of all that it holds. */
 export function nameGroups(drawing: Drawing, prefix = ""): void {

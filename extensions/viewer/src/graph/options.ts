@@ -2,17 +2,18 @@
 import { fill, html, setAttributes } from "../dom";
 import { type Colouring, colourings, MEASURES, type Overlay, overlayOf, type Values } from "../overlay";
 import { Query } from "../panels/query";
+import type { Drawing } from "../scene";
 import type { Part, Store, Variant } from "../store";
 
 export class Options implements Part {
   readonly element: HTMLElement;
   readonly legend = html("div", { class: "wb-legend" });
   readonly search: HTMLInputElement;
-  overlay: Overlay | null = null;
+  private overlay: Overlay | null = null;
   private readonly toggles = new Map<Variant, HTMLInputElement>();
   private readonly query: Query<{ values: Values }>;
   private measured: Values = [];
-  private drawn = "";
+  private madeFrom: unknown[] = [];
 
   constructor(private readonly store: Store) {
     const { scene } = store.run;
@@ -47,7 +48,7 @@ export class Options implements Part {
       toggle("backward", "backward nodes", "Draw the backward pass as nodes of its own"),
     );
     const onAnswer = ({ values }: { values: Values }) => {
-      [this.measured, this.drawn] = [values, ""];
+      this.measured = values;
       store.update();
     };
     this.query = new Query(store, "measures", onAnswer, (notice) => store.update({ notice }));
@@ -59,12 +60,18 @@ export class Options implements Part {
     if (!sought && this.search.value.trim()) this.search.value = "";
     const kind = MEASURES[colouring];
     if (kind) this.query.want({ kind }, run.last);
-    const key = `${colouring} ${run.last}`;
-    if (key === this.drawn) return;
-    this.drawn = key;
-    this.overlay = overlayOf(run, colouring, this.measured);
-    setAttributes(this.legend, { hidden: !this.overlay });
-    fill(this.legend, ...(this.overlay?.legend() ?? []));
+  }
+
+  overlayOn({ boxes }: Drawing): Overlay | null {
+    const { run, colouring } = this.store;
+    const inputs = [colouring, run.last, this.measured, boxes];
+    if (inputs.some((input, index) => input !== this.madeFrom[index])) {
+      this.madeFrom = inputs;
+      this.overlay = overlayOf(run, colouring, this.measured, boxes);
+      setAttributes(this.legend, { hidden: !this.overlay });
+      fill(this.legend, ...(this.overlay?.legend() ?? []));
+    }
+    return this.overlay;
   }
 
   private choose(colouring: Colouring): void {

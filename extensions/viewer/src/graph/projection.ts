@@ -61,12 +61,15 @@ export class Projection {
     const { run } = this;
     const { nodes, tensors } = run.scene;
     if (this.drawsBackward || !ports.length) return { gradients: this.seeds.get(tensor) ?? [], several: false };
-    const readers = new Set(ports.map((port) => run.scene.ports[port][0]));
-    const parts = [...readers]
-      .map((reader) => run.backwardOf[reader].flatMap((node) => nodes[node].outputs))
-      .map((outputs) => outputs.filter((output) => tensors[output].primal === tensor))
-      .filter((outputs) => outputs.length);
-    return { gradients: parts.flat(), several: parts.length > 1 };
+    const partsFrom = (readers: number[]) =>
+      [...new Set(readers.map((port) => run.scene.ports[port][0]))]
+        .map((reader) => run.backwardOf[reader].flatMap((node) => nodes[node].outputs))
+        .map((outputs) => outputs.filter((output) => tensors[output].primal === tensor))
+        .filter((outputs) => outputs.length);
+    const parts = partsFrom(ports);
+    const isAllOfIt =
+      parts.length > 1 && !this.seeds.has(tensor) && parts.length === partsFrom(run.readersOf[tensor]).length;
+    return { gradients: isAllOfIt ? run.gradientsOf[tensor] : parts.flat(), several: parts.length > 1 && !isAllOfIt };
   }
 
   playsBackward(box: number): boolean {

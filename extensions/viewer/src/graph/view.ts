@@ -80,7 +80,7 @@ export class GraphView implements Part {
     if (this.drawing !== this.arranged?.drawing || store.open !== this.arranged.open) this.rearrange(revealing);
     else {
       this.focus = new Focus(store, this.projection);
-      this.canvas?.redraw(this.focus, this.options.overlay);
+      this.canvas?.redraw(this.focus, this.options.overlayOn(this.projection.drawing));
       const target = revealing ? this.frameOf(this.focus.selected) : run.cursor !== this.cursor && this.action();
       if (target) camera.reveal(target, store.playing && store.stepMilliseconds < 3 * SHORTEST_ANIMATION_MILLISECONDS);
       camera.onMove();
@@ -146,7 +146,7 @@ export class GraphView implements Part {
     this.arranged = { drawing: this.drawing, open: store.open };
     const projection = new Projection(store.run, arrange(this.drawing, store.open));
     this.focus = new Focus(store, projection);
-    this.canvas = new Canvas(store, projection, this.focus, this.options.overlay);
+    this.canvas = new Canvas(store, projection, this.focus, this.options.overlayOn(projection.drawing));
     fill(this.surface, this.canvas.element);
     camera.drawing = projection.drawing;
     this.minimap?.element.remove();

@@ -68,7 +68,7 @@ export class ComparisonPanel implements Part {
     const bars = (className: string, error: (row: ComparedRow) => Portable | null) =>
       svg("path", {
         class: className,
-        d: rows.map((row, index) => `M${index} 1v${-height(error(row))}h1V1z`).join(""),
+        d: rows.map((row, index) => (Number(error(row)) ? `M${index} 1v${-height(error(row))}h1V1z` : "")).join(""),
       });
     const chart = svg(
       "svg",

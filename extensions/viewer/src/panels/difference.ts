@@ -1,7 +1,7 @@
 // One slice of a compared tensor: the subject's, the reference's, and what is left between them.
 import { fill, html } from "../dom";
 import type { Store } from "../store";
-import { type Heat, heatMap, largestOf } from "./pictures";
+import { type Heat, heatMap, rangeOf } from "./pictures";
 import { Query } from "./query";
 import { indexField } from "./tensor";
 
@@ -42,7 +42,7 @@ export class DifferenceView {
 
   private draw({ text, shape, index, heats }: Difference): void {
     if (!this.label) return;
-    const shared = heats && Math.max(largestOf(heats[0]), largestOf(heats[1]));
+    const shared = heats && Math.max(rangeOf(heats[0]), rangeOf(heats[1]));
     const captions = ["subject", "reference", "difference"];
     const maps = heats?.map((heat, side) => heatMap(heat, captions[side], () => {}, side < 2 ? shared : undefined));
     fill(

@@ -50,17 +50,18 @@ export class GradientsPanel implements Part {
 
   private show(of: Of): void {
     const { run } = this.store;
-    const { tensors } = run.scene;
+    const { nodes, tensors } = run.scene;
     this.rows = tensors
       .map((tensor, index) => ({ tensor, index, writer: run.writerOf[index] }))
       .filter(({ writer }) => writer >= 0 === (of === "layers"))
       .sort((a, b) => a.writer - b.writer)
-      .flatMap(({ tensor, index }) =>
-        run.gradientsOf[index].toReversed().map((gradient) => ({
-          name: tensor.stream ? `${tensor.name}[${tensors[gradient].iteration}]` : tensor.name,
+      .flatMap(({ tensor, index, writer }) => {
+        const { name } = nodes[writer]?.outputs.length === 1 ? nodes[writer] : tensor;
+        return run.gradientsOf[index].toReversed().map((gradient) => ({
+          name: tensor.stream ? `${name}[${tensors[gradient].iteration}]` : name,
           gradient,
-        })),
-      );
+        }));
+      });
     this.stepsSeen = 0;
     setAttributes(this.overview, {
       viewBox: `0 0 ${this.rows.length} 1`,

@@ -50,8 +50,8 @@ export class MemoryPanel implements Part {
         html("span", {}, this.now, ` of an arena of ${formatBytes(bytes)}`),
         button("Go to the peak", () => store.seek(peak), `Peak: ${formatBytes(live[peak])}`, "wb-labelled"),
       ),
-      html("div", { class: "wb-plot" }, html("span", { class: "wb-axis-name" }, "offset ↑"), chart),
-      html("div", { class: "wb-scale wb-muted" }, span("0"), span("step"), span(String(live.length - 1))),
+      html("div", { class: "wb-plot" }, chart),
+      html("div", { class: "wb-scale wb-muted" }, span("0"), span("step →, offset ↑"), span(String(live.length - 1))),
       this.needs,
       html("div", { class: "wb-row wb-block-row wb-head" }, span("alive now"), span("needed next by"), span("size")),
       this.list.element,
@@ -100,7 +100,9 @@ export class MemoryPanel implements Part {
       ([tensor, , role]) => `"${tensors[tensor].name}"${role === "owner" ? "" : ` (${role})`}`,
     );
     const readers = this.readersLeft(block).map(([node, step]) => `"${nodes[node].name}" at step ${step}`);
-    const needed = readers.length ? `Still needed by ${readers.join(", ")}.` : "No node reads it after this step.";
+    const needed = readers.length
+      ? `Its block is still needed by ${readers.join(", ")}.`
+      : "No node reads it after this step.";
     const held = `${formatBytes(block.size)}, steps ${block.first} to ${block.last}: ${names.join(", then ")}.`;
     return `${needed}${block.kept ? " It is a result, so it stays." : ""} ${held}`;
   }
@@ -126,7 +128,7 @@ export class MemoryPanel implements Part {
     const [next] = this.readersLeft(block);
     const reader = next
       ? nameCell(nodes[next[0]].name)
-      : html("span", { class: "wb-muted" }, block.kept ? "the caller" : "no one");
+      : html("span", { class: "wb-muted" }, block.kept ? "the caller" : "this step only");
     const attributes = { class: "wb-row wb-block-row", "data-block": name, "data-current": block === this.selected };
     return html("div", attributes, nameCell(name), reader, html("span", {}, formatBytes(block.size)));
   }

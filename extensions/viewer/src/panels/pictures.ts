@@ -14,8 +14,11 @@ const NEGATIVE = [47, 125, 225];
 const POSITIVE = [232, 106, 23];
 const NONFINITE = [230, 0, 200, 255];
 
-export function largestOf({ cells }: Heat): number {
-  return Math.max(0, ...cells.map(Number).filter(Number.isFinite).map(Math.abs));
+/** The magnitude that gets the full colour. A few outliers would leave all else blank, so they lie beyond it. */
+export function rangeOf({ cells }: Heat): number {
+  const sizes = Float64Array.from(cells.map(Number).filter(Number.isFinite), Math.abs).sort();
+  const [largest, usual] = [sizes.at(-1) ?? 0, sizes[Math.floor(sizes.length * 0.98)]];
+  return usual > 0 ? Math.min(largest, 2 * usual) : largest;
 }
 
 /** `onPick` gets the place of a click, as fractions of the height and the width. */
@@ -23,7 +26,7 @@ export function heatMap(
   { rows, columns, cells }: Heat,
   caption: string,
   onPick: (down: number, right: number) => void,
-  largest = largestOf({ rows, columns, cells }),
+  largest = rangeOf({ rows, columns, cells }),
 ) {
   const values = cells.map(Number);
   const pixels = values.flatMap((value) =>
@@ -33,7 +36,7 @@ export function heatMap(
   );
   const onclick = (event: MouseEvent) =>
     onPick(event.offsetY / canvas.clientHeight, event.offsetX / canvas.clientWidth);
-  const title = `Blue is negative and orange positive, up to ${formatNumber(largest)}. Magenta is NaN or Inf.`;
+  const title = `Blue is negative and orange positive, at full colour from ${formatNumber(largest)}. Magenta is NaN or Inf.`;
   const canvas = html("canvas", {
     class: "wb-heat",
     width: columns,

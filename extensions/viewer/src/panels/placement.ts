@@ -149,8 +149,9 @@ export class PlacementPanel implements Part {
 
   private explain({ task, lane: chosen, offers }: Decision): Child[] {
     const line = ({ lane, start, finish, reason, simulated }: Decision["offers"][number]) => {
-      const times = `${this.time(start ?? 0)} to ${this.time(finish ?? 0)}${simulated ? ", simulated" : ""}`;
-      const text = finish === null ? `refuses: ${reason}` : `${lane === chosen ? "chosen" : "would take"}: ${times}`;
+      const times = `${this.time((finish ?? 0) - (start ?? 0))}${simulated ? " (simulated)" : ""}, finishing at ${this.time(finish ?? 0)}`;
+      const text =
+        finish === null ? `refuses: ${reason}` : `${lane === chosen ? "chosen: takes" : "would take"} ${times}`;
       const name = html("b", { style: `color: ${backendColour(lane)}` }, this.placement.backends[lane]);
       return html("div", { "data-offer": lane, class: lane === chosen ? null : "wb-muted" }, name, ` ${text}`);
     };
