@@ -161,7 +161,7 @@ def _explanation(error: BaseException) -> str:
 
 
 def _publish(content: dict[str, Any]) -> None:
-    publish_display_data({MIME_TYPE: content})
+    publish_display_data({MIME_TYPE: content})  # type: ignore[no-untyped-call]
 
 
 _TAB = Tab(_publish)

@@ -6,6 +6,8 @@ class UnreadModel extends DocumentModel {
     return true;
   }
 
+  override set readOnly(_: boolean) {}
+
   // With "Save Widget State Automatically" on, the widget manager would mark it as changed, and autosave would follow.
   override get dirty(): boolean {
     return false;
