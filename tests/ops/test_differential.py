@@ -48,7 +48,7 @@ def assert_agrees(case):
 
 def test_every_operator_has_a_recipe():
     with_kernel = {op for (domain, op), operator in registry.built_in.items() if not domain and operator.kernels}
-    assert with_kernel - RANDOM - {"If", "Loop", "Scan", "OptionalHasElement"} == set(RECIPES)
+    assert with_kernel - RANDOM - {"OptionalHasElement"} == set(RECIPES)
 
 
 @pytest.mark.parametrize("op", RECIPES)
