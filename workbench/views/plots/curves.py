@@ -1,0 +1,129 @@
+"""Curves: the gradient's norm from layer to layer, and the loss from step to step."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import ListedColormap, Normalize
+from matplotlib.ticker import MaxNLocator
+
+from workbench.errors import WorkbenchError
+from workbench.graph.dtypes import Array
+from workbench.runtime.history import History
+from workbench.trace.gradients import computed_gradient, norm
+from workbench.trace.trace import Trace
+from workbench.views.plots import canvas, sources
+
+_MOST_STEPS = 24
+_MOST_MARKERS = 60
+_STEP_COLOURS = ListedColormap(colormaps["Oranges"](np.linspace(0.25, 1, 256)))
+
+
+def gradient_flow(source: Trace | History, ax: Axes | None = None) -> Axes:
+    """The norm of the gradient at each layer, on a log scale. A line that falls to the left is a vanishing gradient.
+
+    For a trace it shows the gradients of each layer's weights and of its output. For a training it shows those of the
+    weights, with a line for each of several steps.
+    """
+    if isinstance(source, History):
+        names, curves = _over_steps(source)
+    else:
+        (trace,) = sources.traces(source, 1).values()
+        names, curves = _by_layer(trace)
+    ax = canvas.one_axes(ax)
+    canvas.title(ax, "Gradient flow")
+    if not names:
+        canvas.nothing(ax, "No gradient was computed")
+        return ax
+    marker = "o" if len(names) <= _MOST_MARKERS else "."
+    if isinstance(source, History):
+        colours = ScalarMappable(Normalize(0, max(1, *curves)), _STEP_COLOURS)
+        for step, norms in curves.items():
+            _log_curve(ax, norms, color=colours.to_rgba(step), marker=marker, markersize=3, linewidth=1)
+        ax.figure.colorbar(colours, ax=ax, label="step", ticks=MaxNLocator(5, integer=True), aspect=30, pad=0.02)
+    else:
+        for (label, norms), colour in zip(curves.items(), (canvas.BACKWARD, canvas.MUTED), strict=False):
+            _log_curve(ax, norms, label=label, color=colour, marker=marker, markersize=4, linewidth=1.3)
+    _finish_log_axis(ax, list(curves.values()))
+    canvas.name_the_columns(ax, names)
+    ax.set(xlabel="layer, from the input to the output", ylabel="L2 norm of the gradient")
+    return ax
+
+
+def _by_layer(trace: Trace) -> tuple[list[str], dict[Any, Any]]:
+    sources.require_backward(trace)
+
+    def joint_norm(tensors: Sequence[str]) -> float | None:
+        every = (computed_gradient(trace, name, at) for name in tensors for at in range(trace.iterations(name)))
+        norms = [norm(gradient) for gradient in every if gradient is not None]
+        return math.hypot(*norms) if norms else None
+
+    weights = sources.layers(trace.graph)
+    rows = {
+        node.name: row
+        for node, output in sources.layer_outputs(trace).items()
+        if (row := (joint_norm(weights.get(node, ())), joint_norm([output]))) != (None, None)
+    }
+    curves = zip(("of its weights", "of its output"), zip(*rows.values(), strict=True), strict=False)
+    return list(rows), {label: _with_gaps(norms) for label, norms in curves if set(norms) != {None}}
+
+
+def _with_gaps(norms: Sequence[float | None]) -> Any:
+    return np.ma.masked_array([size or 0.0 for size in norms], [size is None for size in norms])
+
+
+def _over_steps(history: History) -> tuple[list[str], dict[Any, Any]]:
+    norms = history.gradient_norms
+    layers = sources.layers(history._untrained, norms)
+    table = np.array([np.hypot.reduce([norms[name] for name in names]) for names in layers.values()])
+    steps = sources.evenly(len(history.losses), _MOST_STEPS) if layers else []
+    return [node.name for node in layers], {step: np.ma.masked_array(table[:, step]) for step in steps}
+
+
+def _log_curve(ax: Axes, values: Any, **style: Any) -> None:
+    ax.plot(np.ma.masked_where(~(np.isfinite(values.data) & (values.data > 0)), values), **style)
+
+
+def _finish_log_axis(ax: Axes, curves: Sequence[Any]) -> None:
+    """A log scale has no place for 0, NaN or Inf, so they are marked on its edges."""
+    table = np.ma.stack(curves)
+    drawable = table.data[np.isfinite(table.data) & (table.filled(0) > 0)]
+    low, high = np.log10([drawable.min(), drawable.max()]) if drawable.size else (0, 0)
+    margin = max(0.08 * (high - low), (1.2 - (high - low)) / 2)
+    ax.set_ylim(10 ** np.clip([low - margin, high + margin], -300, 300))
+    ax.set_yscale("log")
+    _mark(ax, (table.filled(1) == 0).any(0), 0.03, "v", canvas.MUTED, "exactly 0")
+    _mark(ax, ~np.isfinite(table.filled(0)).all(0), 0.97, "x", canvas.ERROR, "NaN or Inf")
+    _finish(ax)
+
+
+def _mark(ax: Axes, where: Array, height: float, marker: str, colour: str, label: str) -> None:
+    if (places := np.flatnonzero(where)).size:
+        ax.plot(places, [height] * places.size, marker, color=colour, label=label, transform=ax.get_xaxis_transform())
+
+
+def _finish(ax: Axes) -> None:
+    canvas.tidy(ax)
+    if ax.get_legend_handles_labels()[1]:
+        ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=4, frameon=False, fontsize="small", borderaxespad=0)
+
+
+def loss(history: History, ax: Axes | None = None) -> Axes:
+    """The loss at each step of a training. The scale is logarithmic if it spans more than two powers of ten."""
+    if not isinstance(history, History):
+        raise WorkbenchError(f"plot.loss takes the result of wb.train, not {type(history).__name__}.")
+    ax, losses = canvas.one_axes(ax), history.losses
+    finite = losses[np.isfinite(losses)]
+    ax.plot(np.ma.masked_invalid(losses), color=canvas.FORWARD, marker="." if losses.size <= _MOST_MARKERS else "")
+    if finite.size and finite.min() > 0 and finite.max() / 100 > finite.min():
+        ax.set_yscale("log")
+    _mark(ax, ~np.isfinite(losses), 0.97, "x", canvas.ERROR, "NaN or Inf")
+    ax.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+    ax.set(xlabel="step", ylabel="loss")
+    canvas.title(ax, "Loss")
+    _finish(ax)
+    return ax
