@@ -34,6 +34,7 @@ from workbench.trace.trace import Trace
 from workbench.verify.compare import assert_agrees, compare
 from workbench.verify.comparison import Comparison
 from workbench.verify.golden import save_golden
+from workbench.verify.gradient_check import GradientCheck, check_gradients
 from workbench.verify.precision import with_precision
 from workbench.verify.reproduction import save_reproduction
 
@@ -51,6 +52,7 @@ __all__ = [
     "Debugger",
     "Dims",
     "Finding",
+    "GradientCheck",
     "Gradients",
     "Graph",
     "History",
@@ -63,6 +65,7 @@ __all__ = [
     "WorkbenchError",
     "WorkbenchWarning",
     "assert_agrees",
+    "check_gradients",
     "compare",
     "debug",
     "differentiate",

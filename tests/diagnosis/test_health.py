@@ -82,6 +82,12 @@ def test_a_gradient_that_underflows_in_half_precision_is_one_finding():
     assert only_warning(b.build(h)).message.startswith("Vanishing")
 
 
+def test_so_is_one_that_underflows_at_once():
+    b = wb.Builder()
+    h = b.Sigmoid(b.input("x", (4, 4), "float16") @ b.parameter("w", np.eye(4, dtype="float16")), name="gate")
+    assert 'underflows in float16 at Sigmoid "gate"' in only_warning(b.build(h), backward={"gate": 6e-8}).message
+
+
 @pytest.mark.parametrize("factor", [1e-9, 1e9])
 def test_one_change_of_scale_is_no_alarm(factor):
     assert findings(two_layers(lambda b, h: h * factor), NORMAL) == []
@@ -114,7 +120,7 @@ def test_the_units_of_a_convolution_are_its_channels():
     [
         (lambda b, h: b.Round(h, name="culprit"), "no slope"),
         (lambda b, h: b.Cast(b.Greater(h, 0, name="culprit"), to="float32"), "no slope"),
-        (lambda b, h: b.Tanh(h + 100, name="culprit"), "flat at every value"),
+        (lambda b, h: b.Tanh(h + 100, name="culprit"), "flat at all"),
         (lambda b, h: b.Mul(h, b.constant(0.0, name="gate"), name="culprit") + 1, 'operand "gate" is all zeros'),
     ],
 )
@@ -165,10 +171,11 @@ def test_healthy_small_models(graph):
     ("path", "inputs"),
     [
         (models.minilm_path, models.minilm_inputs(2, padding=5)),
+        (models.minilm_path, models.minilm_inputs(tokens=1)),
         (models.resnet_path, models.resnet_inputs()),
         (models.gpt2_path, models.gpt2_inputs()),
     ],
-    ids=["MiniLM", "ResNet-50", "DistilGPT-2"],
+    ids=["MiniLM", "one token", "ResNet-50", "DistilGPT-2"],
 )
 def test_healthy_real_models(path, inputs):
     graph = wb.load(path())

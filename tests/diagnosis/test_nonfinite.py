@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
+from tests.support.examples import from_text
 
 INF, NAN = np.inf, np.nan
 
@@ -111,7 +112,7 @@ def test_only_the_elements_that_reach_the_output_count():
     for build in (selected, sliced):
         finding = only(run(build, [-1, 4]))
         assert finding.node == "log"
-        assert "root" not in finding.message
+        assert 'Sqrt "root"' not in finding.message
 
 
 def test_a_second_origin_is_named():
@@ -177,3 +178,57 @@ def test_an_edited_tensor_is_blamed_and_not_its_node(tensor):
     finding = only(debugger.trace)
     assert finding.tensor == tensor
     assert "set by hand" in finding.message
+
+
+def test_a_nan_in_a_weight_or_input_that_a_decision_swallows_is_a_warning():
+    def classifier(b, x):
+        return b.ArgMax(b.MatMul(x, b.parameter("w", floats([1, NAN], [2, 3])), name="fc"), axis=1, name="best")
+
+    finding = only(run(classifier, [[1, 1]]))
+    assert (finding.severity, finding.tensor, finding.path) == ("warning", "w", ("w", "fc", "best"))
+    finding = only(run(lambda b, x: b.ArgMax(x, name="best"), [1, NAN]))
+    assert (finding.severity, finding.tensor, finding.path) == ("warning", "x", ("x", "best"))
+
+
+@pytest.mark.parametrize("guard", [lambda b, x: b.Where(b.IsNaN(x), 0.0, x), lambda b, x: x[0:1] * 2])
+def test_a_missing_value_that_the_model_expects_is_nothing(guard):
+    assert run(guard, [1, NAN]).findings == []
+
+
+def branch(body):
+    return from_text(
+        f"""yes = Constant<value = bool {{1}}>()
+        [choice] y = If(yes) <then_branch = a () => (float[2] r) {{ {body} }}, else_branch = b () => (float[2] s) {{ s = Neg(x) }}>
+        """
+    )
+
+
+def test_the_node_inside_a_branch_is_named():
+    finding = only(wb.run(branch("[root] r = Sqrt(x)"), {"x": [4, -1]}))
+    assert (finding.severity, finding.node) == ("error", "choice")
+    assert 'In the then branch of If "choice": Sqrt "root" made NaN at [1]' in finding.message
+    finding = only(wb.run(branch("[root] r = Sqrt(x)"), {"x": [4, 0]}, backward=True))
+    assert (finding.node, finding.phase) == ("choice", "backward")
+    assert 'The gradient of Sqrt "root"' in finding.message
+
+
+def test_a_mask_inside_a_branch_is_nothing():
+    assert wb.run(branch("m = Constant<value = float[2] {0, -inf}>()  r = Add(x, m)"), {"x": [4, 1]}).findings == []
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_domain_error_is_found_wherever_it_lies_in_a_chain(seed):
+    random = np.random.default_rng(seed)
+    at, element = int(random.integers(12)), int(random.integers(6))
+    shift = np.where(np.arange(6) == element, -2, 2).astype(np.float32)
+
+    def chain(b, x):
+        for layer in range(12):
+            x = b.Log(b.Tanh(x) + (shift if layer == at else 2), name=f"log{layer}")
+            x = b.Softmax(x @ random.normal(size=(6, 6)).astype(np.float32) + floats(0, 0, 0, 0, 0, -INF))
+        return x
+
+    finding = only(run(chain, [random.normal(size=6)]))
+    assert finding.node == finding.path[0] == f"log{at}"
+    assert f"NaN at [0, {element}]" in finding.message
+    assert len(finding.path) == 4 + 6 * (11 - at)

@@ -76,7 +76,7 @@ def test_a_branch_is_differentiated_as_pytorch_does(torch):
 
     graph, w = wb.from_torch(Gate(), torch.ones(2)), np.float32([2, 3])
     np.testing.assert_allclose(wb.run(graph, [1, 2], True).grad("w"), [1, 2] * np.cos([1, 2] * w), rtol=1e-5)
-    np.testing.assert_allclose(wb.run(graph, [-1, -2], True).grad("w"), -np.sin([-1, -2] + w), rtol=1e-5)
+    np.testing.assert_allclose(wb.run(graph, [-1, -2], True).grad("w"), -np.sin([-1, -2, *w]), rtol=1e-5)
 
 
 def test_what_cannot_be_exported_is_one_sentence(torch):

@@ -104,7 +104,8 @@ def _steps(flow: Flow) -> Iterator[_Step]:
             node = flow.before(node)
         above |= dict.fromkeys(passed, start := above[node])
         above[layer] = layer
-        if start is not None and not math.isnan(change := _change(flow, start, layer)):
+        # A drop to exactly 0 is no drift. It is reported as parameters with no gradient.
+        if start is not None and (change := _change(flow, start, layer)) > -math.inf:
             yield _Step(start, layer, change)
 
 
@@ -122,7 +123,7 @@ def _worst_run(flow: Flow, steps: Sequence[_Step], sign: int) -> list[_Step]:
     last_steps: dict[Node, _Step] = {}
     for step in steps:
         amount = sign * step.change
-        if not (sign < 0 and _SATURATED < amount < math.inf and _saturates(flow, step)):
+        if not (sign < 0 and amount > _SATURATED and _saturates(flow, step)):
             amount = max(-_MOST_FOR_ONE_LAYER, min(amount, _MOST_FOR_ONE_LAYER))
         if (total := totals.get(step.start, 0) + amount) > 0:
             totals[step.end], last_steps[step.end] = total, step
@@ -132,7 +133,10 @@ def _worst_run(flow: Flow, steps: Sequence[_Step], sign: int) -> list[_Step]:
     run = [last_steps[end]]
     while run[-1].start in last_steps:
         run.append(last_steps[run[-1].start])
-    return run[::-1] if sign * _change(flow, run[-1].start, end) >= _ALARMING else []
+    # The largest step may be a mere change of scale, so most of the way must have been gone without it.
+    largest = max(min(sign * step.change, _MOST_FOR_ONE_LAYER) for step in run)
+    is_alarming = totals[end] - largest >= _ALARMING - 1 and sign * _change(flow, run[-1].start, end) >= _ALARMING
+    return run[::-1] if is_alarming else []
 
 
 def _saturates(flow: Flow, step: _Step) -> bool:

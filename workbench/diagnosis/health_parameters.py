@@ -2,6 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
+import ml_dtypes
+import numpy as np
+
 from workbench.autodiff.operators import SEED, ZERO_FILL
 from workbench.autodiff.request import may_be_float
 from workbench.diagnosis.health_flow import Flow, is_pointwise_activation, warning
@@ -26,7 +29,8 @@ def constant_sum(flow: Flow) -> Finding | None:
         return None
     message = (
         f"No gradient passes {last.title}: it is seeded with ones, and its results always add up to 1. The gradients "
-        f"before it are 0, or rounding errors. Differentiate a loss, or seed one class: backward={{{quoted(last.outputs[0])}: seed}}."
+        "before it are 0, or rounding errors. Differentiate a loss, or seed one class: "
+        f"backward={{{quoted(last.outputs[0])}: seed}}."
     )
     return warning(message, last, last.outputs[0])
 
@@ -97,6 +101,10 @@ class _Causes:
         loser = self._where_it_is_lost(flow.writer[gradient])
         if loser is None or runs_inside(node := flow.origin(loser)):  # A branch that was not taken is no fault.
             return _NOWHERE
+        if (dy := flow.array(flow.arriving(loser) or "")) is not None and np.abs(dy).max() < ml_dtypes.finfo(
+            dy.dtype
+        ).tiny:
+            return node, f"it underflows in {dy.dtype} at {node.title}. Scale the loss up, or use a wider dtype."
         is_activation = is_pointwise_activation(node)
         operands = [] if is_activation else [other for other in node.inputs if other not in ("", name)]
         if zeros := [other for other in operands if self._is_zero_throughout(other)]:
@@ -104,7 +112,7 @@ class _Causes:
         if is_activation:
             return (
                 node,
-                f"it is lost at {node.title}, which is flat at every value that it was given. Check their scale.",
+                f"it is lost at {node.title}, which is flat at all of its inputs. Check their scale.",
             )
         return _NOWHERE  # Terms that cancel, as for a bias before a normalisation, or a choice as by Where.
 

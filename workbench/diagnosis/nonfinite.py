@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from workbench.diagnosis.elements import nonfinite_elements, spread
-from workbench.diagnosis.origins import Origin, Walk, fault_among, maker, step_of, was_edited
+from workbench.diagnosis.origins import Origin, Walk, fault_among, fault_inside, maker, step_of, was_edited
 from workbench.diagnosis.reasons import index_text, reason_for
 from workbench.findings import Finding, Phase, Severity
 from workbench.graph.loops import Value
@@ -27,7 +27,9 @@ _GUARDS = frozenset({"Where", "IsNaN", "IsInf", "Equal", "Shape", "Size", "Pop",
 
 def blame_nonfinite(trace: Trace, phase: Phase) -> list[Finding]:
     recording = trace._recording
-    if not recording.nonfinite and not any(name in recording.sources for name in trace.graph.output_tensors):
+    # The engine checks only what nodes compute. An output that is a source, and what a decision swallows, it misses.
+    unseen = [(name, 0) for name in (*trace.graph.output_tensors, *trace.graph.inputs) if name in recording.sources]
+    if not recording.nonfinite and all(nonfinite_elements(recording, value) is None for value in unseen):
         return []
     if any(event.finding.kind == "nonfinite" and event.finding.severity == "error" for event in recording.found):
         return []  # The gradients of a spoiled forward pass say nothing new.
@@ -55,29 +57,31 @@ class _Blame:
         origin = origins[0]
         path = walk.path(origin.value)
         text = self._what_happened(origin)
-        if not walk.faults:
+        if not walk.faults and not fault_inside(self._recording, origin.value):
             text += " The infinity itself is deliberate."
         if self._phase == "backward":
             text += self._branch_not_taken(origin)
         if len(path) > 1:
             text += f" It reaches {self._title(path[-1])}."
         first = self._node(origin)
-        others = dict.fromkeys(node.title for other in walk.faults if (node := self._node(other)) not in (None, first))  # type: ignore[union-attr]
+        others = dict.fromkeys(node.title for node in map(self._node, walk.faults) if node and node is not first)
         if others:
             text += f" More comes from {listing(others, most=4)}."
         yield self._finding("error", origin, text, path)
 
     def warnings(self) -> list[Finding]:
-        recording, found, seen = self._recording, list[Finding](), set[Node | None]()
-        for value in sorted(recording.nonfinite, key=lambda value: (step_of(recording, value), value)):
+        recording, found, seen = self._recording, list[Finding](), set[Node | Value]()
+        for value in sorted(self._spoiled, key=lambda value: (step_of(recording, value), value)):
             firing = maker(recording, value)
-            if value in self._walk or firing is None or self._plan.phase_of(firing.node) != self._phase:
+            if value in self._walk or (self._plan.phase_of(firing.node) if firing else "forward") != self._phase:
                 continue
-            mask = nonfinite_elements(recording, value)
-            assert mask is not None
-            origin = fault_among(recording, value, mask & ~spread(recording, firing, value, mask).inherited)
-            if origin and self._node(origin) not in seen and (finding := self._absorbed(origin)):
-                seen.add(self._node(origin))
+            born = nonfinite_elements(recording, value)
+            assert born is not None
+            origin = fault_among(
+                recording, value, born & ~spread(recording, firing, value, born).inherited if firing else born
+            )
+            if origin and (culprit := self._node(origin) or value) not in seen and (finding := self._absorbed(origin)):
+                seen.add(culprit)
                 found.append(finding)
                 if len(found) == _MOST_WARNINGS:
                     break
@@ -93,8 +97,7 @@ class _Blame:
         return turns if any(positive) else ()
 
     def _absorbed(self, origin: Origin) -> Finding | None:
-        assert origin.firing is not None
-        overflow = reason_for(self._recording, origin).overflow
+        overflow = origin.firing is not None and reason_for(self._recording, origin).overflow
         made = self._recording.load(origin.value)[origin.index]
         # The logarithm of 0 and 1 is a common way to build a mask. Gradients of Relu and Where discard by design.
         if not overflow and (made == -np.inf or self._phase == "backward"):
@@ -124,11 +127,20 @@ class _Blame:
                 queue += fresh
 
     @cached_property
+    def _spoiled(self) -> set[Value]:
+        """The computed values and inputs that hold a NaN or Inf, and the weights that passed one on."""
+        recording = self._recording
+        makers = (maker(recording, value) for value in recording.nonfinite)
+        read = {read[0] for firing in makers if firing for read in firing.reads if read}
+        sources = [(name, 0) for name in {*read, *self._plan.graph.inputs} if name in recording.sources]
+        return recording.nonfinite | {value for value in sources if nonfinite_elements(recording, value) is not None}
+
+    @cached_property
     def _readers(self) -> dict[Value, list[Firing]]:
         readers: dict[Value, list[Firing]] = {}
         for firing, _ in self._recording.steps:
             for read in firing.reads if firing else ():
-                if firing and read and read in self._recording.nonfinite:
+                if firing and read and read in self._spoiled:
                     readers.setdefault(read, []).append(firing)
         return readers
 
@@ -145,6 +157,8 @@ class _Blame:
             return f"{quoted(name)} was set by hand, and holds {made}{place}."
         if origin.firing is None:
             return f"The {self._plan.graph.source_title(name)} holds {made}{place}."
+        if inside := fault_inside(recording, origin.value):
+            return inside.message + "." * (not inside.message.endswith("."))
         node = self._node(origin)
         subject = (node or origin.firing.node).title
         if self._plan.phase_of(origin.firing.node) == "backward":
@@ -178,4 +192,5 @@ class _Blame:
         node = self._node(origin)
         tensors = tuple(dict.fromkeys(name for name, _ in path))
         made_at = node.made_at if node and origin.firing else ""
-        return Finding("nonfinite", severity, text + made_at, node and node.name, origin.value[0], self._phase, tensors)
+        name = node.name if node else None
+        return Finding("nonfinite", severity, text + made_at, name, origin.value[0], self._phase, tensors)

@@ -5,13 +5,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from workbench.diagnosis.elements import lines_up, nonfinite_elements, spread
 from workbench.diagnosis.inside import is_meant_inside
 from workbench.events import Edited
-from workbench.graph.dtypes import Array, is_float
+from workbench.findings import Finding
+from workbench.graph.control import place_inside, seen_from_outside
+from workbench.graph.dtypes import Array, float_limits, is_float
 from workbench.graph.loops import Value
 from workbench.scheduler.state import Firing
 from workbench.trace.recording import Recording
@@ -85,7 +86,7 @@ class Walk:
             return np.zeros((), bool)
         if (nans := inherited & np.isnan(array)).any():
             return np.asarray(nans)
-        if firing.node.origin and all(cause[0] not in recording.plan.backward.primals for cause in causes):  # type: ignore[union-attr]
+        if firing.node.origin and all(recording.plan.primal(name) == name for name, _ in causes):
             return inherited
         return np.asarray(inherited & (array > 0) & all((operand < 0).all() for operand in operands))
 
@@ -102,6 +103,20 @@ def was_edited(recording: Recording, value: Value) -> bool:
 def maker(recording: Recording, value: Value) -> Firing | None:
     """None for an input, a weight, or a value that was set by hand."""
     return None if was_edited(recording, value) else recording.steps[step_of(recording, value)].firing
+
+
+def fault_inside(recording: Recording, value: Value) -> Finding | None:
+    """For a result of an If, a Loop or a function: the first NaN or Inf that left its body, as seen from outside."""
+    step = step_of(recording, value)
+    if (firing := recording.steps[step].firing) is None:
+        return None
+    node = recording.plan.graph.by_name.get(firing.node.origin or "", firing.node)
+    runs = list(enumerate(recording.inside.get(step, ())))
+    for iteration, run in reversed(runs) if firing.node.origin else runs:
+        for finding in run.findings(run.head):
+            if (finding.kind, finding.severity) == ("nonfinite", "error"):
+                return seen_from_outside(finding, node, place_inside(node, run.plan.graph, iteration))
+    return None
 
 
 def fault_among(recording: Recording, value: Value, born: Array) -> Origin | None:
@@ -127,6 +142,8 @@ def _deliberate(recording: Recording, value: Value, born: Array) -> Any:
             return True
         only_added = all(reader.op in ("Add", "Where", "Slice") for reader in graph.readers.get(name, ()))
         return (array < 0) & ((is_stored and only_added) or not array[np.isfinite(array)].any())
+    if recording.inside.get(step_of(recording, value)):  # The runs inside it have judged their own results.
+        return fault_inside(recording, value) is None
     if firing.node.origin:
         return False
     if is_meant_inside(recording, step_of(recording, value)):
@@ -150,10 +167,12 @@ def _overflowed_mask(recording: Recording, firing: Firing, born: Array) -> Any:
     masked: Any = False
     for operand in operands:
         if is_float(operand.dtype):
-            masked = masked | (np.abs(operand) == ml_dtypes.finfo(operand.dtype).max)
+            masked = masked | (np.abs(operand) == float_limits(operand.dtype).max)
     if firing.node.op == "Cast" and is_float(operands[0].dtype):
         graph = recording.plan.graph
         stored = [*graph.weights.values(), *(node.attributes.get("value") for node in graph.nodes if not node.reads)]
-        scalars = [item.item() for item in stored if getattr(item, "size", 0) == 1 and is_float(item.dtype)]
+        scalars = [
+            item.item() for item in stored if isinstance(item, np.ndarray) and item.size == 1 and is_float(item.dtype)
+        ]
         masked = masked | np.isin(np.abs(operands[0].astype(np.float64)), np.abs(scalars))
     return masked

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from workbench.autodiff.expansion import Expansion
 from workbench.autodiff.operators import SEED
 from workbench.diagnosis.elements import is_elementwise, lines_up
 from workbench.diagnosis.origins import Origin
-from workbench.graph.dtypes import Array, is_float
+from workbench.graph.dtypes import Array, float_limits, is_float
 from workbench.graph.node import Node
 from workbench.ops import registry
 from workbench.text import listing, number, printable, quoted
@@ -85,7 +84,7 @@ def _described(operand: Array, result: Array, index: Index | None) -> str:
 def _explain(node: Node, operands: Sequence[Any], result: Array, aligned: Index | None, index: Index) -> Reason:
     op, made = node.op, float(result[index])
     arrays = [operand for operand in operands if isinstance(operand, np.ndarray) and operand.dtype.kind not in "OUSc"]
-    too_large = f"overflows {result.dtype}, whose largest value is {float(ml_dtypes.finfo(result.dtype).max):g}"
+    too_large = f"overflows {result.dtype}, whose largest value is {float(float_limits(result.dtype).max):g}"
     if aligned is not None and arrays and node.body is None:
         values = [_at(array, result, aligned) for array in arrays]
         terms = list(map(number, values))

@@ -111,7 +111,7 @@ def _opsets(graph: Graph) -> dict[str, int]:
     if graph.aliases:
         opsets.setdefault("", 17)
     for node in nodes:
-        if node.opset != (newest := opsets[node.domain]) and not _means_the_same(node, newest):
+        if node.opset != (newest := opsets[node.domain]) and not means_the_same(node, newest):
             raise WorkbenchError(
                 f"{node.title} is of opset {node.opset}, and is written differently in opset {newest}, which another "
                 f"node needs. A file has one opset: build the graph with wb.Builder(opset={newest})."
@@ -119,7 +119,7 @@ def _opsets(graph: Graph) -> dict[str, int]:
     return opsets
 
 
-def _means_the_same(node: Node, opset: int) -> bool:
+def means_the_same(node: Node, opset: int) -> bool:
     old, new = schema_of(node), find_schema(node.op, opset, node.domain)
     if old is None or new is None:
         return old is new

@@ -30,6 +30,11 @@ def is_ordinary(dtype: DType) -> bool:
     return dtype in HALF_PRECISION or (dtype.kind in "fiub" and dtype.type.__module__ == "numpy")
 
 
+def float_limits(dtype: DType) -> Any:
+    """As np.finfo, also for the floats that NumPy lacks."""
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+
+
 def is_packed(dtype: DType) -> bool:
     """Whether a file holds several of its elements in one byte."""
     return dtype.name.startswith(("int4", "uint4", "int2", "uint2", "float4", "float6"))

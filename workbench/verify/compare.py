@@ -9,21 +9,26 @@ from typing import Any
 import onnx
 
 from workbench.errors import WorkbenchError
+from workbench.formats.files import user_path
 from workbench.formats.onnx_in import load
 from workbench.formats.tensor_files import read_tensors
 from workbench.graph.collector import few_collections
-from workbench.graph.graph import Graph
+from workbench.graph.graph import Declaration, Graph
 from workbench.limits import DEFAULT_LIMITS, Limits
+from workbench.runtime.inputs import fed_inputs
 from workbench.runtime.job import Job
 from workbench.runtime.run import run_job
 from workbench.text import names, quoted
+from workbench.trace.file.reading import open_trace
 from workbench.trace.trace import Trace
 from workbench.verify.comparison import Comparison
 from workbench.verify.concluding import conclude
 from workbench.verify.dumps import as_arrays, of_dump
+from workbench.verify.golden import compare_golden
+from workbench.verify.golden_file import looks_golden, parse_golden
 from workbench.verify.judging import Judge
 from workbench.verify.onnxruntime_run import of_onnxruntime
-from workbench.verify.other_runs import of_trace, run_like
+from workbench.verify.other_runs import inputs_for, of_trace, run_like
 from workbench.verify.reference import Reference
 
 
@@ -55,7 +60,12 @@ def compare(
         raise WorkbenchError(f"tolerance must be a number, 0 or more, not {tolerance!r}.")
     title = quoted(Path(reference).name) if isinstance(reference, str | os.PathLike) else "the given tensors"
     with few_collections():
-        opened = _opened(reference, subject if isinstance(subject, Graph) else subject.graph)
+        graph = subject if isinstance(subject, Graph) else subject.graph
+        opened = _opened(reference, graph, limits)
+        if isinstance(opened, dict) and looks_golden(opened):
+            if isinstance(subject, Trace):
+                raise WorkbenchError("A golden file is checked by training, so pass trace.graph as the subject.")
+            return compare_golden(graph, parse_golden(opened, title), inputs, title, tolerance, limits)
         trace, other = _both_sides(subject, opened, inputs, title, limits)
         judge = Judge(trace, other, tolerance)
         return conclude(judge, judge.rows, judge.skipped, judge.problems)
@@ -71,7 +81,7 @@ def assert_agrees(
         raise AssertionError(repr(comparison))
 
 
-def _opened(reference: Any, graph: Graph) -> Any:
+def _opened(reference: Any, graph: Graph, limits: Limits) -> Any:
     """A Graph, a Trace, a dict of arrays, or "onnxruntime"."""
     if isinstance(reference, Graph | Trace) or (isinstance(reference, str) and reference == "onnxruntime"):
         return reference
@@ -80,14 +90,16 @@ def _opened(reference: Any, graph: Graph) -> Any:
     if isinstance(reference, onnx.ModelProto | bytes):
         return load(reference)
     if isinstance(reference, str | os.PathLike):
-        path = Path(reference).expanduser()
+        path = user_path(reference, "compare")
         if not path.suffix and not path.exists():
             raise WorkbenchError(
                 f'There is no file {quoted(str(reference))}. The one runtime to name is "onnxruntime".'
             )
         if path.suffix.lower() == ".onnx":
             return load(path)
-        reference = read_tensors(path)
+        if path.suffix.lower() == ".wbtrace":
+            return open_trace(path, limits=limits)
+        reference = _data_set(path, graph) if path.is_dir() else read_tensors(path)
     elif not hasattr(reference, "__array__"):
         raise WorkbenchError(
             'The reference is "onnxruntime", a graph, a trace, a mapping from names to arrays, or the path of a file, '
@@ -100,27 +112,33 @@ def _opened(reference: Any, graph: Graph) -> Any:
     return as_arrays({graph.outputs[0]: reference})
 
 
-def _both_sides(subject: Graph | Trace, other: Any, inputs: Any, title: str, limits: Limits) -> tuple[Trace, Reference]:
-    def run(graph: Graph, given: Any) -> Trace:
-        return run_job(Job.of(graph, given, False, None, None, limits))
+def _data_set(folder: Path, graph: Graph) -> dict[str, Any]:
+    """ONNX's test data: output_0.pb and so on, and the inputs that gave them."""
+    found: dict[str, Any] = {}
+    for role, labels in (("input", graph.inputs), ("output", graph.outputs)):
+        if role == "output" or any(folder.glob("input_*.pb")):
+            found.update(read_tensors(folder, {name: graph.declared.get(name, Declaration()) for name in labels}, role))
+    return found
 
-    if isinstance(other, Trace):
-        if isinstance(subject, Graph):
-            subject = run_like(subject, other, other.inputs, limits) if inputs is None else run(subject, inputs)
-        return subject, of_trace(subject, other)
-    if (
-        isinstance(other, dict)
-        and isinstance(subject, Graph)
-        and inputs is None
-        and other.keys() >= set(subject.inputs)
-    ):
-        inputs = {name: other[name] for name in subject.inputs}
-    trace = subject if isinstance(subject, Trace) else run(subject, inputs)
+
+def _both_sides(subject: Graph | Trace, other: Any, inputs: Any, title: str, limits: Limits) -> tuple[Trace, Reference]:
+    if isinstance(subject, Trace):
+        trace = subject
+    elif isinstance(other, Trace):
+        trace = run_like(subject, other, inputs_for(subject, other) if inputs is None else inputs, limits)
+    else:
+        if inputs is None and isinstance(other, dict) and other.keys() >= set(subject.inputs):
+            inputs = {name: other[name] for name in subject.inputs}
+        trace = run_job(Job.of(subject, inputs, False, None, None, limits))
     if isinstance(other, Graph):
-        return trace, of_trace(trace, run_like(other, trace, trace.inputs, limits))
+        given = {} if inputs is None else fed_inputs(trace.graph, inputs)
+        weights = {name: array for name, array in given.items() if name in other.weights}
+        other = run_like(other, trace, inputs_for(other, trace) | weights, limits)
+    if isinstance(other, Trace):
+        return trace, of_trace(trace, other)
     if not isinstance(other, dict):
         return trace, of_onnxruntime(trace)
     reference = of_dump(trace, other, title)
-    if trace.generated:
+    if trace.generated and not other.keys() >= set(trace.generated):
         reference.notes.append("The inputs were generated. If the reference was made on others, pass them as inputs.")
     return trace, reference

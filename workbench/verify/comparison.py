@@ -54,7 +54,8 @@ class Comparison(Displayable):
 
     def worst(self, count: int = 10) -> list[Row]:
         """The rows whose nodes lose the most by themselves: the lowest isolated SQNR first."""
-        lossy = [row for row in self.rows if row.isolated and row.isolated.relative and row.status != "overwritten"]
+        counted = (row for row in self.rows if row.status == "differs" or not row.note)  # A note excuses the error.
+        lossy = [row for row in counted if row.isolated and row.isolated.relative]
         return sorted(lossy, key=lambda row: row.isolated.sqnr if row.isolated else math.inf)[:count]
 
     def arrays(self, row: Row | str) -> tuple[Array, Array]:

@@ -46,7 +46,7 @@ def conclude(judge: Judge, rows: Sequence[Row], skipped: Sequence[Skipped], prob
 
 
 def _hints(judge: Judge, first: Row, rows: Sequence[Row]) -> list[str]:
-    trace, other, hints = judge.trace, judge.reference.trace, []
+    trace, other, hints = judge.trace, judge.reference.trace, list[str]()
     if other and first.node and first.phase == "forward":
         hints += what_changed(trace, other, first.node, first.counterpart)
     outputs = [row for row in rows if row.kind == "output" and row.tensor in trace.graph.output_tensors]

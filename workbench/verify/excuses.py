@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from workbench.graph.dtypes import Array, DType, is_float
+from workbench.graph.dtypes import Array, DType, float_limits, is_float
 from workbench.graph.loops import Value
 from workbench.graph.node import Node
 from workbench.graph.order import reachable
@@ -59,7 +58,7 @@ def within_rounding(
     narrow, slack = rules.is_narrow(grain), np.zeros(actual.shape)
     floor = 4 * rules.epsilon(np.dtype(np.float32) if narrow else grain) * (node.op in _AGAINST_ONE)
     if not node.reads:  # A converter moves a tiny constant to zero, or to the nearest number above.
-        floor = 2 * float(ml_dtypes.finfo(grain).smallest_subnormal)
+        floor = 2 * float(float_limits(grain).smallest_subnormal)
     for attempt in range(_ATTEMPTS):
         nudged = isolation.nudged(firing, value, grain, attempt)
         if getattr(nudged, "shape", None) != actual.shape:

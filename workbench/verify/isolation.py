@@ -7,11 +7,10 @@ pinned ones before it. The nodes between one pinned value and the next form a *r
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from workbench.diagnosis.origins import was_edited
-from workbench.graph.dtypes import Array, DType, is_float
+from workbench.graph.dtypes import Array, DType, float_limits, is_float
 from workbench.graph.loops import Value
 from workbench.graph.order import reachable
 from workbench.ops import registry
@@ -75,11 +74,11 @@ class Isolation:
         return sorted(reachable([firing], parents), key=self._order.__getitem__)
 
     def nudged(self, firing: Firing, value: Value, grain: DType, attempt: int) -> Any:
-        """The value again, with every operand in its region moved by a rounding error. It shows what rounding can do."""
+        """The value again, with every operand in its region moved by one rounding error."""
         known = self._nudged.setdefault((attempt, grain), {})
         for each in self.region(firing, known):
             random = np.random.default_rng([attempt, self._order[each]])
-            operands = [read and (known[read] if read in known else self.value(read)) for read in each.reads]
+            operands: list[Any] = [read and (known[read] if read in known else self.value(read)) for read in each.reads]
             if not (registry.find(each.node).moves or each.node.op in _STEPWISE):
                 # One nudged factor is enough, and weights are large.
                 floats = [at for at, operand in enumerate(operands) if is_float(getattr(operand, "dtype", None))]
@@ -113,7 +112,7 @@ def rounded(array: Array, dtype: DType) -> Array:
     with np.errstate(all="ignore"):
         result = (array if dtype.kind == "c" else array.real).astype(dtype)
         if is_float(dtype) and is_float(array.dtype):
-            result[np.isinf(result) & np.isfinite(array) & (array <= SURELY_MASKED)] = ml_dtypes.finfo(dtype).min
+            result[np.isinf(result) & np.isfinite(array) & (array <= SURELY_MASKED)] = float_limits(dtype).min
     return result
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from workbench.autodiff.operators import SEED
 from workbench.graph.dtypes import Array
 from workbench.graph.loops import Value
-from workbench.graph.node import GRADIENT_DOMAIN, Node
+from workbench.graph.node import EMPTY, GRADIENT_DOMAIN, Node
 from workbench.graph.order import needed_for
 from workbench.scheduler.state import Firing
 from workbench.text import quoted
@@ -34,19 +34,20 @@ class Judge:
         reference: Reference,
         tolerance: float | None,
         iteration: int = 0,
-        weights: Mapping[str, Array] | None = None,
+        weights: Mapping[str, Array] = EMPTY,
+        loss: str | None = None,
     ) -> None:
         self.trace, self.reference, self.isolation = trace, reference, Isolation(trace)
         self.rows: list[Row] = []
         self.skipped: list[Skipped] = []
         self.problems: list[str] = []
-        self._tolerance, self._iteration = tolerance, iteration
+        self._tolerance, self._iteration, self._loss = tolerance, iteration, loss
         self._load, self._plan = trace._recording.load, trace._plan
         self._grains = rules.grains(trace, {*reference.counterparts, *reference.shared_weights})
         self._firings: dict[Row, Firing] = {}
         self._random: set[Value] = set()  # Computed from random numbers that the reference does not give.
         self._drew = self._differs = False
-        for name, array in (weights or {}).items():
+        for name, array in weights.items():
             self.isolation.pin((name, 0), array)
         for name in trace.inputs:
             self._judge_input((name, 0))
@@ -133,14 +134,14 @@ class Judge:
 
     def _place(self, node: Node | None, value: Value) -> dict[str, Any]:
         plan, (tensor, turn) = self._plan, value
-        kind: RowKind = "output" if node else "input"
+        kind: RowKind = "input" if node is None else "loss" if tensor == self._loss else "output"
         if node and plan.backward and tensor in plan.backward.primals:
             tensor, turn = plan.backward.primals[tensor]
             kind = "weight gradient" if tensor in plan.graph.weights else "input gradient"
             if node.op == "Sum" and node.domain != GRADIENT_DOMAIN:  # The readers made its parts.
                 parts = [plan.program.writer[name] for name in node.inputs]
                 node = next((part for part in parts if not part.is_own(SEED)), node)
-        name = node and (node.name if kind == "output" else node.origin)
+        name = node and (node.origin if "gradient" in kind else node.name)
         return {"node": name, "tensor": tensor, "kind": kind, "iteration": self._iteration, "turn": turn}
 
     def _is_listed(self, value: Value) -> bool:
@@ -158,7 +159,11 @@ class Judge:
         others = (each.grain for each in self.reference.counterparts.values())
         is_coarse = rules.is_narrow(rules.coarsest([*rules.grains(self.trace, ()).values(), *others]))
         for row in self.rows:
-            if row.kind == "output" and row.tensor in self.trace.graph.output_tensors and _drifts(row, is_coarse):
+            if (
+                row.kind in ("output", "loss")
+                and row.tensor in self.trace.graph.output_tensors
+                and _drifts(row, is_coarse)
+            ):
                 self._blame_drift(row)
                 return
 

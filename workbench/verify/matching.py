@@ -109,8 +109,8 @@ class _Matching:
             for node in reversed(ours.nodes):
                 self._upwards(node)
         for name in ours.graph.writer:
-            if other := self._links.get(ours.root(name)):
-                self._pair(name, other, "conversion")
+            if linked := self._links.get(ours.root(name)):
+                self._pair(name, linked, "conversion")
 
     def _pair(self, name: str, other: str, how: Match) -> None:
         ours, theirs = self._ours, self._theirs
@@ -122,9 +122,8 @@ class _Matching:
         we_clamp, they_clamp = (getattr(node, "op", "") in _CLAMPS for node in (ours.maker(name), theirs.maker(other)))
         if they_clamp and not we_clamp and ours.restored(name):
             return
-        if we_clamp and not they_clamp and (restored := theirs.restored(other)):
-            other, how = restored, "conversion"
-        self.pairs[name] = other, how
+        restored = theirs.restored(other) if we_clamp and not they_clamp else None
+        self.pairs[name] = (restored, "conversion") if restored else (other, how)
 
     def _pair_outputs(self) -> None:
         mine, others = (

@@ -12,13 +12,14 @@ from workbench.errors import WorkbenchError
 from workbench.events import KernelChosen
 from workbench.formats.onnx_out import save
 from workbench.graph.dtypes import is_ordinary
-from workbench.graph.graph import Declaration, Graph
+from workbench.graph.graph import Graph
 from workbench.graph.node import EMPTY, OWN_DOMAIN, Node
 from workbench.ops.custom import USER_DOMAIN
 from workbench.text import printable
 from workbench.trace.recording import Recording
 from workbench.trace.trace import Trace
 from workbench.verify.reference import Counterpart, Reference
+from workbench.verify.standalone import standalone
 
 
 def of_onnxruntime(subject: Trace) -> Reference:
@@ -55,22 +56,6 @@ def of_onnxruntime(subject: Trace) -> Reference:
         (name, 0): Counterpart.of(name, array) for name, array in given.items() if name not in part.cuts
     }
     return reference
-
-
-def standalone(trace: Trace, nodes: list[Node]) -> Graph:
-    """These nodes as a graph, with the weights that the run had, and with the types that its tensors really had."""
-    part = trace.graph.subgraph(node.name for node in nodes)
-    inputs = tuple(
-        dict.fromkeys(
-            [*part.inputs, *(name for name in part.readers if name not in part.writer and name not in part.sources)]
-        )
-    )
-    declared = {name: old for name, old in part.declared.items() if old.container is not None}
-    for name in (*inputs, *part.writer):
-        if trace.iterations(name) and isinstance(array := trace.value(name), np.ndarray) and name not in declared:
-            declared[name] = Declaration(array.shape if name in inputs else None, array.dtype)
-    weights = {name: trace.value(name) for name in part.weights}
-    return replace(part, inputs=inputs, weights=weights, declared=declared, listed_weights=frozenset())
 
 
 def _run(graph: Graph, feeds: dict[str, Any]) -> list[Any]:

@@ -1,6 +1,6 @@
 """Another run as the reference: a trace, or a graph that is run on the same inputs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -25,35 +25,41 @@ from workbench.verify.rows import Match
 def paired_inputs(graph: Graph, other: Graph) -> dict[str, str]:
     """The graph's input → the other's. If just one is left on each side, it has been renamed."""
     pairs = {name: name for name in graph.inputs if name in other.inputs}
-    left = [[name for name in each.inputs if name not in pairs] for each in (graph, other)]
+    sides = (graph, other), (other, graph)
+    left = [[name for name in one.inputs if name not in pairs and name not in two.writer] for one, two in sides]
     return pairs | ({left[0][0]: left[1][0]} if len(left[0]) == len(left[1]) == 1 else {})
 
 
-def run_like(graph: Graph, model: Trace, inputs: Mapping[str, Any], limits: Limits) -> Trace:
-    """Runs a graph as `model` was run, backward too. `inputs` go by the names of the model's graph."""
-    pairs = paired_inputs(graph, model.graph)
-    fed = {name: inputs[other] for name, other in pairs.items() if other in inputs}
+def inputs_for(graph: Graph, model: Trace) -> dict[str, Any]:
+    """The inputs of a run, under the names that another graph has for them."""
+    pairs, given, fed = paired_inputs(graph, model.graph), model.inputs, {}
     for name in graph.inputs:
-        if name not in pairs and name in graph.cuts and name in model.graph.writer:
+        if name in pairs:
+            fed |= {name: given[pairs[name]]} if pairs[name] in given else {}
+        elif name in model.graph.writer:  # The graph is a part of the other.
             fed[name] = model.value(name)
-        elif name not in pairs:
+        else:
             raise WorkbenchError(
                 f"The two graphs have different inputs: {names(graph.inputs)} against "
                 f"{names(model.graph.inputs) or 'none'}. Run each with wb.run, and compare the traces."
             )
-    seeds: Any = False
-    if model._plan.backward is not None:
-        given = {firing.reads[0]: firing.writes[0] for firing in rules.firings(model) if firing.node.is_own(SEED)}
+    return fed
+
+
+def run_like(graph: Graph, model: Trace, inputs: Any, limits: Limits) -> Trace:
+    """Runs a graph with the backward pass that `model` had, if it had one."""
+    seeds, wrt = {}, []
+    if backward := model._plan.backward:
         labels = dict(zip(model.graph.output_tensors, model.graph.outputs, strict=True))
-        seeds = {
-            labels.get(read[0], read[0]): model._recording.load(seed) for read, seed in given.items() if read and seed
-        }
-        if len(seeds) == len(graph.outputs) == 1 and not seeds.keys() & graph.writer.keys():
-            seeds = dict(zip(graph.outputs, seeds.values(), strict=True))
-    renamed = {other: name for name, other in pairs.items()}
-    wanted = [renamed.get(name, name) for name in model._plan.backward.wrt] if model._plan.backward else []
-    wrt = [name for name in wanted if name in graph.sources or name in graph.writer] if seeds else []
-    return run_job(Job.of(graph, fed, seeds or False, wrt or None, None, limits))
+        if len(labels) == len(graph.outputs) == 1:
+            labels = dict(zip(labels, graph.outputs, strict=True))
+        for node in backward.nodes:
+            if node.is_own(SEED):
+                seeds[labels.get(node.inputs[0], node.inputs[0])] = node.attributes.get("value", 1)
+        renamed = {other: name for name, other in paired_inputs(graph, model.graph).items()}
+        wanted = (renamed.get(name, name) for name in backward.wrt)
+        wrt = [name for name in wanted if name in graph.sources or name in graph.writer]
+    return run_job(Job.of(graph, inputs, seeds or False, wrt or None, None, limits))
 
 
 def of_trace(subject: Trace, other: Trace) -> Reference:
@@ -73,6 +79,8 @@ def of_trace(subject: Trace, other: Trace) -> Reference:
         for value, (twin, how) in values.items()
     }
     reference.problems = unfinished(other, "reference")
+    if other._plan.backward and not subject._plan.backward:
+        reference.notes.append("The reference has gradients, and the subject has none to compare. Run it backward.")
     twins = {twin for twin, _ in pairs.values()}
     unmatched = [name for name in subject.graph.output_tensors if name not in pairs]
     if unmatched and (others := [name for name in other.graph.output_tensors if name not in twins]):
@@ -93,7 +101,8 @@ def _gradients(subject: Trace, other: Trace, pairs: Pairs) -> Iterator[tuple[Val
     if ours is None or theirs is None:
         return
     for gradient, (name, turn) in ours.primals.items():
-        twin, how = (name, "name") if name in subject.graph.weights else pairs.get(name, ("", "name"))
+        same: tuple[str, Match] = name if name in subject.graph.weights else "", "name"
+        twin, how = pairs.get(name, same)
         if ours.gradients[name, turn] != gradient:  # One reader's part of a sum.
             found = gradient if theirs.primals.get(gradient) == (twin, turn) else None
         else:

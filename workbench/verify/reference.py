@@ -11,7 +11,7 @@ from workbench.verify.rows import Match, Skipped
 
 
 class Counterpart(NamedTuple):
-    """`load` gives the array, so that a trace may keep it on disk. `grain` is the coarsest type that it came through."""
+    """`load` gives the array, which a trace may keep on disk. `grain` is the coarsest type that it came through."""
 
     name: str
     load: Callable[[], Any]

@@ -3,10 +3,9 @@
 from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from workbench.graph.dtypes import DType, is_float
+from workbench.graph.dtypes import DType, float_limits, is_float
 from workbench.graph.loops import Value
 from workbench.graph.node import Node
 from workbench.scheduler.state import Firing
@@ -28,7 +27,7 @@ def coarsest(dtypes: Iterable[DType | None]) -> DType | None:
 
 
 def epsilon(dtype: DType) -> float:
-    return 1.0 if dtype == QUANTISED else float(ml_dtypes.finfo(dtype).eps)
+    return 1.0 if dtype == QUANTISED else float(float_limits(dtype).eps)
 
 
 def grain_of(array: Any) -> DType | None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from workbench.diagnosis.reasons import index_text
 from workbench.text import count, listing, number, printable, quoted, shape_text
 from workbench.verify.difference import Difference
-from workbench.verify.rows import Row
+from workbench.verify.rows import Row, Status
 from workbench.verify.tolerance import LEAST_SQNR
 
 if TYPE_CHECKING:
@@ -64,12 +64,18 @@ def _totals(comparison: "Comparison") -> Iterator[str]:
     labels = dict(zip(graph.output_tensors, graph.outputs, strict=True))
     if outputs := [row for row in rows if row.phase == "forward" and row.tensor in labels]:
         row = max(outputs, key=lambda row: row.accumulated.relative)
-        which = f"The {'worst ' if len(outputs) > 1 else ''}output {quoted(labels[row.tensor])}"
-        yield f"{which} {f'has {_size(row.accumulated)}' if row.accumulated.relative else 'is equal'}."
+        which = f"The {'worst ' if len(labels) > 1 else ''}output {quoted(labels[row.tensor])}"
+        error = row.accumulated
+        size = f"has {_size(error)}" if math.isfinite(error.relative) else "differs in its shape or by a NaN or Inf"
+        yield f"{which} {size if error.relative else 'is equal'}."
     statuses = Counter(row.status for row in rows)
-    words = (("agrees", "within tolerance"), ("differs", "with an error of their own"), ("inherited", "inheriting one"))
+    words: dict[Status, str] = {
+        "agrees": "within tolerance",
+        "differs": "adding an error",
+        "inherited": "inheriting one",
+    }
     if rows:
-        parts = listing(f"{statuses[status]:,} {word}" for status, word in words if statuses[status])  # type: ignore[index]
+        parts = listing(f"{statuses[status]:,} {word}" for status, word in words.items() if statuses[status])
         yield f"Compared {count(len(rows), 'tensor')}: {parts}."
     if comparison.skipped:
         reasons = Counter(skipped.reason for skipped in comparison.skipped).most_common()

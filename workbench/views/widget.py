@@ -20,7 +20,7 @@ from workbench.views.scene import Scene, packed
 from workbench.views.subjects import subject_of
 
 
-def show(obj: object, *, height: int = 600) -> "Viewer":
+def show(obj: object, *, height: int | None = None) -> "Viewer":
     """The viewer for a graph, dims, trace, debugger, comparison, placement or memory plan.
 
     The same appears when the object ends a cell. It is an ipywidgets widget with two traits, which can be set,
@@ -45,7 +45,7 @@ class Viewer(anywidget.AnyWidget):
     _latest = traitlets.Bytes().tag(sync=True)  # The steps that a Debugger took last.
     _status = traitlets.Dict(None, allow_none=True).tag(sync=True)
 
-    def __init__(self, obj: object, height: int) -> None:
+    def __init__(self, obj: object, height: int | None) -> None:
         self._debugger = obj if isinstance(obj, Debugger) else None
         self._subject = subject_of(obj)
         scene = Scene(self._subject)
@@ -55,7 +55,7 @@ class Viewer(anywidget.AnyWidget):
         super().__init__(
             cursor=self._debugger._step if self._debugger else cursor,
             selection=selection,
-            _height=height,
+            _height=height or self._subject.height,
             _scene=scene.content,
             _status=self._debugger and commands.status(self._debugger),
         )
