@@ -39,6 +39,7 @@ from workbench.verify.precision import with_precision
 from workbench.verify.reproduction import save_reproduction
 
 if TYPE_CHECKING:
+    from workbench.views import plots as plot
     from workbench.views.export import export_html
     from workbench.views.widget import show
 
@@ -78,6 +79,7 @@ __all__ = [
     "open_trace",
     "place",
     "plan_memory",
+    "plot",
     "register",
     "run",
     "save",
@@ -94,6 +96,8 @@ _LAZY = {"export_html": "workbench.views.export", "show": "workbench.views.widge
 
 
 def __getattr__(name: str) -> Any:
+    if name == "plot":
+        return importlib.import_module("workbench.views.plots")
     if name not in _LAZY:
         raise AttributeError(f"module 'workbench' has no attribute {name!r}")
     return getattr(importlib.import_module(_LAZY[name]), name)

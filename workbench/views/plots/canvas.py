@@ -66,12 +66,33 @@ def title(ax: Axes, text: str) -> None:
     ax.set_title(text, **as_text(fontsize="medium", loc="left"))
 
 
+def head(axes: Sequence[Axes], text: str) -> None:
+    """A heading for all panels. It goes over the first, because the figure may hold the user's other plots."""
+    title(axes[0], "\n".join(filter(None, [text, axes[0].get_title("left")])))
+
+
 def nothing(ax: Axes, why: str) -> None:
     ax.text(0.5, 0.5, why, transform=ax.transAxes, **as_text(ha="center", va="center", color=MUTED))
     ax.set(xticks=[], yticks=[])
 
 
+def mark_zeros(ax: Axes, where: Any, label: str) -> None:
+    _mark(ax, where, 0.03, marker="v", color=MUTED, label=label)
+
+
+def mark_nonfinite(ax: Axes, where: Any, label: str = "NaN or Inf") -> None:
+    _mark(ax, where, 0.97, marker="X", color=ERROR, label=label)
+
+
+def _mark(ax: Axes, where: Any, height: float, **style: Any) -> None:
+    """On an edge of the plot, since no scale has a place for these."""
+    if (places := np.flatnonzero(where)).size:
+        ax.plot(places, [height] * places.size, linestyle="", transform=ax.get_xaxis_transform(), **style)
+
+
 def tidy(ax: Axes) -> None:
+    if ax.get_legend_handles_labels()[1]:
+        ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=4, frameon=False, fontsize="small", borderaxespad=0)
     ax.spines[["top", "right"]].set_visible(False)
     ax.grid(axis="y", alpha=0.25)
     ax.set_axisbelow(True)

@@ -12,7 +12,6 @@ from matplotlib.colors import ListedColormap, Normalize
 from matplotlib.ticker import MaxNLocator
 
 from workbench.errors import WorkbenchError
-from workbench.graph.dtypes import Array
 from workbench.runtime.history import History
 from workbench.trace.gradients import computed_gradient, norm
 from workbench.trace.trace import Trace
@@ -96,20 +95,9 @@ def _finish_log_axis(ax: Axes, curves: Sequence[Any]) -> None:
     margin = max(0.08 * (high - low), (1.2 - (high - low)) / 2)
     ax.set_ylim(10 ** np.clip([low - margin, high + margin], -300, 300))
     ax.set_yscale("log")
-    _mark(ax, (table.filled(1) == 0).any(0), 0.03, "v", canvas.MUTED, "exactly 0")
-    _mark(ax, ~np.isfinite(table.filled(0)).all(0), 0.97, "x", canvas.ERROR, "NaN or Inf")
-    _finish(ax)
-
-
-def _mark(ax: Axes, where: Array, height: float, marker: str, colour: str, label: str) -> None:
-    if (places := np.flatnonzero(where)).size:
-        ax.plot(places, [height] * places.size, marker, color=colour, label=label, transform=ax.get_xaxis_transform())
-
-
-def _finish(ax: Axes) -> None:
+    canvas.mark_zeros(ax, (table.filled(1) == 0).any(0), "exactly 0")
+    canvas.mark_nonfinite(ax, ~np.isfinite(table.filled(0)).all(0))
     canvas.tidy(ax)
-    if ax.get_legend_handles_labels()[1]:
-        ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=4, frameon=False, fontsize="small", borderaxespad=0)
 
 
 def loss(history: History, ax: Axes | None = None) -> Axes:
@@ -121,9 +109,9 @@ def loss(history: History, ax: Axes | None = None) -> Axes:
     ax.plot(np.ma.masked_invalid(losses), color=canvas.FORWARD, marker="." if losses.size <= _MOST_MARKERS else "")
     if finite.size and finite.min() > 0 and finite.max() / 100 > finite.min():
         ax.set_yscale("log")
-    _mark(ax, ~np.isfinite(losses), 0.97, "x", canvas.ERROR, "NaN or Inf")
+    canvas.mark_nonfinite(ax, ~np.isfinite(losses))
     ax.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
     ax.set(xlabel="step", ylabel="loss")
     canvas.title(ax, "Loss")
-    _finish(ax)
+    canvas.tidy(ax)
     return ax

@@ -128,7 +128,7 @@ def _draw(ax: Axes, columns: Mapping[str, _Column], edges: Array, gradient: bool
     if gradient:
         ax.yaxis.set_major_locator(MaxNLocator(8, integer=True))
         ax.yaxis.set_major_formatter(FuncFormatter(lambda power, _: f"$10^{{{power:g}}}$"))
-    canvas.mark(ax, [column.zeros >= 0.9 for column in columns.values()], "zero", "90% or more are 0")
-    canvas.mark(ax, [column.is_spoiled for column in columns.values()], "nonfinite", "holds NaN or Inf")
+    canvas.mark_zeros(ax, [column.zeros >= 0.9 for column in columns.values()], "90% or more are 0")
+    canvas.mark_nonfinite(ax, [column.is_spoiled for column in columns.values()], "holds NaN or Inf")
     canvas.name_the_columns(ax, list(columns))
     canvas.tidy(ax)

@@ -123,7 +123,7 @@ def _bars(ax: Axes, plane: maps.Plane) -> None:
         ax.bar(range(sizes.size), heights, color=canvas.BACKWARD)
     else:
         ax.vlines(range(sizes.size), 0, heights, color=canvas.BACKWARD)
-    canvas.mark(ax, ~np.isfinite(sizes), "nonfinite", "NaN or Inf")
+    canvas.mark_nonfinite(ax, ~np.isfinite(sizes))
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
     ax.set_xlabel(plane.labels[0], **canvas.as_text())
     ax.set_ylabel("magnitude of the gradient")
