@@ -76,6 +76,11 @@ def test_every_kind_of_reference_finds_the_fault(fault, culprit, hint, form, tmp
     assert form in ("mapping", "tensor file") or hint in repr(comparison)
 
 
+def test_an_error_does_not_excuse_one_in_the_next_node():
+    faulty = with_node(with_node(mlp(), "fc1", attributes={"alpha": 2.0}), "relu1", op="LeakyRelu")
+    assert [row.node for row in wb.compare(faulty, mlp(), X).rows if row.status == "differs"] == ["fc1", "relu1"]
+
+
 def test_a_saved_trace_as_the_subject(tmp_path):
     wb.run(with_node(mlp(), "relu1", op="Abs"), X).save(tmp_path / "t.wbtrace")
     comparison = wb.compare(wb.open_trace(tmp_path / "t.wbtrace"), mlp())
@@ -103,7 +108,7 @@ def test_comparing_nothing_is_not_ok(reference):
 
 def test_dumps_as_runtimes_write_them(tmp_path):
     arrays = dump()
-    odd = {"fc1": arrays["fc1"].ravel(), "fc2": arrays["fc2"].astype(np.float64), "fc3": arrays["fc3"].tolist()}
+    odd = {"fc1": arrays["fc1"].ravel(), "fc2": arrays["fc2"].astype(np.float64), "fc3": list(arrays["fc3"])}
     comparison = wb.compare(mlp(), {**odd, "loss": arrays["loss"].reshape(1, 1), "relu1": np.zeros((4, 8), np.int8)}, X)
     assert (comparison.ok, len(comparison.rows)) == (True, 4)
     assert "scale is not known" in reasons(comparison)["relu1"]
@@ -175,9 +180,12 @@ def test_operators_that_onnxruntime_lacks_are_left_out():
 
 
 def test_a_graph_that_onnxruntime_refuses_is_not_ok():
-    comparison = wb.compare(wb.with_precision(cnn(), "bfloat16"), "onnxruntime")
+    comparison = wb.compare(from_text("y = Tan(x)", "(double[2] x) => (double[2] y)"), "onnxruntime")
     assert not comparison.ok
     assert "onnxruntime cannot run this graph" in repr(comparison)
+    comparison = wb.compare(wb.with_precision(cnn(), "bfloat16"), "onnxruntime")
+    assert not comparison.ok
+    assert "onnxruntime cannot hand bfloat16 to NumPy" in repr(comparison)
 
 
 def test_a_weight_that_is_fed_goes_to_both_sides():
@@ -249,7 +257,7 @@ def test_gradients_are_compared_when_a_trace_has_them():
     healthy = wb.compare(mlp(), reference)
     assert healthy.ok
     assert {row.tensor for row in healthy.rows if row.kind == "weight gradient"} == set(mlp().parameters)
-    wb.register("Relu", gradient=lambda g: g.dy)
+    wb.register("Relu", gradient=lambda dy, x: dy)
     first = wb.compare(mlp(), reference).first
     assert (first.node, first.tensor, first.phase, first.kind) == ("relu2", "fc2", "backward", "input gradient")
 
@@ -258,8 +266,8 @@ def test_the_reader_whose_part_of_a_summed_gradient_is_wrong():
     graph = from_text("[sin] s = Sin(x)  [tanh] t = Tanh(x)  y = Add(s, t)")
     reference = wb.run(graph, backward=True)
     for op in ("Sin", "Tanh"):
-        wb.register(op, gradient=lambda g: g.dy)
-        assert wb.compare(graph, reference).culprit == op.lower()
+        wb.register(op, gradient=lambda dy, x: dy)
+        assert wb.compare(graph, reference).first.node == op.lower()
         wb.unregister(op)
 
 
@@ -288,6 +296,7 @@ def test_json_and_the_assertion():
         (lambda: wb.compare(mlp(), None), "not NoneType"),
         (lambda: wb.compare(mlp(), {3: [1.0]}), "the key 3"),
         (lambda: wb.compare(mlp(), {"fc1": None}), "fc1"),
+        (lambda: wb.compare(mlp(), {"fc1": {"values": [1.0]}}), "Python objects"),
         (lambda: wb.compare(wb.run(mlp()), mlp(), X), "its own inputs"),
         (lambda: wb.compare(mlp(), mlp(), tolerance=-1), "tolerance must be"),
         (lambda: wb.compare(mlp(), replace(mlp(), inputs=("a", "b"))), "different inputs"),

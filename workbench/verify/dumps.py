@@ -30,10 +30,13 @@ def as_arrays(dump: Mapping[Any, Any]) -> dict[str, Any]:
     """Copies, so that a comparison stays true when the runtime uses its memory again."""
 
     def copied(name: str, value: Any) -> Any:
-        if isinstance(value, list) and any(isinstance(item, np.ndarray | dict) for item in value):
-            return value  # A sequence.
+        if value is None or (isinstance(value, list) and any(isinstance(item, np.ndarray | dict) for item in value)):
+            return value  # An empty optional, or a sequence.
         is_text = getattr(getattr(value, "dtype", None), "kind", "") in ("U", "S")
-        return converted(value, np.dtype(object) if is_text else None, f"The reference's {quoted(name)}")
+        array = converted(value, np.dtype(object) if is_text else None, f"The reference's {quoted(name)}")
+        if array.dtype == object and not all(isinstance(item, str | bytes) for item in array.flat):
+            raise WorkbenchError(f"The reference's {quoted(name)} holds Python objects, and no numbers or text.")
+        return array
 
     named = {getattr(key, "name", key): value for key, value in dump.items()}
     if odd := [key for key in named if not isinstance(key, str)]:
@@ -56,11 +59,16 @@ def of_dump(subject: Trace, dump: Mapping[str, Any], title: str) -> Reference:
 
 
 def add_counterpart(reference: Reference, subject: Trace, value: Value, name: str, array: Any) -> None:
+    ours = subject._recording.load(value)
+    if isinstance(ours, np.ndarray) and array is None:
+        raise WorkbenchError(f"The reference's {quoted(name)} is None. Leave out a tensor that you do not have.")
+    if isinstance(ours, np.ndarray) and isinstance(array, list):  # The rows of a tensor, and no sequence.
+        array = converted(array, None, f"The reference's {quoted(name)}")
     if (earlier := reference.counterparts.get(value)) and not np.array_equal(np.ravel(earlier.load()), np.ravel(array)):
         raise WorkbenchError(
             f"The reference holds two different arrays for one tensor: {quoted(earlier.name)} and {quoted(name)}."
         )
-    reference.counterparts[value] = Counterpart.of(name, shaped_like(array, subject._recording.load(value)))
+    reference.counterparts[value] = Counterpart.of(name, shaped_like(array, ours))
 
 
 def add_unknown(reference: Reference, graph: Graph, name: str, kind: RowKind = "output") -> None:

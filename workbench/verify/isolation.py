@@ -60,6 +60,8 @@ class Isolation:
         """`equal` says that the subject's own value is the same."""
         self._open.pop(value, None)
         self._changed.pop(value, None)
+        for known in self._nudged.values():  # Or its error would pass for rounding noise in the next node.
+            known.pop(value, None)
         if not equal:
             own = self._recording.load(value)
             fitted = narrowed(expected, own.dtype) if expected.shape == own.shape else None

@@ -116,7 +116,8 @@ class _Matching:
         ours, theirs = self._ours, self._theirs
         if name in self.pairs:
             return
-        self._links.setdefault(ours.root(name), other)
+        if name == ours.root(name) or ours.root(name) not in self._links:
+            self._links[ours.root(name)] = other
         self._taken.add(theirs.root(other))
         # A quantiser drops a Relu whose work the range does, and gives its name to the tensor before it.
         we_clamp, they_clamp = (getattr(node, "op", "") in _CLAMPS for node in (ours.maker(name), theirs.maker(other)))
@@ -146,7 +147,7 @@ class _Matching:
     def _downwards(self, node: Node) -> None:
         """The same operation on matched operands gives a matched result."""
         ours, linked = self._ours, self._linked(node)
-        if not any(linked) or None in linked or all(ours.root(name) in self._links for name in node.outputs if name):
+        if not any(linked) or None in linked or all(map(self._is_settled, filter(None, node.outputs))):
             return
         for twin in self._twins.get(_key(node, linked), ()):
             if self._taken.isdisjoint(twin.outputs) and self._alike(node, twin):
@@ -155,6 +156,11 @@ class _Matching:
                     if name in ours.graph.writer and other:
                         self._pair(name, other, "structure")
                 return
+
+    def _is_settled(self, name: str) -> bool:
+        """A link through a later conversion settles nothing, as that conversion may be the node that was changed."""
+        root = self._ours.root(name)
+        return name in self.pairs or (root != name and root in self._links)
 
     def _upwards(self, node: Node) -> None:
         """The same operation with a matched result has matched operands. This finds the end of a node that changed."""

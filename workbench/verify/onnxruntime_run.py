@@ -40,6 +40,8 @@ def of_onnxruntime(subject: Trace) -> Reference:
     ran = [node for node in graph.nodes if any(name and subject.iterations(name) for name in node.outputs)]
     part = standalone(subject, [node for node in ran if node.name not in reference.reasons])
     wanted = tuple(name for name in part.writer if _can_be_returned(subject.value(name)))
+    for name in part.writer.keys() - wanted:
+        reference.reasons[part.writer[name].name] = f"onnxruntime cannot hand {subject.value(name).dtype} to NumPy"
     if not wanted:
         return reference
     feeds = {name: subject.value(name) for name in part.inputs}
