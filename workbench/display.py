@@ -9,6 +9,13 @@ def in_notebook() -> bool:
     return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 
 
+def live_plot(history: Any) -> Any:
+    """The plot that follows a training in a notebook."""
+    from workbench.views.plots.live import LivePlot
+
+    return LivePlot(history)
+
+
 class Displayable:
     """Appears as the viewer when it ends a notebook cell."""
 

@@ -19,7 +19,7 @@ from workbench.text import count, number
 from workbench.trace.gradients import norm
 from workbench.trace.trace import Trace
 
-_LAYERS = frozenset({"MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "RNN", "GRU", "LSTM"})
+LAYERS = frozenset({"MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "RNN", "GRU", "LSTM"})
 
 # All in powers of ten.
 _ALARMING = 4.0
@@ -72,7 +72,7 @@ def _is_weighted_layer(graph: Graph, node: Node) -> bool:
         writer = graph.writer.get(name)
         return writer.inputs[0] if writer and writer.inputs else name
 
-    return node.op in _LAYERS and any(stored(name) in graph.weights for name in node.inputs)
+    return node.op in LAYERS and any(stored(name) in graph.weights for name in node.inputs)
 
 
 def is_pointwise_activation(node: Node) -> bool:

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from workbench.display import in_notebook
+from workbench.display import in_notebook, live_plot
 from workbench.errors import WorkbenchError, WorkbenchWarning
 from workbench.graph.graph import Graph, require_graph
 from workbench.limits import DEFAULT_LIMITS, Limits
@@ -90,10 +90,17 @@ def _follow(losses: Iterator[float], history: History, total: int | None, progre
     from tqdm.auto import tqdm  # It would load the widgets with `import workbench`.
 
     hidden = True if not progress else False if in_notebook() else None  # None hides it unless this is a terminal.
-    with tqdm(total=total, desc="Training", unit="step", disable=hidden) as bar:
-        for loss in losses:
-            bar.set_postfix_str(f"loss {number(loss)}", refresh=False)
-            bar.update()
+    plot = live_plot(history) if progress and in_notebook() else None
+    try:
+        with tqdm(total=total, desc="Training", unit="step", disable=hidden) as bar:
+            for loss in losses:
+                bar.set_postfix_str(f"loss {number(loss)}", refresh=False)
+                bar.update()
+                if plot:
+                    plot.update()
+    finally:
+        if plot:
+            plot.update(now=True)
 
 
 def _steps_to_keep(keep: Any, total: int | None) -> set[int]:

@@ -17,16 +17,17 @@ from workbench.trace.gradients import computed_gradient, norm
 from workbench.trace.trace import Trace
 from workbench.views.plots import canvas, sources
 
-_MOST_STEPS = 24
+_MOST_STEPS = 12
 _MOST_MARKERS = 60
+_OF_WEIGHTS, _OF_OUTPUTS = "weights", "output"
 _STEP_COLOURS = ListedColormap(colormaps["Oranges"](np.linspace(0.25, 1, 256)))
 
 
 def gradient_flow(source: Trace | History, ax: Axes | None = None) -> Axes:
     """The norm of the gradient at each layer, on a log scale. A line that falls to the left is a vanishing gradient.
 
-    For a trace it shows the gradients of each layer's weights and of its output. For a training it shows those of the
-    weights, with a line for each of several steps.
+    For a trace it shows the gradients of each layer's weights and of its output, in a loop for each iteration. For
+    a training it shows those of the weights, with a line for each of up to 12 steps.
     """
     if isinstance(source, History):
         names, curves = _over_steps(source)
@@ -42,32 +43,33 @@ def gradient_flow(source: Trace | History, ax: Axes | None = None) -> Axes:
     if isinstance(source, History):
         colours = ScalarMappable(Normalize(0, max(1, *curves)), _STEP_COLOURS)
         for step, norms in curves.items():
-            _log_curve(ax, norms, color=colours.to_rgba(step), marker=marker, markersize=3, linewidth=1)
+            _log_curve(ax, norms, color=colours.to_rgba(step), marker=marker, markersize=4, linewidth=1.5)
         ax.figure.colorbar(colours, ax=ax, label="step", ticks=MaxNLocator(5, integer=True), aspect=30, pad=0.02)
     else:
-        for (label, norms), colour in zip(curves.items(), (canvas.BACKWARD, canvas.MUTED), strict=False):
-            _log_curve(ax, norms, label=label, color=colour, marker=marker, markersize=4, linewidth=1.3)
+        for label, norms in curves.items():
+            colour = canvas.MUTED if label == _OF_OUTPUTS and len(curves) > 1 else canvas.BACKWARD
+            _log_curve(ax, norms, label=label, color=colour, marker=marker, markersize=5, linewidth=2)
     _finish_log_axis(ax, list(curves.values()))
     canvas.name_the_columns(ax, names)
-    ax.set(xlabel="layer, from the input to the output", ylabel="L2 norm of the gradient")
+    ax.set(xlabel=canvas.ACROSS_THE_LAYERS, ylabel="L2 norm of the gradient")
     return ax
 
 
 def _by_layer(trace: Trace) -> tuple[list[str], dict[Any, Any]]:
     sources.require_backward(trace)
 
-    def joint_norm(tensors: Sequence[str]) -> float | None:
-        every = (computed_gradient(trace, name, at) for name in tensors for at in range(trace.iterations(name)))
-        norms = [norm(gradient) for gradient in every if gradient is not None]
+    def joint_norm(tensors: Sequence[str], iteration: int = 0) -> float | None:
+        gradients = (computed_gradient(trace, name, iteration) for name in tensors)
+        norms = [norm(gradient) for gradient in gradients if gradient is not None and gradient.size]
         return math.hypot(*norms) if norms else None
 
-    weights = sources.layers(trace.graph)
+    # In a loop the weights have one gradient for all iterations, which stands at the first.
     rows = {
-        node.name: row
-        for node, output in sources.layer_outputs(trace).items()
-        if (row := (joint_norm(weights.get(node, ())), joint_norm([output]))) != (None, None)
+        label: row
+        for label, output, at, weights in sources.fired_layers(trace)
+        if (row := (None if at else joint_norm(weights), joint_norm([output], at))) != (None, None)
     }
-    curves = zip(("of its weights", "of its output"), zip(*rows.values(), strict=True), strict=False)
+    curves = zip((_OF_WEIGHTS, _OF_OUTPUTS), zip(*rows.values(), strict=True), strict=False)
     return list(rows), {label: _with_gaps(norms) for label, norms in curves if set(norms) != {None}}
 
 
@@ -84,18 +86,17 @@ def _over_steps(history: History) -> tuple[list[str], dict[Any, Any]]:
 
 
 def _log_curve(ax: Axes, values: Any, **style: Any) -> None:
-    ax.plot(np.ma.masked_where(~(np.isfinite(values.data) & (values.data > 0)), values), **style)
+    ax.plot(
+        np.ma.masked_where(~(np.isfinite(values.data) & (values.data > 0)), canvas.on_the_log_axis(values)), **style
+    )
 
 
 def _finish_log_axis(ax: Axes, curves: Sequence[Any]) -> None:
     """A log scale has no place for 0, NaN or Inf, so they are marked on its edges."""
     table = np.ma.stack(curves)
     drawable = table.data[np.isfinite(table.data) & (table.filled(0) > 0)]
-    low, high = np.log10([drawable.min(), drawable.max()]) if drawable.size else (0, 0)
-    margin = max(0.08 * (high - low), (1.2 - (high - low)) / 2)
-    ax.set_ylim(10 ** np.clip([low - margin, high + margin], -300, 300))
-    ax.set_yscale("log")
-    canvas.mark_zeros(ax, (table.filled(1) == 0).any(0), "exactly 0")
+    canvas.log_axis(ax, *(np.log10([drawable.min(), drawable.max()]) if drawable.size else (0, 0)))
+    canvas.mark_low(ax, (table.filled(1) == 0).any(0), "exactly 0")
     canvas.mark_nonfinite(ax, ~np.isfinite(table.filled(0)).all(0))
     canvas.tidy(ax)
 
@@ -106,9 +107,11 @@ def loss(history: History, ax: Axes | None = None) -> Axes:
         raise WorkbenchError(f"plot.loss takes the result of wb.train, not {type(history).__name__}.")
     ax, losses = canvas.one_axes(ax), history.losses
     finite = losses[np.isfinite(losses)]
-    ax.plot(np.ma.masked_invalid(losses), color=canvas.FORWARD, marker="." if losses.size <= _MOST_MARKERS else "")
     if finite.size and finite.min() > 0 and finite.max() / 100 > finite.min():
-        ax.set_yscale("log")
+        canvas.log_axis(ax, *np.log10([finite.min(), finite.max()]))
+    marker = "o" if losses.size <= _MOST_MARKERS else ""
+    drawable = np.ma.masked_invalid(losses).clip(-canvas.FARTHEST, canvas.FARTHEST)
+    ax.plot(drawable, color=canvas.FORWARD, marker=marker, markersize=4, linewidth=2)
     canvas.mark_nonfinite(ax, ~np.isfinite(losses))
     ax.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
     ax.set(xlabel="step", ylabel="loss")

@@ -1,5 +1,6 @@
 """Histograms side by side: one for each layer, or for each step of one tensor."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import LogFormatterSciNotation, NullLocator
 
 from workbench.errors import WorkbenchError
 from workbench.graph.dtypes import Array
@@ -22,113 +23,142 @@ _BINS = 64
 _MOST_SHAPES = 40  # Past that a column is too thin for a shape, and shows its counts as shades.
 _MOST_PANELS = 6
 _MOST_STEPS = 200
-_LARGEST = 1e30  # Beyond it lie masks, which would squeeze all else into one bin.
+_MOST_LINEAR_RATIO = 50  # Between the widest column and the narrowest.
 
 
 class _Column:
-    """One tensor. On a log scale its points are the powers of ten of its magnitudes."""
+    """One tensor. It is read again to be counted, so that only one is in memory at a time."""
 
-    def __init__(self, trace: Trace, tensor: str, gradient: bool) -> None:
-        self._source = trace, tensor, gradient
-        values = self._values()
-        points = self._points(values)
+    def __init__(self, trace: Trace, tensor: str, gradient: bool, iteration: int | None = None) -> None:
+        self._source = trace, tensor, gradient, iteration
+        values = sources.numbers(*self._source)
+        points, finite = self.points(values), np.count_nonzero(np.isfinite(values))
         self.range = (float(points.min()), float(points.max())) if points.size else None
-        self.zeros = float(np.mean(values == 0)) if gradient and values.size else 0.0
-        self.is_spoiled = not np.isfinite(values).all()
+        self.is_empty, self.is_spoiled = not values.size, finite < values.size
+        self.is_mostly_zero = gradient and finite - points.size >= 0.9 * values.size > 0
+        self.is_masked = not gradient and points.size < finite
 
-    def counts(self, edges: Array) -> Array:
-        """As shares of the fullest bin. The tensor is read again, so that only one is in memory at a time."""
-        counts = np.histogram(self._points(self._values()).astype(np.float64), _BINS, (edges[0], edges[-1]))[0]
-        shares: Array = counts / max(1, counts.max())
-        return shares
-
-    def _values(self) -> Array:
-        return sources.numbers(*self._source)
-
-    def _points(self, values: Array) -> Array:
+    def points(self, values: Array | None = None) -> Array:
+        """What the scale has a place for."""
+        values = sources.numbers(*self._source) if values is None else values
         if self._source[2]:
-            return np.asarray(np.log10(np.abs(values[np.isfinite(values) & (values != 0)])))
-        return np.asarray(values[np.abs(values) < _LARGEST])
+            return np.abs(values[np.isfinite(values) & (values != 0)])
+        return np.asarray(values[np.abs(values) < canvas.MASKED])
+
+
+class _Scale:
+    """Bins of equal height for all columns.
+
+    Gradients are on a log scale. Values are on a linear one, unless the columns differ so much that some would be a
+    mere line. Then it is linear only as far as the narrowest reaches, and logarithmic in both directions from there.
+    """
+
+    def __init__(self, columns: Sequence[_Column], gradient: bool) -> None:
+        ranges = [column.range for column in columns if column.range] or [(1, 1)]
+        reaches = [reach for low, high in ranges if (reach := max(-low, high))] or [1]
+        is_wide = not gradient and max(reaches) > _MOST_LINEAR_RATIO * min(reaches)
+        self._is_log, self._linear_reach = gradient, max(min(reaches) / 4, 1 / canvas.MASKED) if is_wide else None
+        low, high = self._heights(np.array([min(low for low, _ in ranges), max(high for _, high in ranges)]))
+        if high - low <= 1e-6 * max(abs(low), abs(high), gradient):  # A constant gets the middle of a bin.
+            half = 1 if gradient else max(abs(low), 1 / canvas.MASKED) / 2 if low else 1
+            low, high = low - half * (1 + 1 / _BINS), low + half * (1 - 1 / _BINS)
+        self._range = low, high
+        self.edges = self._values(np.linspace(low, high, _BINS + 1))
+
+    def shares(self, column: _Column) -> Array:
+        """The count of each bin, as a share of the fullest."""
+        heights = self._heights(column.points().astype(np.float64)).clip(*self._range)
+        counts = np.histogram(heights, _BINS, self._range)[0]
+        return np.asarray(counts / max(1, counts.max()))
+
+    def apply(self, ax: Axes) -> None:
+        low, high = self._range
+        if self._is_log:
+            canvas.log_axis(ax, low, high)
+            return
+        limits = self._values(np.array([low - (high - low) * 0.09, high + (high - low) * 0.09]))
+        if self._linear_reach:
+            ax.set_yscale("asinh", linear_width=self._linear_reach)
+            first, last = math.ceil(math.log10(self._linear_reach)), math.floor(math.log10(np.abs(limits).max()))
+            powers = 10.0 ** np.arange(last, first, -max(1, math.ceil((last - first) / 4)))
+            ax.set_yticks(sorted([*-powers, 0, *powers]))
+            ax.yaxis.set_major_formatter(LogFormatterSciNotation())
+            ax.yaxis.set_minor_locator(NullLocator())
+        ax.set_ylim(*limits)
+
+    def _heights(self, values: Array) -> Array:
+        if self._is_log:
+            return np.asarray(np.log10(canvas.on_the_log_axis(values)))
+        return np.arcsinh(values / self._linear_reach) if self._linear_reach else values
+
+    def _values(self, heights: Array) -> Array:
+        if self._is_log:
+            return 10**heights
+        return np.sinh(heights) * self._linear_reach if self._linear_reach else heights
 
 
 def histograms(
     source: Trace | History, tensors: Any = None, ax: Axes | None = None, *, gradient: bool = False
 ) -> Axes | Figure:
-    """How the values of each layer are spread, side by side.
+    """How the values of each layer are spread, side by side. A shape is widest where most of its values lie.
 
     tensors: the names of the tensors to show; by default the output of each layer.
     gradient: show the magnitudes of their gradients, on a log scale.
 
     For a training, one tensor gets a histogram for each kept step, and several get a panel for each.
     """
-    one_tensor = tensors is not None and (isinstance(tensors, str) or not isinstance(tensors, Iterable))
-    traces = sources.traces(source, _MOST_STEPS if one_tensor else _MOST_PANELS)
-    for trace in traces.values() if gradient else ():
-        sources.require_backward(trace)
-    what, chosen = "Gradients" if gradient else "Values", [tensors] if one_tensor else tensors and list(tensors)
-    if one_tensor and None not in traces:
-        name = quoted(short_name(next(iter(traces.values())).graph.tensor(tensors)))
-        columns = {f"{step:,}": _Column(trace, tensors, gradient) for step, trace in traces.items()}
-        groups, across = {f"{what} of {name} over the training": columns}, "step"
+    listed = isinstance(tensors, Iterable) and not isinstance(tensors, str)
+    chosen = list(tensors) if listed else None if tensors is None else [tensors]
+    over_steps = isinstance(source, History) and chosen is not None and len(chosen) == 1
+    traces = sources.traces(source, _MOST_STEPS if over_steps else _MOST_PANELS)
+    first = next(iter(traces.values()))
+    if gradient:
+        sources.require_backward(first)
+    what = "Gradients" if gradient else "Values"
+    if chosen and over_steps:
+        heading, across = f"{what} of {quoted(short_name(first.graph.tensor(chosen[0])))}", "step"
+        groups = {"": {f"{step:,}": _Column(trace, chosen[0], gradient) for step, trace in traces.items()}}
     else:
-        across = "layer, from the input to the output" if tensors is None else ""
-        groups = {
-            ", ".join(filter(None, [f"{what} by layer", sources.at_step(step)])): _columns(trace, chosen, gradient)
-            for step, trace in traces.items()
-        }
-    edges = _edges([column for columns in groups.values() for column in columns.values()])
-    axes = canvas.panels(ax, len(groups), canvas.WIDE if len(groups) == 1 else (4.5, 3.2), in_a_row=2)
-    for panel, (heading, columns) in zip(axes, groups.items(), strict=True):
-        canvas.title(panel, heading)
-        if columns:
-            _draw(panel, columns, edges, gradient)
-            panel.set(xlabel=across, ylabel="magnitude of the gradient" if gradient else "value")
-        else:
+        heading, across = (f"{what} by layer", canvas.ACROSS_THE_LAYERS) if chosen is None else (what, "")
+        groups = {sources.at_step(step): _columns(trace, chosen, gradient) for step, trace in traces.items()}
+    scale = _Scale([column for columns in groups.values() for column in columns.values()], gradient)
+    axes = canvas.panels(ax, len(groups), canvas.WIDE, (4.5, 2.8))
+    for panel, columns in zip(axes, groups.values(), strict=True):
+        if not columns:
             canvas.nothing(panel, "Nothing was computed")
-    return canvas.drawn(axes)
+        elif all(column.is_empty for column in columns.values()):
+            canvas.nothing(panel, "The tensor is empty" if len(columns) == 1 else "The tensors are empty")
+        else:
+            _draw(panel, columns, scale, canvas.BACKWARD if gradient else canvas.FORWARD)
+            panel.set(xlabel=across, ylabel="magnitude of the gradient" if gradient else "value")
+    return canvas.finish(axes, heading, groups)
 
 
 def _columns(trace: Trace, tensors: Sequence[Any] | None, gradient: bool) -> dict[str, _Column]:
     if tensors is not None:
         return {trace.graph.tensor(name): _Column(trace, name, gradient) for name in tensors}
     columns = {}
-    for node, output in sources.layer_outputs(trace).items():
-        with suppress(WorkbenchError):  # A run that stopped has values for its first layers only.
-            columns[node.name] = _Column(trace, output, gradient)
+    for layer in sources.fired_layers(trace):
+        with suppress(WorkbenchError):  # It has no gradient, or holds no numbers.
+            columns[layer.label] = _Column(trace, layer.output, gradient, layer.iteration)
     return columns
 
 
-def _edges(columns: Sequence[_Column]) -> Array:
-    ranges = [column.range for column in columns if column.range] or [(0, 0)]
-    low, high = min(low for low, _ in ranges), max(high for _, high in ranges)
-    margin = 0 if high - low > 1e-9 * max(abs(low), abs(high)) else max(abs(low), 1) / 2
-    return np.linspace(low - margin, high + margin, _BINS + 1)
-
-
-def _draw(ax: Axes, columns: Mapping[str, _Column], edges: Array, gradient: bool) -> None:
-    colour = canvas.BACKWARD if gradient else canvas.FORWARD
-    shares = np.array([column.counts(edges) for column in columns.values()])
+def _draw(ax: Axes, columns: Mapping[str, _Column], scale: _Scale, colour: str) -> None:
+    scale.apply(ax)
+    shares = np.array([scale.shares(column) for column in columns.values()])
     if len(columns) <= _MOST_SHAPES:
+        heights = np.repeat(scale.edges, 2)[1:-1]
         for place, share in enumerate(shares):
             width = np.repeat(np.where(share > 0, np.maximum(share, 0.03), 0), 2) * 0.44  # A lone outlier still shows.
-            ax.fill_betweenx(np.repeat(edges, 2)[1:-1], place - width, place + width, color=colour, linewidth=0)
+            ax.fill_betweenx(heights, place - width, place + width, color=colour, linewidth=0)
     else:
         shades = LinearSegmentedColormap.from_list("shares", [(colour, 0.15), (colour, 1)])
-        ax.pcolormesh(
-            np.arange(len(columns) + 1) - 0.5,
-            edges,
-            np.ma.masked_equal(shares.T, 0),
-            cmap=shades,
-            vmin=0,
-            vmax=1,
-            rasterized=True,
-        )
-    room = (edges[-1] - edges[0]) * 0.09
-    ax.set_ylim(edges[0] - room, edges[-1] + room)
-    if gradient:
-        ax.yaxis.set_major_locator(MaxNLocator(8, integer=True))
-        ax.yaxis.set_major_formatter(FuncFormatter(lambda power, _: f"$10^{{{power:g}}}$"))
-    canvas.mark_zeros(ax, [column.zeros >= 0.9 for column in columns.values()], "90% or more are 0")
-    canvas.mark_nonfinite(ax, [column.is_spoiled for column in columns.values()], "holds NaN or Inf")
+        sides, cells = np.arange(len(columns) + 1) - 0.5, np.ma.masked_equal(shares.T, 0)
+        ax.pcolormesh(sides, scale.edges, cells, cmap=shades, vmin=0, vmax=1, rasterized=True)
+    canvas.mark_low(ax, [column.is_mostly_zero for column in columns.values()], "90% or more are 0")
+    canvas.mark_low(ax, [column.is_masked for column in columns.values()], "beyond ±1e30", "D")
+    canvas.mark_low(ax, [column.is_empty for column in columns.values()], "empty", "$∅$")
+    canvas.mark_nonfinite(ax, [column.is_spoiled for column in columns.values()])
     canvas.name_the_columns(ax, list(columns))
     canvas.tidy(ax)

@@ -18,6 +18,9 @@ from workbench.text import count, names, quoted
 from workbench.trace.trace import Trace
 from workbench.views.labels import short_name
 from workbench.views.plots import canvas, maps, sources
+from workbench.views.plots.lettering import as_text, legible
+
+_MOST_BARS = 200  # Past that they are lines, which draw faster.
 
 
 def saliency(source: Trace | History, input: Any = None, ax: Axes | None = None, *, sample: int = 0) -> Axes | Figure:
@@ -34,38 +37,28 @@ def saliency(source: Trace | History, input: Any = None, ax: Axes | None = None,
     if input is None and not graph.inputs:
         raise WorkbenchError("This graph has no input. Name the tensor whose saliency to plot.")
     name = graph.tensor(graph.inputs[0] if input is None else input)
-    found = {step: _saliency(trace, name, sample) for step, trace in traces.items()}
+    planes = {step: _saliency(trace, name, sample) for step, trace in traces.items()}
     heading = f"Saliency of {quoted(short_name(name, 40))}"
-    if all(plane.values.ndim == 2 for plane, _ in found.values()):
-        axes = maps.draw_planes(ax, {step: plane for step, (plane, _) in found.items()}, heading)
-        for panel, (_, picture) in zip(axes, found.values(), strict=True):
-            _outline(panel, picture)
-        return canvas.drawn(axes)
-    axes = canvas.panels(ax, len(found), canvas.WIDE if len(found) == 1 else (3, 2.4))
-    for panel, (step, (plane, _)) in zip(axes, found.items(), strict=True):
-        canvas.title(panel, sources.at_step(step))
-        _bars(panel, plane)
-    for panel in axes[1:]:
-        panel.sharey(axes[0])
-        panel.autoscale(axis="y")
-    canvas.head(axes, heading)
-    return canvas.drawn(axes)
+    if all(plane.values.ndim == 2 for plane in planes.values()):
+        return maps.draw_planes(ax, planes, heading)
+    axes = canvas.panels(ax, len(planes), canvas.WIDE, (3.2, 2.3))
+    peaks = [_bars(panel, plane) for panel, plane in zip(axes, planes.values(), strict=True)]
+    for panel, peak in zip(axes, peaks, strict=True):
+        panel.set_ylim(0, 1.1 * (max(peaks) if canvas.are_comparable(peaks) else peak) or 1)
+    return canvas.finish(axes, heading, map(sources.at_step, planes))
 
 
-def _saliency(trace: Trace, name: str, sample: Any) -> tuple[maps.Plane, Array | None]:
-    """One or two axes of it, and the picture itself if the input is one."""
+def _saliency(trace: Trace, name: str, sample: Any) -> maps.Plane:
+    """One or two axes of it."""
     sources.require_backward(trace)
     x = sources.numbers(trace, name, gradient=False)
     if is_float(trace.value(name).dtype):
         sizes = np.abs(_gradient(trace, name))
     else:
         sizes = np.hypot.reduce(np.abs(_gradient(trace, _embedding(trace, name))), -1).reshape(x.shape)
-    axes = trace.dims.axes(name)
-    labels = [
-        label or f"axis {axis}" for axis, label in enumerate(axes if axes and len(axes) == x.ndim else [None] * x.ndim)
-    ]
+    labels = sources.axis_labels(trace, name, x.ndim)
     if not x.size:
-        return maps.Plane(np.zeros((0, 0)), ["", ""]), None
+        return maps.Plane(np.zeros((0, 0)), ["", ""])
     batch = labels.index("N") if "N" in labels and x.ndim > 1 else 0
     samples = x.shape[batch] if x.ndim > 1 else 1
     if not (hasattr(sample, "__index__") and -samples <= sample < samples):
@@ -74,12 +67,12 @@ def _saliency(trace: Trace, name: str, sample: Any) -> tuple[maps.Plane, Array |
         x, sizes = x.take(sample, batch), sizes.take(sample, batch)
         del labels[batch]
     if x.ndim < 3:
-        return maps.Plane(np.atleast_1d(sizes), [*map(short_name, labels)] or [""]), None
+        return maps.Plane(np.atleast_1d(sizes), [*map(short_name, labels)] or [""])
     channels_last = labels[-1] == "C" or ("C" not in labels and x.shape[-1] <= 4 < x.shape[0])
     shown = range(x.ndim - 2 - channels_last, x.ndim - channels_last)
     rest = tuple(axis for axis in range(x.ndim) if axis not in shown)
     with np.errstate(all="ignore"):
-        return maps.Plane(sizes.max(rest), [short_name(labels[axis]) for axis in shown]), x.mean(rest)
+        return maps.Plane(sizes.max(rest), [short_name(labels[axis]) for axis in shown], picture=x.mean(rest))
 
 
 def _gradient(trace: Trace, tensor: str) -> Array:
@@ -89,7 +82,16 @@ def _gradient(trace: Trace, tensor: str) -> Array:
     if (tensor, 0) not in backward.gradients:
         seeds = {node.inputs[0]: node.attributes.get("value", 1) for node in backward.nodes if node.is_own(SEED)}
         fed = {name: trace.value(name) for name in trace._recording.sources if name not in trace.graph.constants}
-        trace = run_job(Job.of(trace.graph, fed, seeds, tensor, None, trace._plan.limits))
+        again = run_job(Job.of(trace.graph, fed, seeds, tensor, None, trace._plan.limits))
+        if not all(
+            np.allclose(*(sources.numbers(run, name, False) for run in (again, trace)), equal_nan=True)
+            for name in seeds
+        ):
+            raise WorkbenchError(
+                f"{quoted(tensor)} has no gradient, and running again gives another result than this trace holds, as "
+                "after set_value. Add it to wrt."
+            )
+        trace = again
     return sources.numbers(trace, tensor, gradient=True)
 
 
@@ -111,20 +113,18 @@ def _embedding(trace: Trace, tokens: str) -> str:
     )
 
 
-def _outline(ax: Axes, picture: Array | None) -> None:
-    if picture is not None and min(picture.shape) > 1 and np.isfinite(picture).all() and np.ptp(picture) > 0:
-        ax.contour(picture, [picture.mean()], colors=canvas.MUTED, linewidths=0.7, alpha=0.8)
-
-
-def _bars(ax: Axes, plane: maps.Plane) -> None:
-    sizes = plane.values.ravel()
-    heights = np.where(np.isfinite(sizes), sizes, 0)
-    if sizes.size <= 200:
+def _bars(ax: Axes, plane: maps.Plane) -> float:
+    """Returns the highest."""
+    sizes = plane.values.ravel().astype(np.float64)
+    heights = np.where(np.isfinite(sizes), sizes, 0).clip(max=canvas.FARTHEST)
+    if sizes.size <= _MOST_BARS:
         ax.bar(range(sizes.size), heights, color=canvas.BACKWARD)
     else:
         ax.vlines(range(sizes.size), 0, heights, color=canvas.BACKWARD)
     canvas.mark_nonfinite(ax, ~np.isfinite(sizes))
-    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
-    ax.set_xlabel(plane.labels[0], **canvas.as_text())
-    ax.set_ylabel("magnitude of the gradient")
+    ax.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
+    ax.ticklabel_format(axis="y", scilimits=(-2, 4), useMathText=True)
+    ax.set_xlabel(legible(plane.labels[0]), **as_text())
+    ax.set_ylabel("|gradient|")
     canvas.tidy(ax)
+    return float(heights.max(initial=0))

@@ -1,9 +1,11 @@
 """What the plots read: traces, their layers and their tensors."""
 
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from workbench.diagnosis.health_flow import LAYERS
 from workbench.errors import WorkbenchError
 from workbench.graph.dtypes import Array
 from workbench.graph.graph import Graph
@@ -34,9 +36,9 @@ def evenly(amount: int, most: int) -> list[int]:
 
 
 def layers(graph: Graph, among: Any = None) -> dict[Node, list[str]]:
-    """Each node that reads a weight matrix or filter → its weights, from the inputs on.
+    """Each node that multiplies by weights or looks them up → its weights, from the inputs on.
 
-    A model that has none has a layer for every node with a parameter.
+    Biases and scales of their own would make every curve a saw. Only a model that has nothing else shows them.
     """
     stands_for = {name: name for name in (learned_weights(graph) if among is None else among)}
     found: dict[Node, list[str]] = {}
@@ -46,26 +48,45 @@ def layers(graph: Graph, among: Any = None) -> dict[Node, list[str]]:
                 stands_for[node.outputs[0]] = weights[0]
             else:
                 found[node] = weights
-    wide = {node: names for node, names in found.items() if any(_is_matrix(graph.weights[name]) for name in names)}
-    return wide or found
+    main = {
+        node: names
+        for node, names in found.items()
+        if node.op in LAYERS or any(_is_matrix(graph.weights[name]) for name in names)
+    }
+    return main or found
 
 
 def _is_matrix(weight: Array) -> bool:
     return weight.ndim > 1 and weight.size > max(weight.shape)
 
 
-def layer_outputs(trace: Trace) -> dict[Node, str]:
-    """Layer → its first output. With no layers, every node is one."""
-    nodes = layers(trace.graph) or topological(trace.graph)
-    return {node: output for node in nodes if (output := next(filter(None, node.outputs), None))}
+class FiredLayer(NamedTuple):
+    label: str
+    output: str
+    iteration: int
+    weights: Sequence[str]
 
 
-def numbers(trace: Trace, tensor: str, gradient: bool) -> Array:
+def fired_layers(trace: Trace) -> Iterator[FiredLayer]:
+    """A layer in a loop comes once for each iteration. With no layers, every node is one."""
+    for node, weights in (layers(trace.graph) or {node: [] for node in topological(trace.graph)}).items():
+        output = next(filter(None, node.outputs), "")
+        iterations = trace.iterations(output) if output else 0
+        for at in range(iterations):
+            yield FiredLayer(node.name if iterations == 1 else f"{node.name}[{at}]", output, at, weights)
+
+
+def numbers(trace: Trace, tensor: str, gradient: bool, iteration: int | None = None) -> Array:
     """A tensor or its gradient, in a float dtype that NumPy computes with."""
-    value = trace.grad(tensor) if gradient else trace.value(tensor)
-    if not isinstance(value, np.ndarray) or value.dtype.kind in "OUSc":
+    value = trace.grad(tensor, iteration) if gradient else trace.value(tensor, iteration)
+    if not isinstance(value, np.ndarray) or value.dtype.kind in "OUSTc":
         raise WorkbenchError(f"{quoted(trace.graph.tensor(tensor))} holds no real numbers, so it cannot be plotted.")
     return value if value.dtype.char in "fd" else value.astype(np.float64)
+
+
+def axis_labels(trace: Trace, tensor: str, rank: int) -> list[str]:
+    names = trace.dims.axes(tensor)
+    return [name or f"axis {at}" for at, name in enumerate(names if names and len(names) == rank else [""] * rank)]
 
 
 def require_backward(trace: Trace) -> None:
