@@ -48,6 +48,7 @@ export class Tab extends Panel {
     // Every answer is followed, and not only those to this tab: a run goes on through a reload of the page.
     context.sessionContext.iopubMessage.connect(this.onMessage, this);
     context.sessionContext.statusChanged.connect(this.onStatus, this);
+    context.sessionContext.sessionChanged.connect(this.onSession, this);
   }
 
   protected override onAfterAttach(): void {
@@ -97,6 +98,11 @@ export class Tab extends Panel {
   private onStatus(_: unknown, status: Kernel.Status): void {
     const error = ENDED[status];
     if (error) this.present({ viewer: null, progress: null, error });
+  }
+
+  /** A session that is shut down from the list of running kernels goes without a last status. */
+  private onSession(): void {
+    if (this.hosting && !this.kernel) this.onStatus(null, "dead");
   }
 
   private present(news: Partial<State>): void {
