@@ -3,20 +3,13 @@ import pytest
 from hypothesis import given, settings
 
 import workbench as wb
-from tests.support.examples import from_text, only_finding
+from tests.support.examples import conv_then_fc, from_text, only_finding
 from tests.support.oracles import as_onnx, onnxruntime_tensors
 from tests.support.random_graphs import shape_changing_graphs
 
 
 def ones(*shape):
     return np.ones(shape, np.float32)
-
-
-def conv_then_fc():
-    b = wb.Builder()
-    x = b.input("x", (1, 3, "H", "W"))
-    flat = b.Flatten(b.Conv(x, b.parameter("filters", ones(4, 3, 3, 3)), strides=[2, 2], name="conv"), name="flat")
-    return b.build(b.Relu(b.MatMul(flat, b.parameter("w", ones(196, 10)), name="fc")), b.Neg(x, name="aside"))
 
 
 @settings(max_examples=150)

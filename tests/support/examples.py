@@ -80,3 +80,35 @@ def from_text(body, signature="(float[2] x) => (float[2] y)", opset=17):
 def only_finding(result):
     assert len(result.findings) == 1, result.findings
     return result.findings[0]
+
+
+def conv_then_fc():
+    """It works at 16×16."""
+    b = wb.Builder()
+    x, filters = b.input("x", (1, 3, "H", "W")), b.parameter("filters", np.ones((4, 3, 3, 3), np.float32))
+    flat = b.Flatten(b.Conv(x, filters, strides=[2, 2], name="conv"), name="flat")
+    w = b.parameter("w", np.ones((196, 10), np.float32))
+    return b.build(b.Relu(b.MatMul(flat, w, name="fc")), b.Neg(x, name="aside"))
+
+
+def residual_blocks(nodes, scoped=False):
+    """Four nodes a block. With scopes, ten blocks make a stage."""
+    b = wb.Builder("residual")
+    h = b.input("x", (2, 8), axes=("N", "C"))
+    for block in range(nodes // 4):
+        scope = f"/stage{block // 10}/block{block % 10}/" if scoped else f"{block}."
+        w = b.parameter(f"w{block}", np.eye(8, dtype=np.float32) / 8)
+        inner = b.Relu(b.MatMul(h, w, name=f"{scope}fc"), name=f"{scope}relu")
+        h = b.Tanh(b.Add(h, inner, name=f"{scope}add"), name=f"{scope}tanh")
+    return b.build(h)
+
+
+AWKWARD_NAMES = ['say "hi" \\', "</script><img src=x onerror=document.title='run'>", "$x_1$ ${a} {0}", "层 слой &amp;"]
+
+
+def awkwardly_named():
+    b = wb.Builder(AWKWARD_NAMES[1])
+    h = b.input("<b>x</b>", (2,), axes=("<i>",))
+    for name in AWKWARD_NAMES:
+        h = b.Tanh(h, name=name)
+    return b.build(h)

@@ -19,6 +19,7 @@ REPOSITORY = Path(__file__).parents[2]
 PRELUDE = "import numpy as np, workbench as wb\nfrom tests.support.examples import *\n"
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 _PATIENCE_SECONDS = 90
+_KERNEL = "jupyterapp.shell.currentWidget?.sessionContext?.session?.kernel"
 
 expect.set_options(timeout=30_000)
 
@@ -108,9 +109,19 @@ class Lab:
         self.folder = folder
         self.errors = []
         page.on("pageerror", lambda error: self.errors.append(error.stack or str(error)))
-        page.wait_for_function("window.jupyterapp !== undefined", timeout=_PATIENCE_SECONDS * 1000)
-        page.evaluate("jupyterapp.restored")
-        page.evaluate("jupyterapp.shell.collapseLeft()")
+        self._wait_until_started()
+
+    def reload(self):
+        name = self.page.evaluate("jupyterapp.shell.currentWidget.context.path")
+        self.command("docmanager:save")
+        self.page.reload()
+        self._wait_until_started()
+        self.open(name)
+
+    def _wait_until_started(self):
+        self.page.wait_for_function("window.jupyterapp !== undefined", timeout=_PATIENCE_SECONDS * 1000)
+        self.page.evaluate("jupyterapp.restored")
+        self.page.evaluate("jupyterapp.shell.collapseLeft()")
 
     def command(self, name, arguments=None):
         self.page.evaluate(
@@ -127,8 +138,7 @@ class Lab:
         self.open(name)
 
     def wait_until_idle(self):
-        kernel = "jupyterapp.shell.currentWidget?.sessionContext?.session?.kernel"
-        idle = f"{kernel}?.connectionStatus === 'connected' && {kernel}.status === 'idle'"
+        idle = f"{_KERNEL}?.connectionStatus === 'connected' && {_KERNEL}.status === 'idle'"
         self.page.wait_for_function(idle, timeout=_PATIENCE_SECONDS * 1000)
 
     def show(self, code):
@@ -153,6 +163,27 @@ class Lab:
             return text.trim();
         }"""
         return self.page.evaluate(script, code)
+
+    @contextmanager
+    def busy(self, code):
+        """Starts code in the kernel, and interrupts it on leaving."""
+        self.page.evaluate(f"(code) => {{ {_KERNEL}.requestExecute({{code, stop_on_error: false}}) }}", code)
+        self.page.wait_for_function(f"{_KERNEL}.status === 'busy'")
+        try:
+            yield
+        finally:
+            self.interrupt()
+
+    def interrupt(self):
+        self.page.evaluate(f"{_KERNEL}.interrupt()")
+        self.wait_until_idle()
+
+    def expect_python(self, expression, expected):
+        """Waits for it, since what the page tells the kernel takes a moment to arrive."""
+        deadline = time.monotonic() + 20
+        while (printed := self.python(f"print({expression})")) != expected and time.monotonic() < deadline:
+            time.sleep(0.1)
+        assert printed == expected
 
     def set_theme(self, name):
         self.command("apputils:change-theme", {"theme": f"JupyterLab {name}"})

@@ -75,11 +75,9 @@ async function render({ model, el }: { model: Model; el: HTMLElement }): Promise
     const stoppedAt = status?.at && status.at !== store.status?.at ? status.at : null;
     const selection = stoppedAt ?? model.get("selection");
     store.run.seek(model.get("cursor"));
-    store.update({
-      status,
-      selection,
-      reveals: store.reveals + Number(selection !== store.selection),
-    });
+    const isNew = selection !== store.selection;
+    store.update({ status, selection, reveals: store.reveals + Number(isNew) });
+    if (isNew && selection !== null && !store.isOnItsOwnTab) store.update({ tab: "Node" });
     if (stoppedAt) store.select(stoppedAt, true);
   }
 

@@ -1,0 +1,45 @@
+"""Finding things in a viewer on a page."""
+
+from playwright.sync_api import expect
+
+
+def node(viewer, name):
+    return viewer.locator(f'[data-node="{name}"]')
+
+
+def edge(viewer, tensor):
+    return viewer.locator(f'[data-tensor="{tensor}"]')
+
+
+def press(viewer, *keys):
+    viewer.focus()
+    for key in keys:
+        viewer.page.keyboard.press(key)
+
+
+def click_button(viewer, label):
+    viewer.get_by_role("button", name=label, exact=True).click()
+
+
+def open_tab(viewer, name):
+    viewer.get_by_role("tab", name=name).click()
+
+
+def attribute_of_all(locator, name):
+    return locator.evaluate_all("(elements, name) => elements.map((element) => element.getAttribute(name))", name)
+
+
+def expect_cursor(viewer, step):
+    expect(viewer).to_have_attribute("data-cursor", str(step))
+
+
+def expect_states(viewer, **states):
+    for name, state in states.items():
+        expect(node(viewer, name)).to_have_attribute("data-state", state)
+
+
+def expect_values(viewer, side, start):
+    """The first numbers in the inspector's table of the "value" or "gradient"."""
+    cells = viewer.locator(f'[data-showing="{side}"] td')
+    for index, text in enumerate(start):
+        expect(cells.nth(index)).to_have_text(text)
