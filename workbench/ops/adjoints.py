@@ -28,7 +28,8 @@ def sent_back(g: Backward, origins: Any, *shapes: Sequence[int]) -> list[Any]:
 def by_tracing(g: Backward) -> Any:
     """For an operator that only copies elements of its first input: run on their positions, it tells which it took."""
     origins = g.op(g.call.node.op, positions(g), *g.inputs[1:], **g.call.attributes)
-    return sent_back(g, origins, g.call.sizes())
+    # How many Compress takes depends on values, so the shape that it had is stated.
+    return sent_back(g, g.reshape(origins, g.call.output_shape()), g.call.sizes())
 
 
 def by_kernel(op: str, function: Callable[..., Sequence[Any]], *differentiable: int) -> GradientRule:
