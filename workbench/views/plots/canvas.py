@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,7 @@ class _OwnFigure(Figure):
 def one_axes(ax: Axes | None, size: tuple[float, float] = WIDE) -> Axes:
     if not isinstance(ax, Axes | None):
         raise WorkbenchError(f"ax takes one Matplotlib Axes, not {type(ax).__name__}.")
-    return plt.figure(figsize=size, layout="constrained", FigureClass=_OwnFigure).add_subplot() if ax is None else ax
+    return plt.figure(figsize=size, layout="compressed", FigureClass=_OwnFigure).add_subplot() if ax is None else ax
 
 
 def panels(ax: Axes | None, amount: int, alone: tuple[float, float], each: tuple[float, float]) -> list[Axes]:
@@ -93,7 +94,8 @@ def log_axis(ax: Axes, low: float, high: float) -> None:
     ax.yaxis.set_minor_formatter(NullFormatter())
 
 
-def on_the_log_axis(values: Any) -> Any:
+def within_reach(values: Any) -> Any:
+    """For positive values."""
     return np.clip(values, 1 / FARTHEST, FARTHEST)
 
 
@@ -128,8 +130,9 @@ def name_the_columns(ax: Axes, names: Sequence[str]) -> None:
     shown = sorted({0, *range(0, last - every + 1, every), last})
     every_label = column_labels(names)
     labels = [every_label[at] for at in shown]
-    crowded = max(map(len, labels)) * len(labels) > inches * 13
-    slant = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if crowded and last else {}
+    crowded = any((len(left) + len(right)) / 2 * len(labels) > inches * 12 for left, right in pairwise(labels))
+    size = "small" if max(map(len, labels)) > 12 else "medium"
+    slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor", "fontsize": size} if crowded else {}
     ax.set_xticks(shown, labels, **as_text(**slant))
     room = max(0.6, last / 80)
     ax.set_xlim(-room, last + room)

@@ -86,9 +86,7 @@ def _over_steps(history: History) -> tuple[list[str], dict[Any, Any]]:
 
 
 def _log_curve(ax: Axes, values: Any, **style: Any) -> None:
-    ax.plot(
-        np.ma.masked_where(~(np.isfinite(values.data) & (values.data > 0)), canvas.on_the_log_axis(values)), **style
-    )
+    ax.plot(np.ma.masked_where(~(np.isfinite(values.data) & (values.data > 0)), canvas.within_reach(values)), **style)
 
 
 def _finish_log_axis(ax: Axes, curves: Sequence[Any]) -> None:

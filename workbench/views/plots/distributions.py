@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogFormatterSciNotation, NullLocator
+from matplotlib.ticker import NullLocator
 
 from workbench.errors import WorkbenchError
 from workbench.graph.dtypes import Array
@@ -23,6 +23,7 @@ _BINS = 64
 _MOST_SHAPES = 40  # Past that a column is too thin for a shape, and shows its counts as shades.
 _MOST_PANELS = 6
 _MOST_STEPS = 200
+_CONSTANT = 1e-6  # A spread within this share of the values is too small to be cut into bins.
 _MOST_LINEAR_RATIO = 50  # Between the widest column and the narrowest.
 
 
@@ -34,6 +35,7 @@ class _Column:
         values = sources.numbers(*self._source)
         points, finite = self.points(values), np.count_nonzero(np.isfinite(values))
         self.range = (float(points.min()), float(points.max())) if points.size else None
+        self.reach = max(map(abs, self.range or [0]))
         self.is_empty, self.is_spoiled = not values.size, finite < values.size
         self.is_mostly_zero = gradient and finite - points.size >= 0.9 * values.size > 0
         self.is_masked = not gradient and points.size < finite
@@ -55,21 +57,26 @@ class _Scale:
 
     def __init__(self, columns: Sequence[_Column], gradient: bool) -> None:
         ranges = [column.range for column in columns if column.range] or [(1, 1)]
-        reaches = [reach for low, high in ranges if (reach := max(-low, high))] or [1]
+        reaches = [column.reach for column in columns if column.reach] or [1]
         is_wide = not gradient and max(reaches) > _MOST_LINEAR_RATIO * min(reaches)
         self._is_log, self._linear_reach = gradient, max(min(reaches) / 4, 1 / canvas.MASKED) if is_wide else None
         low, high = self._heights(np.array([min(low for low, _ in ranges), max(high for _, high in ranges)]))
-        if high - low <= 1e-6 * max(abs(low), abs(high), gradient):  # A constant gets the middle of a bin.
+        if high - low <= _CONSTANT * max(
+            abs(low), abs(high), 1 if gradient else 1 / canvas.FARTHEST
+        ):  # A constant gets the middle of a bin.
             half = 1 if gradient else max(abs(low), 1 / canvas.MASKED) / 2 if low else 1
             low, high = low - half * (1 + 1 / _BINS), low + half * (1 - 1 / _BINS)
         self._range = low, high
         self.edges = self._values(np.linspace(low, high, _BINS + 1))
 
     def shares(self, column: _Column) -> Array:
-        """The count of each bin, as a share of the fullest."""
-        heights = self._heights(column.points().astype(np.float64)).clip(*self._range)
-        counts = np.histogram(heights, _BINS, self._range)[0]
-        return np.asarray(counts / max(1, counts.max()))
+        """How full each bin is, as a share of the fullest."""
+        points = column.points().astype(np.float64)
+        if self._linear_reach:
+            counts = _density(points, self.edges)
+        else:
+            counts = np.histogram(self._heights(points).clip(*self._range), _BINS, self._range)[0]
+        return np.asarray(counts / (counts.max() or 1))
 
     def apply(self, ax: Axes) -> None:
         low, high = self._range
@@ -80,21 +87,35 @@ class _Scale:
         if self._linear_reach:
             ax.set_yscale("asinh", linear_width=self._linear_reach)
             first, last = math.ceil(math.log10(self._linear_reach)), math.floor(math.log10(np.abs(limits).max()))
-            powers = 10.0 ** np.arange(last, first, -max(1, math.ceil((last - first) / 4)))
-            ax.set_yticks(sorted([*-powers, 0, *powers]))
-            ax.yaxis.set_major_formatter(LogFormatterSciNotation())
+            powers = range(last, first, -max(1, math.ceil((last - first) / 3)))
+            ticks = {sign * 10.0**power: f"${sign * 10}^{{{power}}}$" for power in powers for sign in (-1, 1)}
+            ax.set_yticks([0, *ticks], ["0", *ticks.values()])
             ax.yaxis.set_minor_locator(NullLocator())
         ax.set_ylim(*limits)
 
     def _heights(self, values: Array) -> Array:
         if self._is_log:
-            return np.asarray(np.log10(canvas.on_the_log_axis(values)))
+            return np.asarray(np.log10(canvas.within_reach(values)))
         return np.arcsinh(values / self._linear_reach) if self._linear_reach else values
 
     def _values(self, heights: Array) -> Array:
         if self._is_log:
             return 10**heights
         return np.sinh(heights) * self._linear_reach if self._linear_reach else heights
+
+
+def _density(points: Array, edges: Array) -> Array:
+    """Per unit of value, on bins that widen away from 0. Their plain counts would give a bell curve two humps.
+
+    The narrowest may hold one point or none by chance, so the points are first counted in bins of their own scale.
+    """
+    if not points.size or np.ptp(points) <= _CONSTANT * max(np.abs(points).max(), 1 / canvas.MASKED):
+        return np.histogram(points.clip(edges[0], edges[-1]), edges)[0]
+    typical = max(2 * float(np.median(np.abs(points[points != 0]))), 1 / canvas.MASKED)
+    counts, heights = np.histogram(np.arcsinh(points / typical), _BINS // 2)
+    own = np.sinh(heights) * typical
+    overlaps = (np.minimum.outer(edges[1:], own[1:]) - np.maximum.outer(edges[:-1], own[:-1])).clip(0)
+    return np.asarray(overlaps @ (counts / np.diff(own)) / np.diff(edges))
 
 
 def histograms(
@@ -121,7 +142,9 @@ def histograms(
     else:
         heading, across = (f"{what} by layer", canvas.ACROSS_THE_LAYERS) if chosen is None else (what, "")
         groups = {sources.at_step(step): _columns(trace, chosen, gradient) for step, trace in traces.items()}
-    scale = _Scale([column for columns in groups.values() for column in columns.values()], gradient)
+    every = [column for columns in groups.values() for column in columns.values()]
+    reaches = [max((column.reach for column in columns.values()), default=0) for columns in groups.values()]
+    is_shared = gradient or canvas.are_comparable(reaches)
     axes = canvas.panels(ax, len(groups), canvas.WIDE, (4.5, 2.8))
     for panel, columns in zip(axes, groups.values(), strict=True):
         if not columns:
@@ -129,6 +152,7 @@ def histograms(
         elif all(column.is_empty for column in columns.values()):
             canvas.nothing(panel, "The tensor is empty" if len(columns) == 1 else "The tensors are empty")
         else:
+            scale = _Scale(every if is_shared else [*columns.values()], gradient)
             _draw(panel, columns, scale, canvas.BACKWARD if gradient else canvas.FORWARD)
             panel.set(xlabel=across, ylabel="magnitude of the gradient" if gradient else "value")
     return canvas.finish(axes, heading, groups)

@@ -44,7 +44,8 @@ def saliency(source: Trace | History, input: Any = None, ax: Axes | None = None,
     axes = canvas.panels(ax, len(planes), canvas.WIDE, (3.2, 2.3))
     peaks = [_bars(panel, plane) for panel, plane in zip(axes, planes.values(), strict=True)]
     for panel, peak in zip(axes, peaks, strict=True):
-        panel.set_ylim(0, 1.1 * (max(peaks) if canvas.are_comparable(peaks) else peak) or 1)
+        top = max(peaks) if canvas.are_comparable(peaks) else peak
+        panel.set_ylim(0, 1.1 * canvas.within_reach(top or 1))
     return canvas.finish(axes, heading, map(sources.at_step, planes))
 
 
@@ -121,6 +122,7 @@ def _bars(ax: Axes, plane: maps.Plane) -> float:
         ax.bar(range(sizes.size), heights, color=canvas.BACKWARD)
     else:
         ax.vlines(range(sizes.size), 0, heights, color=canvas.BACKWARD)
+    ax.set_xlim(-0.6 - sizes.size / 100, sizes.size * 1.01 - 0.4)
     canvas.mark_nonfinite(ax, ~np.isfinite(sizes))
     ax.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
     ax.ticklabel_format(axis="y", scilimits=(-2, 4), useMathText=True)

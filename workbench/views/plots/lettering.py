@@ -10,7 +10,7 @@ from matplotlib import font_manager
 
 from workbench.text import printable
 
-_LONGEST = 24
+_LONGEST = 22
 _OTHER_SCRIPTS = ("PingFang SC", "Microsoft YaHei", "Malgun Gothic", "Arial Unicode MS")
 
 
@@ -23,7 +23,7 @@ def legible(text: str) -> str:
     """A letter that no font has is spelled as its escape. Matplotlib would draw a box, and warn."""
     if text.isascii():
         return text
-    paths = [font_manager.findfont(font_manager.FontProperties([family])) for family in _families()]
+    paths = [font_manager.findfont(font_manager.FontProperties(family=[family])) for family in _families()]
     fonts = [font_manager.get_font(path) for path in paths]
     return "".join(
         letter if letter.isascii() or any(font.get_char_index(ord(letter)) for font in fonts) else ascii(letter)[1:-1]
@@ -52,6 +52,8 @@ def column_labels(names: Sequence[str]) -> list[str]:
 
 def _shortened(name: str) -> str:
     """The first number in a name is that of its layer, so it stays."""
-    if len(name) > _LONGEST and (numbered := re.search(r"[^\W\d_]*[._]?\d+", name)):
-        name = name[numbered.start() :]
-    return name if len(name) <= _LONGEST else f"{name[:10]}…{name[11 - _LONGEST :]}"
+    if len(name) <= _LONGEST:
+        return name
+    numbered = re.search(r"[^\W\d_]{0,6}[._]?\d{1,4}", name[: 1 - _LONGEST // 2])
+    layer = numbered.group() if numbered else ""
+    return f"{layer}…{name[len(layer) + 1 - _LONGEST :]}"

@@ -23,7 +23,7 @@ from workbench.views.plots.lettering import as_text, legible
 
 MOST_PANELS = 8
 _MOST_CELLS = 256  # Along one axis. A screen would drop some of any more, and perhaps the one NaN.
-_MOST_NUMBERS = 8  # Along one axis, for the cells to have their numbers written in them.
+_MOST_NUMBERS = 6  # Along one axis, for the cells to have their numbers written in them.
 _MOST_RINGS = 50
 
 
@@ -112,10 +112,7 @@ def draw_planes(ax: Axes | None, planes: Mapping[int | None, Plane], heading: st
     alone = (7.2, 2.2) if len(first.values) == 1 else (5.8, 4.8) if _is_picture(first) else (7.2, 4.8)
     axes, subtitles = canvas.panels(ax, len(planes), alone, (2.3 if is_shared else 3.2, 2.4)), []
     for panel, (step, plane), peak in zip(axes, planes.items(), peaks, strict=True):
-        spoiled = np.count_nonzero(~np.isfinite(plane.values))
-        subtitles.append(
-            ", ".join(filter(None, [sources.at_step(step), spoiled and f"{spoiled:,} NaN or Inf (green)"]))
-        )
+        subtitles.append(_subtitle(step, plane.values, peak))
         colours = _colours((max(peaks) if is_shared else peak) or 1, is_signed)
         if not plane.values.size:
             canvas.nothing(panel, "The tensor is empty")
@@ -128,6 +125,13 @@ def draw_planes(ax: Axes | None, planes: Mapping[int | None, Plane], heading: st
     if is_shared and any(plane.values.size for plane in planes.values()):
         axes[0].figure.colorbar(colours, ax=axes, aspect=30 if len(first.values) > 1 else 8, pad=0.02)
     return canvas.finish(axes, "\n".join(filter(None, [heading, first.note])), subtitles)
+
+
+def _subtitle(step: int | None, values: Array, peak: float) -> str:
+    sizes = np.abs(values[np.isfinite(values)], dtype=np.float64)
+    counts = {"NaN or Inf (green)": values.size - sizes.size, "off the scale": np.count_nonzero(sizes > peak)}
+    remarks = [f"{amount:,} {what}" for what, amount in counts.items() if amount]
+    return "\n".join(filter(None, [sources.at_step(step), *remarks]))
 
 
 def _is_picture(plane: Plane) -> bool:
@@ -162,10 +166,10 @@ def _outline(ax: Axes, picture: Array) -> None:
 
 
 def _write_numbers(ax: Axes, values: Array, colours: ScalarMappable) -> None:
-    size = "large" if values.shape[1] <= 4 else "small" if values.shape[1] <= 6 else "x-small"
+    size, digits = ("large", 3) if values.shape[1] <= 4 else ("small", 2)
     for (row, column), value in np.ndenumerate(values):
         is_dark = np.isfinite(value) and abs(float(value)) > 0.6 * colours.get_clim()[1]
-        text = number(float(f"{value:.3g}")).replace("e-0", "e-").replace("e+0", "e").replace("-", "−")
+        text = number(float(f"{value:.{digits}g}")).replace("e-0", "e-").replace("e+0", "e").replace("-", "−")
         ax.text(column, row, text, ha="center", va="center", fontsize=size, color="white" if is_dark else "black")
 
 
@@ -173,7 +177,7 @@ def _peak(values: Array) -> float:
     """The magnitude that the darkest colour stands for. A mask of −1e38 is off the scale, and does not set it."""
     sizes = np.abs(values[np.isfinite(values)])
     peak = float(sizes[sizes < canvas.MASKED].max(initial=0) or sizes.max(initial=0))
-    return peak and float(canvas.on_the_log_axis(peak))
+    return peak and float(canvas.within_reach(peak))
 
 
 def _colours(peak: float, is_signed: bool) -> ScalarMappable:
