@@ -67,7 +67,7 @@ def test_counters_of_a_loop_grow_in_elements_and_tokens():
         "C 2:1 + R 2:1 ≤ P 4:2",
         "C 4:2 + R 2:1 ≤ P 6:3",
     ]
-    assert str(scheduler.channels["state.value"].output) == '"state.value" P 8:4'
+    assert scheduler.channels["state.value"].totals == [2, 4, 6, 8]
     assert isinstance(events[-1], Finished)
 
 

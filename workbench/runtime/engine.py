@@ -13,6 +13,7 @@ from workbench.diagnosis.nonfinite import blame_nonfinite
 from workbench.dims.inference import Inference
 from workbench.events import Candidate, Event
 from workbench.findings import Finding
+from workbench.graph.graph import Shape
 from workbench.graph.node import Node
 from workbench.graph.order import behind
 from workbench.ops import registry
@@ -22,7 +23,7 @@ from workbench.runtime.job import Job
 from workbench.scheduler.machine import Scheduler
 from workbench.scheduler.state import Firing
 from workbench.text import byte_size
-from workbench.trace.recording import Recording, Step
+from workbench.trace.recording import Recording
 from workbench.trace.store import LazyMapping, Store, as_kept, loaded
 from workbench.trace.trace import Trace
 
@@ -53,13 +54,14 @@ class Engine:
         self._candidates: dict[Node, tuple[Candidate, ...]] = {}
         self._blamed: set[Node] = set()
         edited = [events.Edited(0, "forward", *value) for value in job.edits if value[0] in job.fed]
-        self.recording.steps.append(Step(None, [*edited, *self.scheduler.start(*next(self._passes))]))
+        self.recording.add_step(None, [*edited, *self.scheduler.start(*next(self._passes))])
         self.upcoming: Firing | None = self._look_ahead()
 
     def finished(self) -> Recording:
-        """Takes all steps that are left."""
+        """Takes all steps that are left. The engine is of no more use then."""
         while self.upcoming:
             self.advance(self.upcoming)
+        self.scheduler.release()
         return self.recording
 
     def advance(self, firing: Firing) -> None:
@@ -79,18 +81,17 @@ class Engine:
             if outcome.finding:
                 waiting = behind(self.plan.graph if phase == "forward" else self.plan.program, node, self._blamed)
                 log.append(events.Found(step, phase, replace(outcome.finding, phase=phase, waiting=waiting)))
-            log += [events.Found(step, phase, replace(remark, phase=phase)) for remark in outcome.remarks]
-        else:
-            log += [events.Found(step, phase, replace(remark, phase=phase)) for remark in outcome.remarks]
-            results, remarks = self._store(firing, outcome.results, step)
-            log += scheduler.fire(firing, [getattr(result, "shape", None) for result in results], outcome.seconds)
+        for remark in outcome.remarks:
+            log.append(events.Found(step, phase, replace(remark, phase=phase)))
+        if outcome.results is not None:
+            shapes, remarks = self._store(firing, outcome.results, step)
+            log += scheduler.fire(firing, shapes, outcome.seconds)
             log += remarks
         if outcome.inside:
             self.recording.inside[step] = outcome.inside
             if forward_step is not None:
                 self.recording.differentiated[forward_step] = step
-        self.recording.steps.append(Step(firing, []))
-        self.recording.log(log)
+        self.recording.add_step(firing, log)
         self.upcoming = self._look_ahead()
         self.torn = False
 
@@ -107,16 +108,15 @@ class Engine:
         edits = self.job.edits
         if refusal := self.scheduler.refusal(firing):
             return Outcome(None, finding=refusal)
-        writes = [value for value in firing.writes if value]
-        if (edits and writes and all(value in edits for value in writes)) or (
-            not writes and firing.node.is_own("Stack")
-        ):
+        writes = any(firing.writes)
+        all_edited = edits and writes and all(value in edits for value in firing.writes if value)
+        if all_edited or (not writes and firing.node.is_own("Stack")):
             return Outcome([None] * len(firing.writes))
         try:
             self.store.make_room()
         except OSError as error:
             return Outcome(None, finding=self._out_of_room(firing.node, error))
-        if kept := self.kept.get((firing.node.name, firing.iteration)):
+        if self.kept and (kept := self.kept.get((firing.node.name, firing.iteration))):
             return kept._replace(results=kept.results and [*map(loaded, kept.results)])
         recording = self.recording
         values = [value and recording.load(value) for value in firing.reads]
@@ -132,24 +132,26 @@ class Engine:
         )
         return Finding("kernel", "error", message, node.origin or node.name)
 
-    def _store(self, firing: Firing, results: Sequence[Any], step: int) -> tuple[list[Any], list[Event]]:
+    def _store(self, firing: Firing, results: Sequence[Any], step: int) -> tuple[list[Shape | None], list[Event]]:
+        """Records the results, or the edits that take their place. Gives their shapes, and what is to be logged."""
         recording, edits, phase = self.recording, self.job.edits, self.scheduler.phase
-        stored, remarks = list(results), list[Event]()
+        shapes: list[Shape | None] = []
+        remarks: list[Event] = []
         inherits_finiteness = self._only_moves_finite_values(firing)
         for index, value in enumerate(firing.writes):
-            if value is None:
-                continue
-            if value in edits:
-                stored[index] = edits[value]
-                remarks.append(events.Edited(step, phase, *value))
-            result = stored[index]
-            if isinstance(result, np.ndarray):
-                result.flags.writeable = False
-            recording.store(value, self.store.keep(result), step)
-            if (value in edits or not inherits_finiteness) and (counts := count_nonfinite(result)):
-                recording.nonfinite.add(value)
-                remarks.append(events.NonFinite(step, phase, firing.node.name, *value, *counts))
-        return stored, remarks
+            result = results[index]
+            if value is not None:
+                if edited := edits and value in edits:
+                    result = edits[value]
+                    remarks.append(events.Edited(step, phase, *value))
+                if isinstance(result, np.ndarray):
+                    result.setflags(write=False)
+                recording.store(value, self.store.keep(result), step)
+                if (edited or not inherits_finiteness) and (counts := count_nonfinite(result)):
+                    recording.nonfinite.add(value)
+                    remarks.append(events.NonFinite(step, phase, firing.node.name, *value, *counts))
+            shapes.append(getattr(result, "shape", None))
+        return shapes, remarks
 
     def _only_moves_finite_values(self, firing: Firing) -> bool:
         """Inputs and weights are not checked, so what is moved straight out of them is."""

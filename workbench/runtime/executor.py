@@ -2,7 +2,7 @@
 
 import traceback
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -64,6 +64,7 @@ class Executor:
         self._shared = shared or Shared(Store(plan.limits.memory_bytes), Inference())
         self._fallback = plan.graph.remember("fallback", lambda: Fallback(plan.graph))
         self._infer = self._shared.infer
+        self._alike: dict[Hashable, tuple[Kernel, tuple[Candidate, ...]]] = {}
 
     def execute(
         self, firing: Firing, values: Sequence[Any], edited: Collection[Value], runs: Sequence[Recording] = ()
@@ -84,8 +85,7 @@ class Executor:
             if kernel is None:
                 return Outcome(None, 0.0, candidates, self._no_kernel(node, candidates))
             started = perf_counter()
-            with np.errstate(all="ignore"):
-                results = kernel.run(call, [*values, firing.iteration] if node.is_own("Pop") else values)
+            results = _quietly(kernel, call, [*values, firing.iteration] if node.is_own("Pop") else values)
             seconds = perf_counter() - started
         except Mismatch as mismatch:
             actual = Call(node, self._actual_infos(node, values), self._planned_outputs(node))
@@ -116,13 +116,20 @@ class Executor:
 
     def _choose(self, node: Node, values: Sequence[Any]) -> tuple[Call, Kernel | None, tuple[Candidate, ...]]:
         planned = self._plan.shapes.calls.get(node)
-        is_forward = node.name in self._plan.graph.by_name
-        kernels = (registry.find if is_forward else registry.find_built_in)(node).kernels + self._fallback.kernels(node)
+        key = planned and (signature := planned.signature()) and (signature, *[info.shape for info in planned.outputs])
+        if planned and (alike := self._alike.get(key)):
+            choice = self._plan.choices[node] = planned, *alike
+            return choice
+        is_forward, built_in = node.name in self._plan.graph.by_name, registry.find_built_in(node)
+        kernels = (registry.find(node) if is_forward else built_in).kernels + self._fallback.kernels(node)
         if planned is not None and planned.concrete:
             try:
                 kernel, candidates = registry.choose(planned, kernels)
                 if kernel is not None:
                     self._plan.choices[node] = planned, kernel, candidates
+                # The user's kernels and the fallbacks may tell alike nodes apart, so they are asked for each.
+                if key and kernel is not None and kernels[0] is kernel and kernel in built_in.kernels:
+                    self._alike[key] = kernel, candidates
                 return planned, kernel, candidates
             except Unknown:  # The choice depends on a value.
                 pass
@@ -145,9 +152,9 @@ class Executor:
         """Later nodes were planned for the inferred shapes, so a result of another shape must not pass."""
         if len(results) < len(firing.writes):
             return f"{count(len(results), 'result')} for {count(len(firing.writes), 'output')}"
-        for value, result in zip(firing.writes, results, strict=False):
-            if value is not None and value not in edited and isinstance(result, np.ndarray):
-                shape, dtype, _ = self._plan.info(value[0])
+        for index, value in enumerate(firing.writes):
+            if value is not None and isinstance(result := results[index], np.ndarray) and value not in edited:
+                shape, dtype, _ = self._plan.infos[value[0]]
                 if (dtype is not None and result.dtype != dtype) or (
                     result.shape != shape and contradicts(result.shape, shape)
                 ):
@@ -171,6 +178,11 @@ class Executor:
         origin = self._plan.graph.by_name.get(node.origin or "")
         subject = f"The gradient of {origin.title}" if origin else node.title
         return Finding(kind, "error", f"{subject} {predicate}{node.made_at}", (origin or node).name, details=details)
+
+
+@np.errstate(all="ignore")
+def _quietly(kernel: Kernel, call: Call, values: Sequence[Any]) -> Sequence[Any]:
+    return kernel.run(call, values)
 
 
 def _operand(array: Any) -> str:

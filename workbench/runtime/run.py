@@ -44,8 +44,8 @@ def run(
 def run_job(job: Job, on_step: Callable[[], object] | None = None) -> Trace:
     with few_collections():
         engine = Engine(job)
-        while engine.upcoming:
+        while on_step and engine.upcoming:
             engine.advance(engine.upcoming)
-            if on_step:
-                on_step()
-    return Trace(engine.recording, engine.recording.head)
+            on_step()
+        recording = engine.finished()
+    return Trace(recording, recording.head)

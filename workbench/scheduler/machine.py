@@ -42,7 +42,7 @@ class Scheduler:
         streams = stream_tensors(graph)
         self.channels = {
             name: Channel(name, shape := shapes.get(name), element_count(shape) or 0, name in streams, fed=name in fed)
-            for name in (*graph.writer, *graph.readers, *graph.output_tensors)
+            for name in dict.fromkeys((*graph.writer, *graph.readers, *graph.output_tensors))
         }
         self.tasks = {node: self._task(node, position) for position, node in enumerate(graph.nodes)}
         self._current: list[Task] = []
@@ -84,22 +84,25 @@ class Scheduler:
         """Record that a node ran and wrote results of these shapes."""
         self.step += 1
         task, node = self.tasks[firing.node], firing.node
-        counters = tuple([port.counter for port in task.ports])
+        counters = []
         for port in task.ports:
+            counters.append(port.counter)
             port.consumed += port.required
             port.consumed_tokens += port.required_tokens
         task.firings += 1
         task.status = Status.WAITING
-        written = []
-        for channel, value, shape in zip(task.outputs, firing.writes, shapes, strict=True):
-            if channel is not None and value is not None:
-                channel.shape, channel.size = shape, element_count(shape) or 0
-                self._produce(channel)
+        written, outputs = [], []
+        for index, channel in enumerate(task.outputs):
+            if channel is not None and firing.writes[index] is not None:
+                if (shape := shapes[index]) != channel.shape:
+                    channel.shape, channel.size = shape, element_count(shape) or 0
+                outputs.append(channel.produce())
                 written.append(channel)
         last = rules.is_done(task)
-        outputs = tuple([channel.output for channel in written])
         self._events = [
-            events.Fired(self.step, self.phase, node.name, node.op, firing.iteration, counters, outputs, last, seconds)
+            events.Fired(
+                self.step, self.phase, node.name, node.op, firing.iteration, (*counters,), (*outputs,), last, seconds
+            )
         ]
         for channel in written:
             self._wake_readers(channel)
@@ -129,6 +132,13 @@ class Scheduler:
 
     def counters(self, node: Node) -> list[Counter]:
         return [port.counter for port in self.tasks[node].ports]
+
+    def release(self) -> None:
+        """Unties the state of a run that is over, so that it is freed without a search for cycles."""
+        for task in self.tasks.values():
+            task.ports.clear()
+            task.outputs.clear()
+        self.tasks, self.channels, self._current = {}, {}, []
 
     def _task(self, node: Node, position: int) -> Task:
         task = Task(node, position, loop_role(node))
@@ -162,10 +172,6 @@ class Scheduler:
             port.required, port.required_tokens = required
             self._events.append(events.Required(self.step, self.phase, port.task.node.name, port.input, *required))
 
-    def _produce(self, channel: Channel) -> None:
-        channel.produced += channel.size
-        channel.totals.append(channel.produced)
-
     def _wake_readers(self, channel: Channel) -> None:
         waiting, channel.waiting = channel.waiting, []
         for port in waiting:
@@ -178,8 +184,7 @@ class Scheduler:
     def _make_ready(self, task: Task) -> None:
         for port in task.ports:
             if not port.satisfied:
-                self._produce(port.channel)
-                self._events.append(events.Delivered(self.step, self.phase, task.node.name, port.channel.output))
+                self._events.append(events.Delivered(self.step, self.phase, task.node.name, port.channel.produce()))
                 self._wake_readers(port.channel)
         if task.role == "Pop" and rules.is_done(task):  # It has no rows.
             self._close(self._exhaust(task))

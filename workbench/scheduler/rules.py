@@ -40,7 +40,9 @@ def instruction(task: Task) -> Firing:
         if port.required_tokens or task.role == "Pop":
             token = port.consumed_tokens + port.required_tokens - 1
             reads[port.input] = port.channel.tensor, token if port.channel.is_stream else 0
-    writes = [(channel.tensor, iteration if channel.is_stream else 0) if channel else None for channel in task.outputs]
+    writes: list[Value | None] = []
+    for output in task.outputs:
+        writes.append(output and (output.tensor, iteration if output.is_stream else 0))
     if task.role is not None:
         last = iteration + 1 == planned_firings(task)
         if task.role == "Memorize" and last:

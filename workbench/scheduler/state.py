@@ -41,8 +41,10 @@ class Channel:
     closed: bool = False  # Its writer will deliver nothing more.
     waiting: "list[Port]" = field(default_factory=list)
 
-    @property
-    def output(self) -> Output:
+    def produce(self) -> Output:
+        """Adds one value to P."""
+        self.produced += self.size
+        self.totals.append(self.produced)
         return Output(self.tensor, self.produced, len(self.totals))
 
 

@@ -49,8 +49,14 @@ class Plan:
         return stream_tensors(self.graph)
 
     @cached_property
+    def infos(self) -> Mapping[str, Info]:
+        """`info` of every source, and of every tensor that a node of either pass writes."""
+        known, names = self.shapes.infos, (*self.program.writer, *self.program.sources)
+        return {name: known.get(name) or self.info(name) for name in names}
+
+    @cached_property
     def inferred_shapes(self) -> Mapping[str, Shape | None]:
-        return {name: self.info(name).shape for name in (*self.program.writer, *self.program.sources)}
+        return {name: info.shape for name, info in self.infos.items()}
 
     @cached_property
     def choices(self) -> dict[Node, tuple[Call, Kernel, tuple[Candidate, ...]]]:

@@ -57,6 +57,12 @@ class Recording:
         """The step at which each iteration of a tensor got its value."""
         return [0] if tensor in self.sources else self._written_at.get(tensor, [])
 
+    def add_step(self, firing: Firing | None, events: list[Event]) -> None:
+        self.steps.append(Step(firing, events))
+        for event in events:
+            if type(event) is Found:
+                self.found.append(event)
+
     def log(self, events: list[Event]) -> None:
         """Adds to the latest step."""
         self.steps[-1].events.extend(events)

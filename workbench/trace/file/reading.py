@@ -18,7 +18,7 @@ from workbench.scheduler.state import Firing
 from workbench.trace.file.parts import Parts, SavedArray
 from workbench.trace.file.records import PROTOS, RECORDS, fields_of
 from workbench.trace.file.saved_plan import saved_plan
-from workbench.trace.recording import Recording, Step
+from workbench.trace.recording import Recording
 from workbench.trace.store import Lazy, LazyMapping, as_kept, loaded
 from workbench.trace.trace import Trace
 
@@ -51,8 +51,7 @@ class _Reader:
                 if not all(isinstance(event, Event) and event.step == at for event in log) or (at > 0) != bool(fired):
                     raise ValueError(f"step {at} is out of place")
                 firing = Firing(plan.program.by_name[fired[0]], *fired[1:]) if fired else None
-                recording.steps.append(Step(firing, []))
-                recording.log(list(log))
+                recording.add_step(firing, list(log))
                 recording.nonfinite |= {(e.tensor, e.iteration) for e in log if isinstance(e, NonFinite)}
             for tensor, iteration, step, value in content["values"]:
                 if iteration != len(recording.written_at(tensor)) or not 0 < step <= recording.head:
