@@ -1,7 +1,6 @@
 """The `workbench` command. It exits with 0 if all is well, 1 if the model has a fault, and 2 if it could not tell."""
 
 import json
-import os
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -12,7 +11,7 @@ import click
 from tqdm import tqdm
 
 import workbench as wb
-from workbench.lab import copy_notebooks
+from workbench.lab import server_arguments
 from workbench.limits import DEFAULT_LIMITS
 from workbench.runtime.job import Job
 from workbench.runtime.run import run_job
@@ -137,21 +136,12 @@ def lab(arguments: Sequence[str]) -> None:
     """Open JupyterLab on the tour, or on FILE: a notebook, an .onnx model or a .wbtrace file.
 
     The bundled notebooks are copied to workbench-notebooks/ in this folder. Those that are there already are kept.
-    Options after FILE, such as --port=9000, go to JupyterLab.
+    Options, such as --port=9000, go to JupyterLab.
     """
-    has_file = bool(arguments) and not arguments[0].startswith("-")
-    if has_file and not Path(arguments[0]).exists():
-        raise click.UsageError(f"There is no file {printable(arguments[0])}.")
-    try:
-        tour = copy_notebooks(Path.cwd())
-    except wb.WorkbenchError:
-        if not has_file:  # A model in a read-only folder opens without the notebooks.
-            raise
-    file = Path(os.path.abspath(arguments[0])) if has_file else tour  # noqa: PTH100 (a link keeps its own name)
-    root = Path.cwd() if file.is_relative_to(Path.cwd()) else file.parent
+    server = server_arguments(arguments, Path.cwd())
     from jupyterlab.labapp import LabApp
 
-    LabApp.launch_instance([str(file), f"--ServerApp.root_dir={root}", *arguments[has_file:]])  # type: ignore[no-untyped-call]
+    LabApp.launch_instance(server)  # type: ignore[no-untyped-call]
 
 
 def _check_targets(targets: Sequence[Path | None], sources: Sequence[Path | None]) -> None:

@@ -130,14 +130,14 @@ def test_the_form_sets_sizes_inputs_and_backward(lab, tab):
     tab.field("Backward").check()
     tab.press("Run")
     expect(tab.viewer).to_have_attribute("data-phase", "backward")
-    expect(tab.viewer).to_contain_text("13×")
+    expect(tab.viewer).to_contain_text(f"P {13 * 17}")
     expect(tab.field("width")).to_have_attribute("placeholder", "17")
 
     tab.field("Inputs file").fill("absent.npz")
     expect(tab.field("batch")).to_be_disabled()
     tab.field("Inputs file").press("Enter")
     expect(tab.error).to_contain_text('Cannot read "absent.npz": No such file or directory. The viewer still shows')
-    expect(tab.viewer).to_contain_text("13×")
+    expect(tab.viewer).to_contain_text(f"P {13 * 17}")
 
     expect(tab.form.locator("datalist option")).to_have_attribute("value", inputs)
     tab.field("Inputs file").fill(inputs)

@@ -11,7 +11,7 @@ import { answerIn, ask, type Options, type State } from "./protocol";
 import { hostWidgets, kernelOf } from "./session";
 import { Stage } from "./stage";
 
-const TENSOR_FILE = /\.(npz|npy)$/i;
+const TENSOR_FILE = /\.(npz|npy|pb)$|^test_data_set_\d+$/i;
 const STARTING = "Starting a kernel";
 const ENDED: Partial<Record<Kernel.Status, string>> = {
   autorestarting: "The kernel died, as happens when a run needs more memory than there is.",

@@ -46,7 +46,7 @@ export const tourPlugin: JupyterFrontEndPlugin<void> = {
       icon: ({ isPalette }) => (isPalette ? undefined : modelIcon),
       execute: ({ cwd }) => openTour(app, String(cwd ?? "")),
     });
-    launcher?.add({ command: COMMAND, category: "Other", rank: -1 });
+    launcher?.add({ command: COMMAND, category: "Workbench", categoryRank: -1 });
     palette?.addItem({ command: COMMAND, category: "Workbench", args: { isPalette: true } });
   },
 };
