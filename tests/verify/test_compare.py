@@ -119,6 +119,20 @@ def test_dumps_as_runtimes_write_them(tmp_path):
     assert wb.compare(mlp(), tmp_path).ok
 
 
+@pytest.mark.parametrize("columns", [3, 4], ids=["broadcasts the wrong way", "cannot broadcast"])
+def test_a_dump_does_not_forgive_an_axis_of_size_one_that_matters(columns):
+    b = wb.Builder()
+    x = b.input("x", (3, columns))
+    graph = b.build(b.Sub(x, b.Abs(b.ReduceMean(x, [1], name="mean"), name="size"), name="y"))
+    inputs = {"x": X["x"][:3, :columns]}
+    arrays, faulty = dump(graph, inputs), with_node(graph, "mean", attributes={"keepdims": 0})
+    comparison = wb.compare(faulty, arrays, inputs)
+    assert [row.node for row in comparison.rows if row.status == "differs"] == ["mean"]
+    flat = wb.compare(with_node(graph, "y", op="Add"), {name: array.ravel() for name, array in arrays.items()}, inputs)
+    assert flat.culprit == "y"
+    assert 'Reshaped 3 tensors of the reference to fit, such as "mean" from 3 to 3×1' in repr(flat)
+
+
 def test_the_result_does_not_change_with_the_users_arrays():
     arrays = dump()
     comparison = wb.compare(mlp(), arrays, X)
@@ -154,6 +168,8 @@ def test_a_skipped_node_or_a_view_is_no_overwriting():
     arrays = dump()
     assert wb.compare(mlp(), {**arrays, "relu1": arrays["fc1"]}, X).culprit == "relu1"
     graph = from_text("[sin] s = Sin(x)  y = Identity(s)")
+    assert wb.compare(graph, {"s": [5.0, 5.0], "y": [5.0, 5.0]}, {"x": [1, 2]}).culprit == "sin"
+    graph = from_text("[sin] s = Sin(x)  eps = Constant<value = float {1e-12}>()  y = Add(s, eps)")
     assert wb.compare(graph, {"s": [5.0, 5.0], "y": [5.0, 5.0]}, {"x": [1, 2]}).culprit == "sin"
 
 

@@ -30,6 +30,7 @@ from workbench.verify.judging import Judge
 from workbench.verify.onnxruntime_run import of_onnxruntime
 from workbench.verify.other_runs import inputs_for, of_trace, run_like
 from workbench.verify.reference import Reference
+from workbench.verify.reshaped import restore_shapes
 
 
 def compare(
@@ -67,8 +68,8 @@ def compare(
                 raise WorkbenchError("A golden file is checked by training, so pass trace.graph as the subject.")
             return compare_golden(graph, parse_golden(opened, title), inputs, title, tolerance, limits)
         trace, other = _both_sides(subject, opened, inputs, title, limits)
-        judge = Judge(trace, other, tolerance)
-        return conclude(judge, judge.rows, judge.skipped, judge.problems)
+        comparison = _judged(trace, other, tolerance)
+        return _judged(trace, other, tolerance) if restore_shapes(trace, other, comparison.culprit) else comparison
 
 
 def assert_agrees(
@@ -79,6 +80,11 @@ def assert_agrees(
     comparison = compare(subject, reference, inputs, tolerance=tolerance)
     if not comparison.ok:
         raise AssertionError(repr(comparison))
+
+
+def _judged(trace: Trace, reference: Reference, tolerance: float | None) -> Comparison:
+    judge = Judge(trace, reference, tolerance)
+    return conclude(judge, judge.rows, judge.skipped, judge.problems)
 
 
 def _opened(reference: Any, graph: Graph, limits: Limits) -> Any:

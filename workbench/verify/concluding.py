@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from workbench.graph.node import GRADIENT_DOMAIN
-from workbench.text import names
+from workbench.text import count, names, quoted, shape_text
 from workbench.verify.comparison import Comparison
 from workbench.verify.judging import Judge
 from workbench.verify.other_runs import what_changed
@@ -40,7 +40,12 @@ def conclude(judge: Judge, rows: Sequence[Row], skipped: Sequence[Skipped], prob
         skipped=tuple(skipped),
         suspects=suspects,
         problems=tuple(problems),
-        notes=(*(_hints(judge, first, rows) if first else ()), *reference.notes, *_coverage(judge, rows)),
+        notes=(
+            *(_hints(judge, first, rows) if first else ()),
+            *reference.notes,
+            *_reshaping(judge),
+            *_coverage(judge, rows),
+        ),
         _operands=operands,
     )
 
@@ -48,11 +53,20 @@ def conclude(judge: Judge, rows: Sequence[Row], skipped: Sequence[Skipped], prob
 def _hints(judge: Judge, first: Row, rows: Sequence[Row]) -> list[str]:
     trace, other, hints = judge.trace, judge.reference.trace, list[str]()
     if other and first.node and first.phase == "forward":
-        hints += what_changed(trace, other, first.node, first.counterpart)
+        hints += what_changed(trace, other, first.node, first.counterpart, {row.counterpart for row in rows})
     outputs = [row for row in rows if row.kind == "output" and row.tensor in trace.graph.output_tensors]
     if first.kind == "output" and outputs and all(row.status == "agrees" for row in outputs):
         hints.append("The outputs agree all the same: the error is absorbed, or the two sides mean different tensors.")
     return hints
+
+
+def _reshaping(judge: Judge) -> list[str]:
+    reference = judge.reference
+    for value, array in reference.reshaped.items():
+        counterpart = reference.counterparts[value]
+        example = f"{quoted(counterpart.name)} from {shape_text(array.shape)} to {shape_text(counterpart.load().shape)}"
+        return [f"Reshaped {count(len(reference.reshaped), 'tensor')} of the reference to fit, such as {example}."]
+    return []
 
 
 def _coverage(judge: Judge, rows: Sequence[Row]) -> list[str]:

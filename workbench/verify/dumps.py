@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from workbench.errors import WorkbenchError
-from workbench.graph.dtypes import Array, converted
+from workbench.graph.dtypes import converted
 from workbench.graph.graph import Graph
 from workbench.graph.loops import Value
 from workbench.text import quoted, suggestion
@@ -55,6 +55,8 @@ def of_dump(subject: Trace, dump: Mapping[str, Any], title: str) -> Reference:
             reference.unused.append(Skipped(node=None, tensor=name, reason=reason))
         elif turns := subject.iterations(tensor):
             add_counterpart(reference, subject, (tensor, turns - 1), name, array)
+        else:
+            reference.unreached[tensor] = array
     return reference
 
 
@@ -68,7 +70,9 @@ def add_counterpart(reference: Reference, subject: Trace, value: Value, name: st
         raise WorkbenchError(
             f"The reference holds two different arrays for one tensor: {quoted(earlier.name)} and {quoted(name)}."
         )
-    reference.counterparts[value] = Counterpart.of(name, shaped_like(array, ours))
+    reference.counterparts[value] = Counterpart.of(name, fitted := shaped_like(array, ours))
+    if fitted is not array:
+        reference.reshaped[value] = array
 
 
 def add_unknown(reference: Reference, graph: Graph, name: str, kind: RowKind = "output") -> None:
@@ -81,5 +85,5 @@ def shaped_like(array: Any, ours: Any) -> Any:
     """A dump may be flat, or may differ by axes of size 1. Neither changes the order of the elements."""
     if not (isinstance(array, np.ndarray) and isinstance(ours, np.ndarray) and array.size == ours.size):
         return array
-    fitted: Array = array.reshape(ours.shape)
-    return fitted if array.ndim == 1 or array.squeeze().shape == ours.squeeze().shape else array
+    fits = array.ndim == 1 or array.squeeze().shape == ours.squeeze().shape
+    return array.reshape(ours.shape) if fits and array.shape != ours.shape else array

@@ -80,6 +80,8 @@ def within_rounding(
 def overwriter(trace: Trace, reference: Reference, value: Value, tolerance: float) -> Node | None:
     """The later node whose result the reference holds under this value's name, if there is one."""
     program, held = trace._plan.program, np.ravel(reference.counterparts[value].load())
+    if (own := np.ravel(trace.value(*value))).size != held.size:
+        return None
 
     def shares_memory(name: str) -> bool:
         other = reference.counterparts.get((name, value[1]))
@@ -96,7 +98,7 @@ def overwriter(trace: Trace, reference: Reference, value: Value, tolerance: floa
         if registry.find(node).moves or node.op in ("Identity", "Cast") or not trace.iterations(name):
             continue  # Its result would be the same if nothing had been overwritten.
         ours = np.ravel(trace.value(name, value[1]))
-        if node.op == "Dropout" and np.array_equal(ours, np.ravel(trace.value(node.inputs[0]))):
+        if measure(ours, own).relative <= tolerance:  # So would that of a Dropout, or of adding an epsilon.
             continue
         if (name, value[1]) in reference.counterparts or measure(ours, held).relative <= tolerance:
             return program.by_name.get(node.origin or "", node)

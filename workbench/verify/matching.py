@@ -32,11 +32,23 @@ def match_tensors(subject: Trace, reference: Trace, inputs: dict[str, str]) -> P
     if [(node.op, node.outputs) for node in ours.nodes] != [(node.op, node.outputs) for node in theirs.nodes]:
         # Exporters number what has no name. One node more shifts the numbers, and equal names then mean nothing.
         pairs = _Matching(ours, theirs, inputs, [name for name in shared if not _NUMBERED.search(name)]).pairs
-        for name in shared:
-            other = pairs.get(name, (name,))[0]
-            if name not in ours.stored and theirs.root(other) != theirs.root(name) and ours.is_float(name):
-                return pairs
+        if _names_have_shifted(ours, theirs, pairs, set(shared)):
+            return pairs
     return _Matching(ours, theirs, inputs, shared).pairs
+
+
+def _names_have_shifted(ours: "_Side", theirs: "_Side", pairs: Pairs, shared: set[str]) -> bool:
+    """Whether structure pairs a tensor with another than its namesake."""
+    for name, (other, how) in pairs.items():
+        if name in ours.stored or not ours.is_float(name):
+            continue
+        # An Identity where the other side computes is a node that was changed, and no sign of a shift.
+        if name in shared and theirs.root(other) != theirs.root(name):
+            if how != "conversion" or theirs.root(name) != name:
+                return True
+        elif other in shared and how == "structure" and ours.root(other) != ours.root(name):
+            return True
+    return False
 
 
 class _Side:

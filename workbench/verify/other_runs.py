@@ -111,14 +111,17 @@ def _gradients(subject: Trace, other: Trace, pairs: Pairs) -> Iterator[tuple[Val
             yield (gradient, 0), ((found, 0), how)
 
 
-def what_changed(subject: Trace, other: Trace, node_name: str, counterpart: str) -> Iterator[str]:
-    """Sentences on how the culprit is written differently in the other graph."""
+def what_changed(subject: Trace, other: Trace, node_name: str, counterpart: str, matched: set[str]) -> Iterator[str]:
+    """Sentences on how the culprit is written differently in the other graph, whose `matched` tensors were compared."""
     node = subject.graph.by_name[node_name]
     twin = other.graph.writer.get(counterpart) or other.graph.by_name.get(node_name)
     if twin and twin.op != node.op:
         yield f"In the reference, {quoted(counterpart)} comes from {twin.title}."
     if twin is None or twin.op != node.op:
         return
+    for before in dict.fromkeys(other.graph.writer.get(name) for name in twin.inputs if name not in matched):
+        if before and not matched.isdisjoint(before.inputs):
+            yield f"In the reference it comes after {before.title}, which has no counterpart here."
     for key in changed_attributes(node, twin):
         ours, theirs = (printable(repr(each.attributes.get(key, "left out"))).strip("'") for each in (node, twin))
         if key != "value":

@@ -31,6 +31,8 @@ class Reference:
     unchecked: node → why its agreement with its counterpart would prove nothing.
     unused: what the reference holds and the subject does not.
     shared_weights: the subject's weights that it has too.
+    reshaped: the arrays of a dump that were reshaped to fit, as they came.
+    unreached: those for tensors that the subject never computed.
     in_place: whether it was dumped from memory that later nodes may have written over.
     """
 
@@ -43,6 +45,8 @@ class Reference:
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     shared_weights: frozenset[Value] = frozenset()
+    reshaped: dict[Value, Any] = field(default_factory=dict)
+    unreached: dict[str, Any] = field(default_factory=dict)
     in_place: bool = False
     trace: Trace | None = None
 

@@ -1,0 +1,149 @@
+"""Two graphs that compute the same thing under other names and in other types."""
+
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+from onnxruntime import quantization
+
+import workbench as wb
+from tests.support.examples import cnn, from_text, mlp
+from tests.support.faults import with_node, with_weight
+from tests.support.oracles import as_onnx
+
+
+def renamed(graph, rename):
+    """Every tensor has another name. The nodes keep theirs."""
+    nodes = [
+        replace(n, inputs=tuple(map(rename, n.inputs)), outputs=tuple(map(rename, n.outputs))) for n in graph.nodes
+    ]
+    return replace(
+        graph,
+        nodes=tuple(nodes),
+        inputs=tuple(map(rename, graph.inputs)),
+        outputs=tuple(map(rename, graph.outputs)),
+        weights={rename(name): array for name, array in graph.weights.items()},
+        constants=frozenset(map(rename, graph.constants)),
+        declared={rename(name): declared for name, declared in graph.declared.items()},
+    )
+
+
+def differing(comparison):
+    return [row.node for row in comparison.rows if row.status == "differs"]
+
+
+@pytest.mark.parametrize("graph", [mlp(), cnn()], ids=["mlp", "cnn"])
+def test_a_new_export_with_no_name_in_common(graph):
+    comparison = wb.compare(graph, renamed(graph, lambda name: f"other/{name}"))
+    assert (comparison.ok, comparison.skipped) == (True, ())
+    assert {(row.tensor, row.counterpart, row.matched_by) for row in comparison.rows} == {
+        (name, f"other/{name}", "structure") for name in graph.writer
+    }
+
+
+FAULTS = {
+    "fc1": lambda g: with_node(g, "fc1", attributes={"alpha": 1.5}),
+    "relu1": lambda g: with_node(g, "relu1", op="Abs"),
+    "relu2": lambda g: with_node(g, "relu2", op="Identity"),
+    "fc3": lambda g: with_weight(g, "b3", lambda b: b * [1, 2, 3]),
+    "loss": lambda g: with_node(g, "loss", op="Identity"),
+}
+
+
+@pytest.mark.parametrize("node", ["fc1", "relu1", "fc3", "loss"])
+def test_a_fault_in_a_new_export_is_found_by_structure(node):
+    comparison = wb.compare(FAULTS[node](mlp()), renamed(mlp(), lambda name: f"other/{name}"))
+    assert differing(comparison) == [node]
+
+
+def test_a_node_that_a_new_export_lacks_is_named():
+    shorter = with_node(mlp(), "fc3", inputs=("fc2", "w3", "b3"))
+    shorter = replace(shorter, nodes=tuple(node for node in shorter.nodes if node.name != "relu2"))
+    comparison = wb.compare(shorter, renamed(mlp(), lambda name: f"other/{name}"))
+    assert differing(comparison) == ["fc3"]
+    assert 'it comes after Relu "relu2", which has no counterpart' in repr(comparison)
+
+
+@pytest.mark.parametrize("node", FAULTS)
+def test_a_fault_among_names_that_an_exporter_numbered(node):
+    def numbered(graph):
+        return renamed(graph, lambda name: f"{name}_output_0")
+
+    faulty, healthy = numbered(FAULTS[node](mlp())), numbered(mlp())
+    assert differing(wb.compare(faulty, healthy)) == differing(wb.compare(healthy, faulty)) == [node]
+
+
+@pytest.mark.parametrize("more", ["val_2 = Identity(val_1)", "val_2 = Cast<to = 1>(val_1)"])
+@pytest.mark.parametrize("tail", ["y = Exp(val_{0})", "val_{1} = Tanh(val_{0})  y = Exp(val_{1})"])
+def test_numbers_that_one_node_more_has_shifted_mean_nothing(more, tail):
+    old = from_text(f"val_1 = Sin(x)  val_2 = Neg(val_1)  {tail.format(2, 3)}")
+    new = from_text(f"val_1 = Sin(x)  {more}  val_3 = Neg(val_2)  {tail.format(3, 4)}")
+    for subject, reference, pair in ((new, old, ("val_3", "val_2")), (old, new, ("val_2", "val_3"))):
+        comparison = wb.compare(subject, reference)
+        assert comparison.ok, comparison
+        assert pair in [(row.tensor, row.counterpart) for row in comparison.rows]
+
+
+def test_a_fused_node_is_checked_and_its_inner_tensors_are_not_guessed():
+    signature = "(float[2,2] x) => (float[2,2] y)"
+    parts = from_text("p = MatMul(x, x)  [add] s = Add(p, x)  y = Tanh(s)", signature)
+    comparison = wb.compare(parts, from_text("g = Gemm(x, x, x)  y = Tanh(g)", signature))
+    assert comparison.ok
+    assert {row.tensor: row.counterpart for row in comparison.rows} == {"s": "g", "y": "y"}
+    assert [skipped.tensor for skipped in comparison.skipped] == ["p"]
+    wrong = wb.compare(parts, from_text("g = Gemm<beta = 2.0>(x, x, x)  y = Tanh(g)", signature))
+    assert "add" in (wrong.culprit, *wrong.suspects)
+
+
+def test_a_part_against_the_whole():
+    comparison = wb.compare(mlp().subgraph(["relu1", "fc2"]), wb.run(mlp()))
+    assert (comparison.ok, [row.tensor for row in comparison.rows]) == (True, ["relu1", "fc2"])
+
+
+def test_outputs_that_cannot_be_told_apart_are_not_ok():
+    ours = from_text("a = Sin(x)  b = Cos(x)", "(float[2] x) => (float[2] a, float[2] b)")
+    theirs = from_text("c = Tan(x)  d = Exp(x)", "(float[2] x) => (float[2] c, float[2] d)")
+    assert "could not be matched" in wb.compare(ours, theirs).problems[0]
+
+
+def test_through_casts():
+    casts = "h = Cast<to = 10>(x)  [first] a = {}(h)  b = Tanh(a)  y = Cast<to = 1>(b)"
+    reference = from_text("s = Sin(x)  y = Tanh(s)")
+    comparison = wb.compare(from_text(casts.format("Sin")), reference)
+    assert comparison.ok
+    assert {row.tensor: row.counterpart for row in comparison.rows} == {"h": "x", "a": "s", "b": "y", "y": "y"}
+    assert wb.compare(from_text(casts.format("Cos")), reference).culprit == "first"
+
+
+def quantised_by_onnxruntime(graph, folder, form, inputs):
+    class Reader(quantization.CalibrationDataReader):
+        batches = iter([inputs])
+
+        def get_next(self):
+            return next(self.batches, None)
+
+    model = as_onnx(graph)
+    model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info(graph.outputs[0], onnx.TensorProto.FLOAT, None))
+    onnx.save(model, folder / "float.onnx")
+    if form == "dynamic":
+        quantization.quantize_dynamic(folder / "float.onnx", folder / "int8.onnx")
+    else:
+        form = quantization.QuantFormat[form]
+        quantization.quantize_static(folder / "float.onnx", folder / "int8.onnx", Reader(), quant_format=form)
+    return wb.load(folder / "int8.onnx")
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator", "dynamic"])
+def test_a_model_that_onnxruntime_has_quantised(form, tmp_path):
+    graph = mlp().subgraph(["fc1", "relu1", "fc2", "relu2", "fc3"])
+    inputs = {"x": np.random.default_rng(0).normal(size=(4, 6)).astype(np.float32)}
+    quantised = quantised_by_onnxruntime(graph, tmp_path, form, inputs)
+    for subject, reference in ((quantised, graph), (graph, quantised)):
+        comparison = wb.compare(subject, reference, inputs)
+        assert comparison.ok, comparison
+        assert 25 < comparison.worst(1)[0].isolated.sqnr < 60
+    spoiled = with_weight(quantised, "w2_quantized", lambda w: w[::-1])
+    comparison = wb.compare(graph, spoiled, inputs)
+    assert "fc2" in (comparison.culprit, *comparison.suspects), comparison
+    assert form == "QOperator" or not {"fc1", "fc3"} & {comparison.culprit, *comparison.suspects}
