@@ -122,7 +122,8 @@ def test_the_gradient_panel_fills_in_and_the_graph_takes_its_colours(notebook):
     viewer.get_by_label("Colour by").select_option("gradient norm")
     expect(node(viewer, "fc1")).to_have_attribute("data-painted", "yes")
     expect(viewer.locator(".wb-legend")).to_be_visible()
-    assert float(node(viewer, "fc1").locator(".wb-note").text_content()) == pytest.approx(norm, rel=5e-3)
+    note = node(viewer, "fc1").locator(".wb-note").text_content()
+    assert float(note.removeprefix("|g| ")) == pytest.approx(norm, rel=5e-3)
 
 
 def test_the_backward_nodes_can_be_drawn_with_their_sum(notebook):

@@ -137,6 +137,14 @@ class Lab:
         nbformat.write(nbformat.v4.new_notebook(metadata={"kernelspec": kernel}), self.folder / name)
         self.open(name)
 
+    def close_notebook(self):
+        """Ends its kernel too."""
+        self.page.evaluate("""async () => {
+            const notebook = jupyterapp.shell.currentWidget;
+            await notebook.sessionContext.shutdown();
+            notebook.dispose();
+        }""")
+
     def wait_until_idle(self):
         idle = f"{_KERNEL}?.connectionStatus === 'connected' && {_KERNEL}.status === 'idle'"
         self.page.wait_for_function(idle, timeout=_PATIENCE_SECONDS * 1000)

@@ -1,0 +1,41 @@
+import re
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+import workbench as wb
+from tests.support.jupyterlab import REPOSITORY, isolated_environment
+
+NOTEBOOKS = sorted((REPOSITORY / "notebooks").glob("*.ipynb"))
+
+
+def code_cells(notebook):
+    return [cell for cell in notebook.cells if cell.cell_type == "code"]
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_it_has_no_outputs_and_uses_only_public_names(path):
+    cells = code_cells(nbformat.read(path, 4))
+    assert not any(cell.outputs or cell.execution_count for cell in cells)
+    code = "\n".join(cell.source for cell in cells)
+    assert set(re.findall(r"\bwb\.(\w+)", code)) <= set(wb.__all__)
+    assert re.findall(r"\._[a-z]\w*|from workbench|import workbench\.", code) == []
+
+
+@pytest.mark.parametrize(
+    "path",
+    [pytest.param(path, id=path.stem, marks=[pytest.mark.models] * ("minilm" in path.name)) for path in NOTEBOOKS],
+)
+def test_it_runs_and_its_exercise_is_left_to_the_reader(path, tmp_path):
+    notebook = nbformat.read(path, 4)
+    NotebookClient(notebook, timeout=600).execute(cwd=tmp_path, env=isolated_environment(tmp_path))
+    # A callback of ipywidgets shows its error in an Output widget, and the cell succeeds.
+    widgets = notebook.metadata.widgets["application/vnd.jupyter.widget-state+json"].state.values()
+    outputs = [output for cell in code_cells(notebook) for output in cell.outputs]
+    outputs += [output for widget in widgets for output in widget.state.get("outputs", [])]
+    assert [output for output in outputs if output["output_type"] == "error"] == []
+    assert not any("Traceback" in output.get("text", "") and output["name"] == "stderr" for output in outputs)
+    printed = "".join(output.get("text", "") for output in outputs)
+    assert "Not yet" in printed
+    assert "Correct" not in printed
