@@ -22,6 +22,7 @@ lint: .venv/dev $(FRONT_ENDS:%=%/node_modules)
 	for folder in $(FRONT_ENDS); do npm --prefix $$folder run check || exit; done
 
 bench: .venv/models system
+	$(BIN)/pip install --quiet netron
 	$(BIN)/python -m benchmarks $(ARGS)
 
 pictures: .venv/models system

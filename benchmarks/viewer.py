@@ -1,0 +1,96 @@
+"""Large graphs in real JupyterLab: the time until they are readable, beside Netron, and what a step or a pan costs."""
+
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import netron
+import numpy as np
+from playwright.sync_api import Locator, Page
+
+import workbench as wb
+from benchmarks.timing import Ratio, print_ratios, seconds
+from tests.support.examples import residual_blocks
+from tests.support.jupyterlab import Lab, free_port, jupyterlab
+
+FRAME_SECONDS = 1 / 60
+PATIENCE_MILLISECONDS = 600_000
+
+# One gesture per frame, so the time between frames holds the script, the layout and the painting.
+_FRAME_TIMES = """async (root, gesture) => {
+    const act = {
+        step: () => root.dispatchEvent(new KeyboardEvent("keydown", { key: "ArrowRight" })),
+        pan: () => root.querySelector(".wb-surface").dispatchEvent(new WheelEvent("wheel", { deltaY: 60 })),
+    }[gesture];
+    const frame = () => new Promise((resolve) => requestAnimationFrame(() => resolve(performance.now())));
+    const times = [await frame()];
+    while (times.length <= 200) {
+        act();
+        times.push(await frame());
+    }
+    return times.slice(1).map((time, index) => (time - times[index]) / 1000);
+}"""
+
+
+def irregular(nodes: int) -> wb.Graph:
+    """No two stretches of it are alike, so no layout can be used twice."""
+    random, b = np.random.default_rng(0), wb.Builder("irregular")
+    tensors = [b.input("x", (2, 8))] * 6
+    for _ in range(nodes):
+        reach = int(random.integers(1, 7))
+        tensors.append(b.Mean(tensors[-1], tensors[-reach]) if reach > 3 else b.Tanh(tensors[-1]))
+    return b.build(tensors[-1])
+
+
+def until_readable(lab: Lab, graph: str) -> tuple[float, Locator]:
+    """From running the cell that calls `wb.show` on a trace, in a new kernel, to drawn nodes."""
+    lab.new_notebook(f"{time.monotonic_ns()}.ipynb")
+    lab.python(f"from benchmarks.viewer import *; trace = wb.run({graph})")
+    start = time.perf_counter()
+    viewer = lab.show("wb.show(trace)")
+    viewer.locator("[data-node]").first.wait_for(timeout=PATIENCE_MILLISECONDS)
+    return time.perf_counter() - start, viewer
+
+
+def until_netron_draws(page: Page, model: Path) -> float:
+    address = ("127.0.0.1", free_port())
+    origin = "http://{}:{}/".format(*address)
+    netron.start(str(model), address=address, browse=False)
+    try:
+        # Its page also calls analytics hosts.
+        page.route(lambda url: not url.startswith(origin), lambda route: route.abort())
+        page.goto(origin)
+        page.click("#message-button")
+        start = time.perf_counter()
+        page.add_locator_handler(page.locator("#message-button"), lambda button: button.click())  # "Render anyway?"
+        page.locator("body.default .node").first.wait_for(timeout=PATIENCE_MILLISECONDS)
+        return time.perf_counter() - start
+    finally:
+        netron.stop(address)
+        page.close()
+
+
+def main() -> None:
+    opening, gestures = [], []
+    with tempfile.TemporaryDirectory() as folder, jupyterlab(Path(folder)) as lab:
+        wb.save(residual_blocks(5000), model := Path(folder, "residual.onnx"))
+        theirs = until_netron_draws(lab.page.context.browser.new_page(), model)
+        for kind in (residual_blocks, irregular):
+            for nodes, allowed in ((5000, 5), (50_000, 20)):
+                title = f"{nodes:,} nodes, {kind.__name__.replace('_', ' ')}"
+                ours, viewer = until_readable(lab, f"{kind.__name__}({nodes})")
+                if not opening:
+                    opening.append(Ratio(title, ours, "Netron", theirs, 0.2))
+                opening.append(Ratio(title, ours, "the time allowed", allowed, 1))
+                viewer.press("Home")
+                for gesture in ("step", "pan"):
+                    slow = statistics.quantiles(viewer.evaluate(_FRAME_TIMES, gesture), n=10)[-1]
+                    gestures.append(Ratio(f"a {gesture}, {title}", slow, "a frame", FRAME_SECONDS, 2, seconds))
+                lab.close_notebook()
+    print_ratios("Until a graph is readable", opening)
+    print_ratios("Gestures, 90th percentile of 200", gestures)
+
+
+if __name__ == "__main__":
+    main()
