@@ -1,11 +1,11 @@
 """The records of a placement: where each task went, what was weighed, and what had to be sent."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from workbench.events import Event
-from workbench.text import number, quoted
+from workbench.text import duration, number, quoted
 
 
 class Slot(NamedTuple):
@@ -33,9 +33,12 @@ class Offer(NamedTuple):
     simulated: bool = True
 
     def __str__(self) -> str:
+        return self._text(number)
+
+    def _text(self, time: Callable[[float], str]) -> str:
         if self.finish is None:
             return f"{self.backend} refuses ({self.reason})"
-        return f"{self.backend} would finish at {number(self.finish)}{' (simulated)' if self.simulated else ''}"
+        return f"{self.backend} would finish at {time(self.finish)}{' (simulated)' if self.simulated else ''}"
 
 
 class Transfer(NamedTuple):
@@ -70,5 +73,8 @@ class Decision(Event):
     transfers: tuple[Transfer, ...]
 
     def describe(self) -> str:
+        """The decision and every offer, in one line."""
+        time = number if self.node is None else duration  # Only a graph's times have a unit.
         verdict = "has no backend" if self.backend is None else f"goes to {self.backend}"
-        return f"{quoted(str(self.task))} (rank {number(self.rank)}) {verdict}: {'; '.join(map(str, self.offers))}"
+        offers = "; ".join(offer._text(time) for offer in self.offers)
+        return f"{quoted(str(self.task))} (rank {time(self.rank)}) {verdict}: {offers}"

@@ -18,7 +18,7 @@ from workbench.planning.execution import run_placed, with_inputs
 from workbench.planning.scheduling import Schedule
 from workbench.planning.traits import is_constant
 from workbench.planning.workload import Workload
-from workbench.text import count, listing, number, printable, quoted, suggestion
+from workbench.text import count, duration, listing, number, printable, quoted, suggestion
 from workbench.trace.trace import Trace
 
 
@@ -96,8 +96,8 @@ class Placement(Displayable):
     def __repr__(self) -> str:
         load = Counter(slot.backend for slot in self.slots.values())
         shares = listing(f"{load[backend]:,} on {backend}" for backend in self.backends)
-        of, unit = (f" of {quoted(self.graph.name)}", " s") if self.graph else ("", "")
-        time = f"makespan {number(self.makespan)}{unit} ({'simulated' if self.simulated else 'from measured costs'})"
+        of, unit = (f" of {quoted(self.graph.name)}", duration) if self.graph else ("", number)
+        time = f"makespan {unit(self.makespan)} ({'simulated' if self.simulated else 'from measured costs'})"
         parts = [time if self.ok else "not complete", shares or "no tasks", count(len(self.transfers), "transfer")]
         more = [f"and {count(len(self.findings) - 3, 'more finding')}"] if len(self.findings) > 3 else []
         return "\n  ".join([printable(f"<Placement{of}: {'; '.join(parts)}>"), *map(str, self.findings[:3]), *more])
