@@ -65,6 +65,16 @@ def test_it_begins_where_the_healthy_layers_end():
     assert only_warning(b.build(h)).node == "act9"
 
 
+def test_the_mean_before_a_classifier_is_not_where_it_begins():
+    random = np.random.default_rng(0)
+    b = wb.Builder()
+    h = b.input("x", (4, 100, 32))
+    for layer in range(12):
+        h = b.Gelu(h @ b.parameter(f"w{layer}", random.standard_normal((32, 32), np.float32) / 8), name=f"act{layer}")
+    finding = only_warning(b.build(b.ReduceMean(h, [1]) @ b.parameter("head", NORMAL.T)))
+    assert finding.node == "act10" and "Scale the weights up" in finding.message
+
+
 @pytest.mark.parametrize(("gain", "word"), [(0.5, "Vanishing"), (2, "Exploding")])
 def test_through_time(gain, word):
     b = wb.Builder()

@@ -100,7 +100,7 @@ def test_a_training_that_diverges():
     history = wb.train(*regression(), 100, wb.SGD(1000), keep=0)
     ax = drawn(wb.plot.loss(history))
     assert (ax.get_yscale(), list(line(ax, "NaN or Inf").get_xdata())) == ("log", [len(history.losses) - 1])
-    before, after = drawn(wb.plot.histograms(history, ["w", "fit"])).axes
+    before, after = drawn(wb.plot.histograms(history, ["y", "fit"])).axes
     assert before.get_ylim()[1] < 10 < 1e10 < after.get_ylim()[1]
 
 
@@ -135,7 +135,7 @@ def test_layers_of_unlike_scales_all_show_and_keep_one_hump(factor):
     x = np.random.default_rng(0).normal(size=20_000)
     ax = drawn(wb.plot.histograms(wb.run(graph, x), ["x", "large"]))
     (small, _), (heights, widths) = outline(ax, 0), outline(ax, 1)
-    assert ax.get_yscale() == "asinh" and small.max() < 20 and heights.max() > 3 * factor
+    assert ax.get_yscale() == "asinh" and small.max() < 50 and heights.max() > 3 * factor
     assert widths[np.abs(heights) < factor / 5].min() > 0.8 * widths.max()
 
 

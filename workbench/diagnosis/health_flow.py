@@ -20,6 +20,7 @@ from workbench.trace.gradients import norm
 from workbench.trace.trace import Trace
 
 LAYERS = frozenset({"MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "RNN", "GRU", "LSTM"})
+_SQUASHING = frozenset({"Sigmoid", "HardSigmoid", "Tanh", "Softsign"})
 
 # All in powers of ten.
 _ALARMING = 4.0
@@ -150,26 +151,35 @@ def _steepest(flow: Flow, step: _Step, sign: int) -> tuple[Node, float]:
     while path[-1] is not step.start and (node := flow.before(path[-1])):
         path.append(node)
     changes = [(node, _change(flow, node, later)) for later, node in pairwise(path) if node.domain == GRADIENT_DOMAIN]
-    node, change = max((entry for entry in changes if not math.isnan(entry[1])), key=lambda entry: sign * entry[1])
+    known = (entry for entry in changes if not math.isnan(entry[1]))
+    node, change = max(known, key=lambda entry: sign * entry[1], default=(step.start, step.change))
     return flow.origin(node), change
 
 
-def _finding(flow: Flow, run: Sequence[_Step], sign: int) -> Finding:
+def _without_a_false_start(flow: Flow, run: Sequence[_Step], sign: int) -> Sequence[_Step]:
+    """A stretch may start with chance, or with a single change of scale such as the mean before a classifier."""
     sizes = [min(sign * step.change, _MOST_FOR_ONE_LAYER) for step in run]
-    run = run[
-        next(at for at, size in enumerate(sizes) if size >= sum(sizes) / len(sizes) / 2) :
-    ]  # Without a slow start.
+    enough = sum(sizes) / len(sizes) / 2
+    run = run[next(at for at, size in enumerate(sizes) if size >= enough) :]
+    first, *later = (_steepest(flow, step, sign)[0] for step in run)
+    recurs = first.op in LAYERS or is_pointwise_activation(first) or any(node.op == first.op for node in later)
+    return run[1:] if later and not recurs else run
+
+
+def _finding(flow: Flow, run: Sequence[_Step], sign: int) -> Finding:
+    run = _without_a_false_start(flow, run, sign)
     culprit, change = _steepest(flow, run[0], sign)
     ends = run[0].start, run[-1].end
     first, last = (f"{number(flow.norm(flow.arriving(node)))} at {flow.origin(node).title}" for node in ends)
     if sign > 0:
         remedy = "Scale the weights down (He or Xavier initialisation), or add normalisation."
-    elif is_pointwise_activation(culprit) and culprit.op != "Relu":
+    elif culprit.op in _SQUASHING or (is_pointwise_activation(culprit) and change < -1):
         remedy = "Use Relu with He initialisation, keep its inputs near 0, or add residual connections."
     else:
         remedy = "Scale the weights up (He or Xavier initialisation), or add normalisation or residual connections."
+    kind, moves = ("Exploding", "rises") if sign > 0 else ("Vanishing", "falls")
     message = (
-        f"{'Exploding' if sign > 0 else 'Vanishing'} gradient: its norm {'rises' if sign > 0 else 'falls'} from {first} to {last}, "
+        f"{kind} gradient: its norm {moves} from {first} to {last}, "
         f"{count(len(run), 'layer')} earlier. It begins at {culprit.title}, which multiplies it by "
         f"{number(10 ** min(change, 308))}. {remedy}"
     )

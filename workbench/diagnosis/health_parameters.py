@@ -101,19 +101,15 @@ class _Causes:
         loser = self._where_it_is_lost(flow.writer[gradient])
         if loser is None or runs_inside(node := flow.origin(loser)):  # A branch that was not taken is no fault.
             return _NOWHERE
-        if (dy := flow.array(flow.arriving(loser) or "")) is not None and np.abs(dy).max() < ml_dtypes.finfo(
-            dy.dtype
-        ).tiny:
+        dy = flow.array(flow.arriving(loser) or "")
+        if dy is not None and np.abs(dy).max() < ml_dtypes.finfo(dy.dtype).tiny:
             return node, f"it underflows in {dy.dtype} at {node.title}. Scale the loss up, or use a wider dtype."
         is_activation = is_pointwise_activation(node)
         operands = [] if is_activation else [other for other in node.inputs if other not in ("", name)]
         if zeros := [other for other in operands if self._is_zero_throughout(other)]:
             return node, f"it is lost at {node.title}, whose operand {quoted(zeros[0])} is all zeros."
         if is_activation:
-            return (
-                node,
-                f"it is lost at {node.title}, which is flat at all of its inputs. Check their scale.",
-            )
+            return node, f"it is lost at {node.title}, which is flat at all of its inputs. Check their scale."
         return _NOWHERE  # Terms that cancel, as for a bias before a normalisation, or a choice as by Where.
 
     def _where_it_is_lost(self, node: Node | None) -> Node | None:
