@@ -186,7 +186,7 @@ class Call:
 
 def integers(value: Any) -> tuple[int, ...]:
     """An attribute or an input, as Python integers."""
-    return value if isinstance(value, tuple) else tuple(np.ravel(value).tolist())
+    return value if isinstance(value, tuple) else tuple(np.asarray(value).ravel().tolist())
 
 
 def filled_up(operands: Sequence[Any], length: int) -> list[Any]:

@@ -21,24 +21,26 @@ from workbench.ops.registry import define
 from workbench.ops.window import Window, check_geometry, output_sizes
 from workbench.text import count, shape_text
 
-_PIECE_ELEMENTS = 1 << 21  # The windows of a large input are laid out piece by piece, so memory stays bounded.
+_PIECE_ELEMENTS = 1 << 18  # The windows are laid out piece by piece, so that they stay in the cache.
 
 
-def _pieces(window: Window, samples: int, channels: int) -> Iterator[tuple[slice, slice, slice]]:
+def _pieces(window: Window, samples: int, channels: int, filters: int) -> Iterator[tuple[slice, slice, slice]]:
     """Some samples, some rows of the positions, and those positions counted flat."""
     rows, per_row = window.output[0], math.prod(window.output[1:])
-    rows_at_once = max(1, _PIECE_ELEMENTS // max(1, channels * math.prod(window.kernel) * per_row))
+    # Every piece reads all the weights, so it is no smaller than they are.
+    positions = max(filters, _PIECE_ELEMENTS // max(1, channels * math.prod(window.kernel)))
+    rows_at_once = max(-(-positions // per_row), rows if window.is_pointwise else 1)  # That one copies nothing.
     together = max(1, rows_at_once // rows)
     for first, row in itertools.product(range(0, samples, together), range(0, rows, rows_at_once)):
         end = min(rows, row + rows_at_once)
         yield slice(first, first + together), slice(row, end), slice(row * per_row, end * per_row)
 
 
-def _columns(x: Array, window: Window, group: int) -> Iterator[tuple[Any, Array]]:
+def _columns(x: Array, window: Window, filters: int, group: int) -> Iterator[tuple[Any, Array]]:
     """Pieces of N × group × (a group's channels · window elements) × positions, each with its place."""
-    patches, depth = window.patches(window.pad(x)), x.shape[1] // group * math.prod(window.kernel)
-    for samples, rows, positions in _pieces(window, *x.shape[:2]):
-        piece = patches[samples, :, *[slice(None)] * len(window.kernel), rows]
+    padded, depth = window.pad(x), x.shape[1] // group * math.prod(window.kernel)
+    for samples, rows, positions in _pieces(window, *x.shape[:2], filters // group):
+        piece = window.patches(padded[samples], rows)
         yield (samples, ..., positions), piece.reshape(len(piece), group, depth, positions.stop - positions.start)
 
 
@@ -53,7 +55,7 @@ def _filters(w: Array, group: int) -> Array:
 def convolve(x: Array, w: Array, bias: Array | None = None, group: int = 1, **geometry: Any) -> Array:
     window = Window(x.shape[2:], w.shape[2:], geometry)
     y = np.empty((len(x), len(w), *window.output), x.dtype)
-    for place, columns in _columns(x, window, group):
+    for place, columns in _columns(x, window, len(w), group):
         np.matmul(_filters(w, group), columns, out=_by_group(y, group)[place])
     if bias is not None:
         y += bias.reshape(-1, *[1] * len(window.output))
@@ -66,7 +68,7 @@ def _input_gradient(dy: Array, w: Array, shape: tuple[int, ...], group: int = 1,
         return np.reshape(filters @ dy, shape)
     multiply = np.multiply if len(w) == group else np.matmul  # With one filter per group there is nothing to sum.
     padded = window.blank(shape[:2], dy.dtype)
-    for samples, rows, positions in _pieces(window, *shape[:2]):
+    for samples, rows, positions in _pieces(window, *shape[:2], len(w) // group):
         columns = multiply(filters, dy[samples, ..., positions])
         columns = columns.reshape(
             len(columns), shape[1], math.prod(window.kernel), rows.stop - rows.start, *window.output[1:]
@@ -80,7 +82,7 @@ def _weight_gradient(dy: Array, x: Array, shape: tuple[int, ...], group: int = 1
     dy = _by_group(dy, group)
     parts = (
         part
-        for place, columns in _columns(x, Window(x.shape[2:], shape[2:], geometry), group)
+        for place, columns in _columns(x, Window(x.shape[2:], shape[2:], geometry), shape[0], group)
         for part in map(np.matmul, dy[place], columns.mT)
     )
     return functools.reduce(operator.iadd, parts).reshape(shape) if len(x) else np.zeros(shape, x.dtype)

@@ -19,7 +19,7 @@ _TO_THE_END = 2**31 - 1  # Exporters write this, or more, for an open end.
 
 
 def _gather(data: Array, indices: Array, axis: int = 0) -> Any:
-    return np.asarray(np.take(data, indices, axis), data.dtype)
+    return np.asarray(data.take(indices, axis), data.dtype)
 
 
 def _gather_axes(call: Call) -> Iterator[Link]:

@@ -15,6 +15,8 @@ from workbench.ops.registry import define
 
 Axes = tuple[int, ...]
 
+_SHORT_ROW = 1024  # A longer sum needs the accuracy of adding in pairs.
+
 
 def reduced_links(call: Call, reduced: Axes) -> Iterator[Link]:
     kept = [axis for axis in range(call.rank()) if axis not in reduced]
@@ -51,7 +53,14 @@ def _reduction(
     )
 
 
+def _along_short_rows(x: Array, axes: Axes) -> bool:
+    """NumPy's reductions take longer to start on such a row than to read it."""
+    return axes == (x.ndim - 1,) and x.dtype == np.float32 and 0 < x.shape[-1] <= _SHORT_ROW and x.flags.c_contiguous
+
+
 def total(x: Array, axes: Axes) -> Any:
+    if _along_short_rows(x, axes):
+        return np.einsum("...i->...", x)[..., None]
     return np.add.reduce(x, axes, keepdims=True)
 
 
@@ -78,6 +87,8 @@ def _bounds(x: Array) -> tuple[Any, Any]:
 
 
 def largest(x: Array, axes: Axes) -> Any:
+    if _along_short_rows(x, axes):
+        return np.take_along_axis(x, x.argmax(-1, keepdims=True), -1)
     return np.maximum.reduce(x, axes, keepdims=True, initial=_bounds(x)[0])
 
 

@@ -126,6 +126,11 @@ define(
 )
 
 
+def _unsqueeze(x: Array, axes: Any) -> Array:
+    added = integers(axes)
+    return x[None] if added == (0,) else np.expand_dims(x, added)  # Exporters do the first to each size of a shape.
+
+
 def _unsqueeze_axes(call: Call) -> Iterator[Link]:
     rank = len(call.output_shape())
     added = call.axes(call.integers("axes") or (), rank)
@@ -135,7 +140,7 @@ def _unsqueeze_axes(call: Call) -> Iterator[Link]:
 define(
     "Unsqueeze",
     "shape",
-    lambda x, axes: np.expand_dims(x, integers(axes)),
+    _unsqueeze,
     moves="first",
     axes=_unsqueeze_axes,
     gradient=_reshape_back,

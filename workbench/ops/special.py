@@ -6,21 +6,11 @@ import numpy as np
 
 from workbench.graph.dtypes import Array
 
-# erf(x) = x · P(x²) / Q(x²), fitted on |x| ≤ 3.95 for the least largest relative error: 4.3e-7 when run in float32.
-_ERF_NUMERATOR = (2.0006666e-05, -0.0019910005, 0.1467664, 3.8861635, 51.969917, 206.74751, 1151.5664)
-_ERF_DENOMINATOR = (1.0, 14.875416, 118.480865, 523.40643, 1020.54926)
-_ERF_SATURATES = 4.5  # The fit is above 1 here, so the tails are exactly ±1.
-_CACHED_ELEMENTS = 1 << 15  # The polynomials make many passes, so they work on pieces that stay in the cache.
+# erf(x) = tanh(x · P(x²)), fitted on |x| ≤ 4 for the least largest relative error: 2.3e-7 when run in float32.
+# P only grows beyond that, so the tails are exactly ±1.
+_ERF = (5.4216085e-09, 2.7576002e-08, -4.794605e-06, 8.459659e-05, -6.148383e-4, -1.952881e-4, 0.10276987, 1.1283792)
+_CACHED_ELEMENTS = 1 << 16  # The polynomial makes many passes, so it works on pieces that stay in the cache.
 _exact_erf = np.frompyfunc(math.erf, 1, 1)
-
-
-def _polynomial(x: Array, coefficients: tuple[float, ...]) -> Array:
-    total = x * coefficients[0]
-    for coefficient in coefficients[1:-1]:
-        total += coefficient
-        total *= x
-    total += coefficients[-1]
-    return total
 
 
 def erf(x: Array) -> Array:
@@ -29,11 +19,15 @@ def erf(x: Array) -> Array:
     flat = x.reshape(-1)
     result = np.empty_like(flat)
     for start in range(0, flat.size, _CACHED_ELEMENTS):
-        piece = flat[start : start + _CACHED_ELEMENTS].clip(-_ERF_SATURATES, _ERF_SATURATES)
+        piece, total = flat[start : start + _CACHED_ELEMENTS], result[start : start + _CACHED_ELEMENTS]
         square = piece * piece
-        piece *= _polynomial(square, _ERF_NUMERATOR)
-        piece /= _polynomial(square, _ERF_DENOMINATOR)
-        piece.clip(-1, 1, out=result[start : start + _CACHED_ELEMENTS])
+        np.multiply(square, _ERF[0], out=total)
+        for coefficient in _ERF[1:-1]:
+            total += coefficient
+            total *= square
+        total += _ERF[-1]
+        total *= piece
+        np.tanh(total, out=total)
     return result.reshape(x.shape)
 
 

@@ -2,9 +2,11 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from operator import mul
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from workbench.graph.dtypes import Array
 from workbench.graph.graph import Dim
@@ -74,12 +76,24 @@ class Window:
             steps = zip(offsets, self.dilations, self.strides, self.output, strict=True)
             yield _trailing(padded, [slice(o * d, o * d + (n - 1) * s + 1, s) for o, d, s, n in steps])
 
-    def patches(self, padded: Array) -> Array:
-        """A view shaped N, C, the window's axes, the positions' axes."""
-        steps = np.array(padded.strides[2:])
-        strides = (*padded.strides[:2], *(steps * self.dilations), *(steps * self.strides))
-        shape = (*padded.shape[:2], *self.kernel, *self.output)
-        return np.lib.stride_tricks.as_strided(padded, shape, strides, writeable=False)
+    def patches(self, padded: Array, rows: slice) -> Array:
+        """What the window sees at some rows of the positions: N, C, the window's axes, the positions' axes."""
+        if self.is_pointwise:
+            return padded[:, :, rows]
+        rank, stride = len(self.sizes), self.strides[0]
+        seen = padded[:, :, rows.start * stride : (rows.stop - 1) * stride + self.spans[0]]
+        step, others = seen.strides[2], seen.strides[3:]
+        # First the window slides along all other axes: N, C, its other axes, the rows, the positions' other axes.
+        slid = as_strided(
+            seen,
+            (*seen.shape[:2], *self.kernel[1:], seen.shape[2], *self.output[1:]),
+            (*seen.strides[:2], *map(mul, others, self.dilations[1:]), step, *map(mul, others, self.strides[1:])),
+        )
+        if rank > 1 and self.kernel[0] > stride and self.dilations[0] == 1:
+            slid = slid.copy()  # Several rows of positions share these short runs. Copied, they join into long ones.
+        within, (step, *across) = slid.strides[2 : rank + 1], slid.strides[rank + 1 :]
+        shape = (*slid.shape[:2], *self.kernel, rows.stop - rows.start, *self.output[1:])
+        return as_strided(slid, shape, (*slid.strides[:2], step * self.dilations[0], *within, step * stride, *across))
 
 
 def check_geometry(call: Call, kernel: Sequence[int]) -> None:

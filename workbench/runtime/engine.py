@@ -17,6 +17,7 @@ from workbench.graph.graph import Shape
 from workbench.graph.node import Node
 from workbench.graph.order import behind
 from workbench.ops import registry
+from workbench.ops.allocator import reuse_freed_memory
 from workbench.runtime.executor import Executor, Outcome, Shared, node_with_bodies
 from workbench.runtime.finiteness import count_nonfinite
 from workbench.runtime.job import Job
@@ -34,6 +35,7 @@ Kept = Mapping[tuple[str, int], Outcome]
 class Engine:
     def __init__(self, job: Job, kept: Kept | None = None, outer: Shared | None = None) -> None:
         """A run inside a node has an `outer`."""
+        reuse_freed_memory()
         self.job = job
         self.kept = kept or {}
         self.revision = registry.revision()
