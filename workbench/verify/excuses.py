@@ -103,3 +103,13 @@ def overwriter(trace: Trace, reference: Reference, value: Value, tolerance: floa
         if (name, value[1]) in reference.counterparts or measure(ours, held).relative <= tolerance:
             return program.by_name.get(node.origin or "", node)
     return None
+
+
+def shares_its_gradient(trace: Trace, reference: Reference, gradient: Value, later: Node) -> bool:
+    """To PyTorch, an overwritten tensor and the result of `later` are one object, which has the result's gradient."""
+    backward = trace._plan.backward
+    assert backward is not None
+    name = backward.gradients.get((later.outputs[0], backward.primals[gradient[0]][1]), "")
+    other = reference.counterparts.get((name, 0))
+    held = reference.counterparts[gradient].load()
+    return other is not None and np.array_equal(np.ravel(other.load()), np.ravel(held))

@@ -51,6 +51,8 @@ def save_golden(
     """
     require_graph(graph, "save_golden")
     target, total = user_path(path, "save_golden"), step_count(data, steps)
+    if target.suffix.lower() != ".npz":
+        raise WorkbenchError(f"The name of a golden file ends in .npz, and {quoted(target.name)} does not.")
 
     def entries() -> Iterator[tuple[str, Array]]:
         done = 0

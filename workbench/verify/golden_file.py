@@ -58,25 +58,29 @@ def parse_golden(arrays: Mapping[str, Any], title: str) -> Golden:
     try:
         golden = _settings(arrays)
     except (ValueError, TypeError, RecursionError, WorkbenchError) as error:
-        raise WorkbenchError(f"Cannot use the golden file {title}: {str(error).rstrip('.')}.") from error
+        raise WorkbenchError(f"Cannot use {title} as a golden file: {str(error).rstrip('.')}.") from error
     iterations: dict[int, Iteration] = {}
     for key, array in arrays.items():
+        if key != SETTINGS and not isinstance(array, np.ndarray):
+            raise WorkbenchError(f"Cannot use {title} as a golden file: {quoted(key)} is no array.")
         if key.startswith("initial/"):
             golden.initial[key.removeprefix("initial/")] = array
         elif found := _KEY.fullmatch(key):
             iteration = iterations.setdefault(int(found[1]), Iteration())
             if found[2]:
                 iteration.parts[found[2]][found[3]] = array
-            else:
+            elif array.size == 1 and array.dtype.kind not in "OUS":
                 iteration.loss = array
+            else:
+                raise WorkbenchError(f"Cannot use {title} as a golden file: {quoted(key)} must be one number.")
         elif key != SETTINGS:
             raise WorkbenchError(
-                f"The golden file {title} has the key {quoted(key)}. Keys are initial/NAME, N/loss, and N/PART/NAME, "
-                "where N is the iteration and PART is input, output, gradient or weight."
+                f"Cannot use {title} as a golden file: it has the key {quoted(key)}. Keys are initial/NAME, N/loss, "
+                "and N/PART/NAME, where N is the iteration and PART is input, output, gradient or weight."
             )
     if (gap := next(n for n in range(len(iterations) + 1) if n not in iterations)) < max(len(iterations), 1):
         raise WorkbenchError(
-            f"The golden file {title} has nothing for iteration {gap}. They count from 0, without gaps."
+            f"Cannot use {title} as a golden file: it has nothing for iteration {gap}. They count from 0, without gaps."
         )
     golden.iterations = [iterations[number] for number in range(len(iterations))]
     return golden
@@ -86,7 +90,8 @@ def _settings(arrays: Mapping[str, Any]) -> Golden:
     if SETTINGS not in arrays:
         raise ValueError(f'it has no key "{SETTINGS}", which must name the version and the optimizer')
     stored = np.asarray(arrays[SETTINGS])
-    text = stored.tobytes() if stored.dtype.kind in "iu" and stored.itemsize == 1 else stored.item()
+    is_bytes = stored.dtype.kind in "iu" and stored.itemsize == 1
+    text: Any = stored.tobytes() if is_bytes else stored.item() if stored.size == 1 else stored
     try:
         settings = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
     except (json.JSONDecodeError, TypeError) as error:

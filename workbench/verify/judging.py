@@ -16,7 +16,13 @@ from workbench.text import quoted
 from workbench.trace.trace import Trace
 from workbench.verify import tolerance as rules
 from workbench.verify.difference import EQUAL, Difference, measure
-from workbench.verify.excuses import draws_random_numbers, overwriter, why_not_comparable, within_rounding
+from workbench.verify.excuses import (
+    draws_random_numbers,
+    overwriter,
+    shares_its_gradient,
+    why_not_comparable,
+    within_rounding,
+)
 from workbench.verify.isolation import Isolation
 from workbench.verify.reference import Counterpart, Reference
 from workbench.verify.rows import Row, RowKind, Skipped, Status
@@ -46,6 +52,7 @@ class Judge:
         self._grains = rules.grains(trace, {*reference.counterparts, *reference.shared_weights})
         self._firings: dict[Row, Firing] = {}
         self._random: set[Value] = set()  # Computed from random numbers that the reference does not give.
+        self._overwritten: dict[Value | None, Node | None] = {}
         self._drew = self._differs = False
         for name, array in weights.items():
             self.isolation.pin((name, 0), array)
@@ -112,7 +119,7 @@ class Judge:
             if status == "inherited" and not self._differs:
                 status = "differs"
         elif not rules.within(isolated, grain, tolerance):
-            if self.reference.in_place and (later := overwriter(self.trace, self.reference, value, tolerance)):
+            if self.reference.in_place and (later := self._overwriter(value, tolerance)):
                 status, note = "overwritten", f"it was overwritten in place by {later.title}"
             elif firing and within_rounding(self.isolation, firing, value, expected, grain, tolerance):
                 status, note = "agrees" if isolated is accumulated else status, _SENSITIVE
@@ -131,6 +138,14 @@ class Judge:
             note=note,
             _arrays=lambda: (load(value), counterpart.load()),
         )
+
+    def _overwriter(self, value: Value, tolerance: float) -> Node | None:
+        later = overwriter(self.trace, self.reference, value, tolerance)
+        if later is None and (backward := self._plan.backward):
+            later = self._overwritten.get(backward.primals.get(value[0]))
+            return later if later and shares_its_gradient(self.trace, self.reference, value, later) else None
+        self._overwritten[value] = later
+        return later
 
     def _place(self, node: Node | None, value: Value) -> dict[str, Any]:
         plan, (tensor, turn) = self._plan, value

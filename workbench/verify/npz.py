@@ -13,12 +13,16 @@ from workbench.graph.dtypes import is_float
 from workbench.text import quoted
 
 
+def require_array(name: str, value: Any) -> None:
+    if not isinstance(value, np.ndarray):
+        raise WorkbenchError(f"{quoted(name)} is a sequence, a map or an optional, which a .npz cannot hold.")
+
+
 def write_npz(path: Path, arrays: Iterable[tuple[str, Any]]) -> None:
     """Unlike np.savez, it takes any name, and the arrays one at a time. Types that NumPy lacks are widened, exactly."""
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays:
-            if not isinstance(array, np.ndarray):
-                raise WorkbenchError(f"{quoted(name)} is a sequence, a map or an optional, which a .npz cannot hold.")
+            require_array(name, array)
             if array.dtype == object:
                 array = array.astype(str)
             elif array.dtype.type.__module__ != "numpy":

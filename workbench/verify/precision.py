@@ -12,7 +12,7 @@ from workbench.dims.dims import infer_dims
 from workbench.dims.inference import Inference
 from workbench.errors import WorkbenchError
 from workbench.formats.onnx_out import means_the_same
-from workbench.graph.dtypes import FLOAT32, HALF_PRECISION, DType, parse, read_only, to_onnx
+from workbench.graph.dtypes import FLOAT32, HALF_PRECISION, DType, read_only, to_onnx
 from workbench.graph.graph import Graph, require_graph
 from workbench.graph.names import Namespace
 from workbench.graph.nesting import bodies_of
@@ -20,7 +20,6 @@ from workbench.graph.node import OWN_DOMAIN, Node
 from workbench.graph.order import topological
 from workbench.graph.schemas import find_schema, schema_of
 from workbench.ops.call import Info, Mismatch
-from workbench.text import quoted
 from workbench.verify.isolation import rounded
 
 _CAST_TAKES_BFLOAT16 = 13
@@ -36,8 +35,9 @@ def with_precision(graph: Graph, dtype: Any = "float16", *, keep: Iterable[str] 
     The inputs stay float32. Every node rounds its result, and sums within a node are kept in float32.
     """
     require_graph(graph, "with_precision")
-    if (narrow := parse(dtype)) not in HALF_PRECISION:
-        raise WorkbenchError(f'with_precision takes "float16" or "bfloat16", not {quoted(narrow.name)}.')
+    narrow = next((each for each in HALF_PRECISION if dtype in (each.name, each.type)), None)
+    if narrow is None:
+        raise WorkbenchError(f'with_precision takes "float16" or "bfloat16", not {dtype!r}.')
     operators = {node.op for node in graph.nodes}
     listed = keep if isinstance(keep, Iterable) and not isinstance(keep, str) else [keep]
     kept = {name if isinstance(name, str) and name in operators else graph.node(name).name for name in listed}

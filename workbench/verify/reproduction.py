@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from workbench.errors import WorkbenchError
 from workbench.formats.files import user_path
@@ -15,7 +15,7 @@ from workbench.text import quoted
 from workbench.trace.gradients import computed_gradient
 from workbench.trace.trace import Trace
 from workbench.verify.comparison import Comparison
-from workbench.verify.npz import write_npz
+from workbench.verify.npz import require_array, write_npz
 from workbench.verify.standalone import standalone
 
 
@@ -33,44 +33,71 @@ def save_reproduction(source: Trace | Comparison, path: str | os.PathLike[str], 
     if not isinstance(source, Trace | Comparison):
         raise WorkbenchError(f"save_reproduction takes a trace or a comparison, not {type(source).__name__}.")
     trace, target = source if isinstance(source, Trace) else source.trace, user_path(path, "save_reproduction")
-    first = source.first if isinstance(source, Comparison) and node is None else None
-    finding = next((finding for finding in trace.findings if finding.node), None) if node is None else None
-    if (name := first.node if first else finding.node if finding else node) is None:
-        raise WorkbenchError('No node is blamed here. Name one with node="...".')
-    if first and first.phase == "update":
-        raise WorkbenchError(
-            f"The first difference is in the update of {quoted(first.tensor)}, which no node computes."
-        )
-    suspects = source.suspects if first and isinstance(source, Comparison) else ()
-    nodes = [trace.graph.node(each) for each in (*suspects, name)]
-    turn = first.turn if first else _first_spoiled_turn(trace, nodes[-1])
-    given = source._operands if first and isinstance(source, Comparison) else EMPTY
-    values = _operands(trace, nodes, given, turn)
+    if os.path.isdir(target):  # noqa: PTH112 (Path.is_dir can raise.)
+        raise WorkbenchError(f'{quoted(str(target))} is a folder. Name the files in it too, as in "folder/bug".')
+    blamed = _blamed(source, trace, node)
+    nodes = [trace.graph.node(name) for name in blamed.nodes]
+    values = _operands(trace, nodes, blamed.given, blamed.turn)
     part = standalone(trace, nodes, values)
-    outputs = tuple(name for name in nodes[-1].outputs if name)
-    is_backward = any(each and each.phase == "backward" for each in (first, finding))
+    outputs = part.output_tensors if blamed.is_backward else tuple(filter(None, nodes[-1].outputs))
     files = {".npz": {name: values[name] for name in part.inputs}}
-    if is_backward:
-        outputs = part.output_tensors
-        files[".seeds.npz"] = _seeds(trace, outputs, given, turn)
-    if isinstance(source, Comparison) and not is_backward:
-        rows = [row for row in source.rows if row.phase == "forward" and row.tensor in outputs]
-        when = (first.iteration, first.turn) if first else (source.rows[-1].iteration if source.rows else 0, turn)
-        files[".expected.npz"] = {
-            row.tensor: source.arrays(row)[1] for row in rows if (row.iteration, row.turn) == when
-        }
+    if blamed.is_backward:
+        files[".seeds.npz"] = _seeds(trace, outputs, blamed.given, blamed.turn)
+    elif isinstance(source, Comparison) and (expected := _expected(source, outputs, blamed.turn)):
+        files[".expected.npz"] = expected
+    for arrays in files.values():  # Before any file is written.
+        for name, array in arrays.items():
+            require_array(name, array)
     stem = target.name.removesuffix(".onnx")
     paths = [target.parent / f"{stem}{suffix}" for suffix in (".onnx", *files)]
-    save(replace(part, name=name, outputs=outputs, aliases=EMPTY), paths[0])
+    save(replace(part, name=nodes[-1].name, outputs=outputs, aliases=EMPTY), paths[0])
     for file, arrays in zip(paths[1:], files.values(), strict=True):
         write_npz(file, arrays.items())
     return paths
 
 
-def _first_spoiled_turn(trace: Trace, node: Node) -> int:
-    """In a loop, the turn that went wrong: the first with a NaN or Inf, or else the one that never ended."""
-    turns = [turn for name, turn in trace._recording.nonfinite if name in node.outputs]
-    return min(turns, default=max((trace.iterations(name) for name in node.outputs if name), default=0))
+class _Blamed(NamedTuple):
+    """`nodes` end with the culprit. `given` are operands that stand in for the trace's."""
+
+    nodes: tuple[str, ...]
+    turn: int
+    is_backward: bool = False
+    given: Mapping[str, Any] = EMPTY
+
+
+def _blamed(source: Trace | Comparison, trace: Trace, node: str | None) -> _Blamed:
+    if node is not None:
+        return _Blamed((node,), max(_turns(trace, node) - 1, 0))
+    if isinstance(source, Comparison) and (first := source.first):
+        if first.node is None or first.phase == "update":
+            what = f"the update of {quoted(first.tensor)}" if first.node else first.title
+            raise WorkbenchError(f"The first difference is in {what}, which no node computes.")
+        return _Blamed((*source.suspects, first.node), first.turn, first.phase == "backward", source._operands)
+    finding = next(iter(trace.findings), None)
+    if finding is None or finding.node is None:
+        cause = f" {finding.message}" if finding else ""
+        raise WorkbenchError(f'No node is blamed here.{cause} Name one with node="...".')
+    backward, tensor = trace._plan.backward, finding.tensor or ""
+    turns = _turns(trace, finding.node)  # In a loop, that of a node that failed is the one that never ended.
+    if backward and tensor in backward.primals:
+        turn = min(backward.primals[tensor][1], turns - 1)
+    else:
+        spoiled = (turn for name, turn in trace._recording.nonfinite if name == tensor)
+        turn = min(spoiled, default=turns - (finding.phase == "backward" or finding.severity != "error"))
+    return _Blamed((finding.node,), max(turn, 0), finding.phase == "backward")
+
+
+def _turns(trace: Trace, node: str) -> int:
+    return max((trace.iterations(name) for name in trace.graph.node(node).outputs if name), default=0)
+
+
+def _expected(comparison: Comparison, outputs: Sequence[str], turn: int) -> dict[str, Any]:
+    iteration = next((row.iteration for row in (comparison.first, *comparison.rows[-1:]) if row), 0)
+    return {
+        row.tensor: comparison.arrays(row)[1]
+        for row in comparison.rows
+        if row.tensor in outputs and (row.phase, row.iteration, row.turn) == ("forward", iteration, turn)
+    }
 
 
 def _operands(trace: Trace, nodes: Sequence[Node], given: Mapping[str, Any], turn: int) -> dict[str, Any]:
