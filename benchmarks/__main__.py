@@ -6,7 +6,7 @@ import sys
 
 import benchmarks
 
-HELPERS = {"__main__", "models", "timing"}
+HELPERS = {"__main__", "timing"}
 
 
 def main() -> None:

@@ -77,7 +77,7 @@ def _box(parent: Element, box: Box, state: str) -> None:
     mark, colour = _MARKS.get(state, ("", "#6e7781"))
     x, y, radius = box.x - box.width / 2, box.y - box.height / 2, 6 if box.kind in ("node", "group") else 14
     _add(parent, "rect", x=x, y=y, width=box.width, height=box.height, rx=radius, fill="#f6f8fa", stroke=colour)
-    _add(parent, "text", f"{box.title} {mark}", x=x + 12, y=y + 19, style="font: bold 13px sans-serif")
+    _add(parent, "text", f"{box.title} {mark}".rstrip(), x=x + 12, y=y + 19, style="font: bold 13px sans-serif")
     for index, line in enumerate(box.lines):
         _add(parent, "text", line, x=x + 12, y=y + 34 + 14 * index, fill="#57606a", style="font: 10px sans-serif")
 

@@ -19,7 +19,9 @@ from workbench.views.drawing.boxes import Box, Drawing, Edge
 
 _LONGEST_EDGE = 20  # In ranks.
 _READERS_THAT_SHARE_A_LANE = 4
-_CHUNK = 300  # Boxes.
+_SMALLEST_CHUNK, _LARGEST_CHUNK = 50, 300  # Boxes.
+_EFFORT = 500_000  # Boxes times the size of a chunk, which is roughly what dot's time follows.
+_MOST_SWAY = 60
 _RANKS_CROSSED = 1500  # By all edges of a chunk: dot makes a node for each crossing.
 _POINTS_PER_INCH = 72
 _CHUNK_GAP = 52
@@ -58,7 +60,10 @@ def lay_out(drawing: Drawing) -> None:
         given = [edge for edge in edges if edge in afforded]
         height = _place(boxes, given)
         offsets = [edge.source.x - edge.target.x for edge in arrivals if span(edge) == 1]
-        _move(boxes, given, median(offsets) if offsets else -median(box.x for box in boxes), top)
+        centred = -median(box.x for box in boxes)
+        aligned = median(offsets) if offsets else centred
+        # Chunks that were only aligned with each other would drift sideways.
+        _move(boxes, given, min(max(centred, aligned - _MOST_SWAY), aligned + _MOST_SWAY), top)
         top += height + _CHUNK_GAP
     _route([edge for edge in drawing.edges if not edge.points], drawing)
     _frame(drawing)
@@ -100,7 +105,7 @@ def _chunks(boxes: Sequence[Box], edges: Sequence[Edge]) -> Iterator[Sequence[Bo
         change[first + 1] += 1
         change[last + 1] -= 1
     crossing = list(accumulate(change))
-    start, most = 0, _CHUNK if len(boxes) <= 10 * _CHUNK else _CHUNK // 3
+    start, most = 0, min(max(_EFFORT // max(len(boxes), 1), _SMALLEST_CHUNK), _LARGEST_CHUNK)
     while len(boxes) - start > most:
         end = min(range(start + most, start + most // 2, -1), key=crossing.__getitem__)
         yield boxes[start:end]
