@@ -198,7 +198,8 @@ def test_a_missing_value_that_the_model_expects_is_nothing(guard):
 def branch(body):
     return from_text(
         f"""yes = Constant<value = bool {{1}}>()
-        [choice] y = If(yes) <then_branch = a () => (float[2] r) {{ {body} }}, else_branch = b () => (float[2] s) {{ s = Neg(x) }}>
+        [choice] y = If(yes) <then_branch = a () => (float[2] r) {{ {body} }},
+            else_branch = b () => (float[2] s) {{ s = Neg(x) }}>
         """
     )
 

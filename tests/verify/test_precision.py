@@ -97,7 +97,8 @@ GRAPHS = {
     "branch": (
         from_text(
             """yes = Constant<value = bool {1}>()  s = Sin(x)  e = Exp(s)
-            i = If(yes) <then_branch = a () => (float[2] r) { r = Neg(s) }, else_branch = b () => (float[2] t) { t = Abs(s) }>
+            i = If(yes) <then_branch = a () => (float[2] r) { r = Neg(s) },
+                else_branch = b () => (float[2] t) { t = Abs(s) }>
             y = Add(i, e)"""
         ),
         None,

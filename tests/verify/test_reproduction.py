@@ -27,7 +27,7 @@ def test_the_node_that_made_a_nan():
     assert [path.name for path in wb.save_reproduction(trace, "bug")] == ["bug.onnx", "bug.npz"]
     np.testing.assert_allclose(in_onnxruntime()[0], trace.value("relu2"), rtol=1e-6)
     assert ([node.name for node in again().graph.nodes], again().graph.weights) == (["relu2"], {})
-    assert trace.findings[0].message.startswith(only_finding(again()).message)
+    assert only_finding(again()).message == trace.findings[0].message.replace(' It reaches the output "loss".', "")
 
 
 def test_the_culprit_gets_the_operands_of_the_reference():
@@ -105,7 +105,8 @@ def test_the_node_at_which_a_comparison_stopped():
 def test_a_branch_takes_what_it_reads_from_outside():
     graph = from_text(
         """yes = Constant<value = bool {1}>()  s = Neg(x)
-        [choice] y = If(yes) <then_branch = a () => (float[2] r) { r = Log(s) }, else_branch = b () => (float[2] t) { t = Abs(s) }>"""
+        [choice] y = If(yes) <then_branch = a () => (float[2] r) { r = Log(s) },
+            else_branch = b () => (float[2] t) { t = Abs(s) }>"""
     )
     wb.save_reproduction(wb.run(graph, [1, -1]), "bug")
     np.testing.assert_array_equal(in_onnxruntime()[0], [np.nan, 0])

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from workbench.diagnosis.elements import lines_up, nonfinite_elements, spread
-from workbench.diagnosis.inside import is_meant_inside
 from workbench.events import Edited
 from workbench.findings import Finding
 from workbench.graph.control import place_inside, seen_from_outside
@@ -146,8 +145,6 @@ def _deliberate(recording: Recording, value: Value, born: Array) -> Any:
         return fault_inside(recording, value) is None
     if firing.node.origin:
         return False
-    if is_meant_inside(recording, step_of(recording, value)):
-        return True
     if any(map(_holds_infinity, firing.node.attributes.values())):
         return True
     return (array < 0) & _overflowed_mask(recording, firing, born)

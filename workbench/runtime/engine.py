@@ -8,7 +8,6 @@ import numpy as np
 
 from workbench import events
 from workbench.diagnosis import diagnose
-from workbench.diagnosis.inside import traced_inside
 from workbench.diagnosis.nonfinite import blame_nonfinite
 from workbench.dims.inference import Inference
 from workbench.events import Candidate, Event
@@ -170,7 +169,6 @@ class Engine:
             *findings, ending = scheduler.end()
             recording.log(findings)
             diagnosed = self._diagnose(Trace(recording, scheduler.step), scheduler.phase)
-            diagnosed = [traced_inside(recording, finding) for finding in diagnosed]
             recording.log([*(events.Found(scheduler.step, scheduler.phase, finding) for finding in diagnosed), ending])
             following = next(self._passes, None)
             if following is None:
