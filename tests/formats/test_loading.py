@@ -151,7 +151,7 @@ def test_mapped_weights_that_were_written_over_are_noticed(external):
     graph, weights = wb.load(external), external.with_name("w.bin")
     trace = wb.run(graph)
     weights.write_bytes(b"short")
-    for use in (lambda: wb.run(graph), lambda: wb.save(graph, external), lambda: trace.save(external)):
+    for use in (lambda: wb.run(graph), lambda: wb.save(graph, external), lambda: trace.save(f"{external}.wbtrace")):
         with pytest.raises(wb.WorkbenchError, match="have changed"):
             use()
 
@@ -182,6 +182,7 @@ def test_a_file_that_is_no_model_is_named(tmp_path):
         "web page": b"\xef\xbb\xbf\r\n<!DOCTYPE html><html>",
         "safetensors": b'\x10\0\0\0\0\0\0\0{"__metadata__":',
         "TensorFlow Lite": b"\x1c\0\0\0TFL3\0\0",
+        "TensorFlow model": b"\n2\n\x01x\x12\x0bPlaceholder*",
         "empty": b"",
     }
     for words, content in kinds.items():
@@ -189,6 +190,28 @@ def test_a_file_that_is_no_model_is_named(tmp_path):
         for read in wb.load, lambda path: wb.run(from_text("y = Relu(x)"), path):
             with pytest.raises(wb.WorkbenchError, match=words):
                 read(tmp_path / "m.onnx")
+
+
+@pytest.mark.filterwarnings("ignore:The onnxtxt format")
+@pytest.mark.parametrize("name", ["m.json", "m.txtpb", "m.onnxtxt"])
+def test_a_model_written_as_text_is_named_with_a_remedy_that_works(name, tmp_path):
+    onnx.save(model_of([helper.make_node("Neg", ["x"], ["y"])]), tmp_path / name)
+    with pytest.raises(wb.WorkbenchError, match=r"wb\.load\(onnx\.load"):
+        wb.load(tmp_path / name)
+    assert wb.run(wb.load(onnx.load(tmp_path / name))).ok
+
+
+def test_a_folder_of_models_lists_them(external):
+    with pytest.raises(wb.WorkbenchError, match=r'Name a file in it: "m\.onnx"'):
+        wb.load(external.parent)
+
+
+def test_every_path_may_have_a_tilde_and_spaces(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    np.save(tmp_path / "my é.npy", [1, -2])
+    wb.save(from_text("y = Neg(x)"), "~/my é.onnx")
+    wb.run(wb.load("~/my é.onnx"), "~/my é.npy").save("~/my é.wbtrace")
+    assert wb.open_trace("~/my é.wbtrace").value("y").tolist() == [-1, 2]
 
 
 def test_a_path_that_is_no_file_is_named(tmp_path):

@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -73,6 +76,9 @@ def test_a_wrong_call_leaves_nothing_behind(tmp_path):
         ((tmp_path / "m.onnx", examples.mlp()), "takes a graph"),
         ((examples.mlp(), None), "takes a path"),
         ((examples.mlp(), tmp_path), "a folder"),
+        ((examples.mlp(), f"{tmp_path}/new/"), "a folder"),
+        ((examples.mlp(), tmp_path / "m.json"), "another ending"),
+        ((examples.mlp(), "file:///m.onnx"), "is an address"),
         ((examples.mlp(), tmp_path / "no" / "m.onnx"), "No such file"),
     ]:
         with pytest.raises(wb.WorkbenchError, match=words):
@@ -86,3 +92,30 @@ def test_a_link_and_the_permissions_of_a_file_are_kept(tmp_path):
     saved(examples.mlp(), tmp_path)
     assert (tmp_path / "m.onnx").is_symlink()
     assert (tmp_path / "private").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_slip_does_not_replace_a_model(tmp_path, monkeypatch):
+    graph, path = saved(examples.mlp(), tmp_path), tmp_path / "m.onnx"
+    before = path.read_bytes()
+    with pytest.raises(wb.WorkbenchError, match="another ending"):
+        wb.run(graph).save(path)
+    monkeypatch.setattr("os.access", lambda *_: False)  # The tests may run as root, who can write any file.
+    with pytest.raises(wb.WorkbenchError, match="read-only"):
+        wb.save(examples.cnn(), path)
+    assert path.read_bytes() == before
+
+
+def test_an_identity_that_is_marked_as_detaching_stays_one(tmp_path):
+    model = onnx_out.to_model(examples.from_text("fixed = Identity(x)  y = Mul(fixed, x)"))
+    model.graph.node[0].metadata_props.add(key="workbench.v1.detach", value="1")
+    graph = wb.load(model)
+    for each in graph, saved(graph, tmp_path):
+        assert wb.run(each, [2, 3], backward=True).grad("x").tolist() == [2, 3]
+    onnx.checker.check_model(tmp_path / "m.onnx", full_check=True)
+
+
+def test_graphs_and_traces_are_copied_as_they_are_and_never_pickled():
+    for item in (graph := examples.mlp()), wb.run(graph):
+        assert copy.deepcopy([item])[0] is copy.copy(item) is item
+        with pytest.raises(wb.WorkbenchError, match="Write it with"):
+            pickle.dumps(item)

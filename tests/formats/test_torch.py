@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 
 import workbench as wb
@@ -76,13 +77,14 @@ def test_a_branch_is_differentiated_as_pytorch_does(torch):
 
     graph, w = wb.from_torch(Gate(), torch.ones(2)), np.float32([2, 3])
     np.testing.assert_allclose(wb.run(graph, [1, 2], True).grad("w"), [1, 2] * np.cos([1, 2] * w), rtol=1e-5)
-    np.testing.assert_allclose(wb.run(graph, [-1, -2], True).grad("w"), -np.sin([-1, -2, *w]), rtol=1e-5)
+    np.testing.assert_allclose(wb.run(graph, [-1, -2], True).grad("w"), -np.sin(w - [1, 2]), rtol=1e-5)
 
 
-def test_what_cannot_be_exported_is_one_sentence(torch):
+def test_what_cannot_be_exported_is_one_sentence(torch, capfd):
     with pytest.raises(wb.WorkbenchError, match="could not export Linear: ") as raised:
         wb.from_torch(torch.nn.Linear(3, 2), torch.ones(1, 5))
     assert "\n" not in str(raised.value)
+    assert capfd.readouterr() == ("", "")
     with pytest.raises(wb.WorkbenchError, match=r"takes a torch\.nn\.Module"):
         wb.from_torch({}, ())
     with pytest.raises(wb.WorkbenchError, match="from_torch"):
@@ -99,3 +101,74 @@ def test_a_checkpoint_is_named(torch, tmp_path):
         torch.save(torch.nn.Linear(2, 2).state_dict(), tmp_path / "m.onnx", _use_new_zipfile_serialization=zipped)
         with pytest.raises(wb.WorkbenchError, match="PyTorch checkpoint"):
             wb.load(tmp_path / "m.onnx")
+
+
+def module_of(torch, forward, **members):
+    """`forward(self, x)`, with a Linear `fc` and these members."""
+    module = type("Made", (torch.nn.Module,), {"forward": forward})()
+    torch.manual_seed(0)
+    for name, member in {"fc": torch.nn.Linear(3, 3), **members}.items():
+        setattr(module, name, member)
+    return module
+
+
+def assert_like_pytorch(graph, module, *args):
+    trace = wb.run(graph, args, backward=True)
+    module.zero_grad()
+    (output := module(*args)).sum().backward()
+    assert trace.ok
+    np.testing.assert_allclose(trace.value(graph.outputs[0]), output.detach(), atol=1e-5)
+    for name, parameter in module.named_parameters():
+        np.testing.assert_allclose(trace.grad(name), parameter.grad, atol=1e-5, err_msg=name)
+
+
+def test_gradients_stop_where_they_do_in_pytorch(torch, tmp_path):
+    def forward(self, ids):
+        hidden = self.fc(self.table(ids))
+        with torch.no_grad():
+            scale = hidden.sin().cos()
+        rounded = hidden + (hidden.round() - hidden).detach()
+        return torch.cond(scale.sum() > 0, lambda h, s: h.detach() * h * s, lambda h, s: h + s, (rounded, scale))
+
+    module, ids = module_of(torch, forward, table=torch.nn.Embedding(4, 3, padding_idx=1)), torch.tensor([[1, 0, 1, 3]])
+    with torch.no_grad():
+        graph = wb.from_torch(module, ids)
+    wb.save(graph, tmp_path / "m.onnx")
+    onnx.checker.check_model(tmp_path / "m.onnx", full_check=True)
+    for each in graph, wb.load(tmp_path / "m.onnx"):
+        assert_like_pytorch(each, module, ids)
+    assert wb.compare(graph, "onnxruntime", ids).ok
+
+
+def test_a_parameter_behind_a_detach_is_reported(torch):
+    graph = wb.from_torch(module_of(torch, lambda self, x: self.fc(x).detach() * x), np.ones((2, 3)))
+    findings = wb.run(graph, backward=True).findings
+    assert [(finding.kind, graph.node(finding.node).op) for finding in findings] == [("gradient", "Detach")]
+
+
+def test_a_weight_may_have_the_name_of_an_input_or_an_operator(torch):
+    weights = {name: torch.nn.Parameter(torch.rand(3)) for name in ("x", "sin")}
+    module, x = module_of(torch, lambda self, x: self.fc(x * self.x).sin() * self.sin, **weights), torch.randn(2, 3)
+    assert_like_pytorch(wb.from_torch(module, x), module, x)
+
+
+def test_one_example_may_stand_for_two_inputs(torch):
+    module, x = module_of(torch, lambda self, a, b: self.fc(a) * b), torch.randn(2, 3)
+    assert_like_pytorch(wb.from_torch(module, (x, x)), module, x, x + 1)
+
+
+def test_a_backward_that_is_lost_gets_a_warning(torch):
+    class Reverse(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return x.view_as(x)
+
+        @staticmethod
+        def backward(context, dy):
+            return -dy
+
+    def forward(self, x):
+        return Reverse.apply(self.fc(x))
+
+    with pytest.warns(wb.WorkbenchWarning, match="forward of Reverse without the backward"):
+        wb.from_torch(module_of(torch, forward), torch.ones(2, 3))

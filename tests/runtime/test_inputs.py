@@ -170,3 +170,45 @@ def test_sizes_that_cannot_be_used():
     ]:
         with pytest.raises(wb.WorkbenchError, match=words):
             wb.run(decoder("total"), dims=dims)
+
+
+def test_an_input_may_be_given_its_whole_shape():
+    b = wb.Builder()
+    graph = b.build(b.input("x", (None, "width")), b.input("y", ("width",)))
+    assert [value.shape for value in generated(graph, x=(5, 3)).values()] == [(5, 3), (3,)]
+    with pytest.raises(wb.WorkbenchError, match="no input"):
+        generated(graph, z=(1,))
+
+
+def test_indices_leave_room_for_an_offset_and_divisors_are_not_zero():
+    b = wb.Builder()
+    ids, classes, divisors = (
+        b.input("ids", (99,), "int64"),
+        b.input("c", (99,), "int64"),
+        b.input("d", (2000,), "uint8"),
+    )
+    picked = b.Gather(np.arange(6.0), b.Concat(np.int64([0]), 2 + ids, axis=0))
+    inputs = generated(b.build(picked, b.OneHot(classes, 3, np.float32([0, 1])), divisors / divisors))
+    assert (set(inputs["ids"]), set(inputs["c"]), inputs["d"].min()) == ({0, 1, 2, 3}, {0, 1, 2}, 1)
+
+
+def test_an_optional_input_is_generated_empty():
+    graph = from_text("y = OptionalHasElement(x)", "(optional(float[2]) x) => (bool y)")
+    assert not wb.run(graph).value("y")
+
+
+def test_each_input_may_have_a_file_of_its_own(tmp_path):
+    np.save(tmp_path / "a.npy", A)
+    np.save(tmp_path / "b.npy", B)
+    np.savez(tmp_path / "both.npz", a=A, b=B)
+    by_name = {"a": tmp_path / "a.npy", "b": str(tmp_path / "both.npz")}
+    for given in tmp_path, by_name, [A, [10, 30]], {"a": numpy_helper.from_array(A), "b": B}:
+        assert wb.run(two(), given).value("y").tolist() == [9, 28]
+    with pytest.raises(wb.WorkbenchError, match='and no "x"'):
+        wb.run(one(), {"x": tmp_path / "both.npz"})
+
+
+@pytest.mark.parametrize("given", [np.ma.array(A, mask=[0, 1]), np.zeros(2, "datetime64[s]"), [[1], [1, 2]], A * 1j])
+def test_what_is_no_plain_array_of_numbers_is_refused(given):
+    with pytest.raises(wb.WorkbenchError, match="cannot be read as an array"):
+        wb.run(one(), given)

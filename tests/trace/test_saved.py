@@ -258,7 +258,7 @@ def test_a_file_that_was_zipped_again_opens(tmp_path):
 
 
 def test_an_array_past_the_limit_is_refused():
-    with pytest.raises(wb.WorkbenchError, match="too large.*tensor_bytes"):
+    with pytest.raises(wb.WorkbenchError, match=r"too large.*tensor_bytes"):
         wb.open_trace(VERSION_1, limits=wb.Limits(tensor_bytes=8)).value("x")
 
 
@@ -271,7 +271,7 @@ def test_a_cut_or_a_flipped_byte_is_an_error_or_changes_nothing(tmp_path):
     content, expected, refused = (tmp_path / "whole").read_bytes(), copied(tmp_path / "whole"), 0
     for at in range(0, len(content), 13):
         (tmp_path / "t").write_bytes(content[:at])
-        with pytest.raises(wb.WorkbenchError, match="cut short|empty"):
+        with pytest.raises(wb.WorkbenchError, match=r"cut short|empty"):
             wb.open_trace(tmp_path / "t")
         (tmp_path / "t").write_bytes(content[:at] + bytes([content[at] ^ 0x11]) + content[at + 1 :])
         try:
@@ -287,7 +287,7 @@ def test_other_files_are_told_apart(tmp_path):
     for name, words in {"m.onnx": "wb.load", "x.npz": "NumPy", "none": "No such file", ".": "a folder"}.items():
         with pytest.raises(wb.WorkbenchError, match=words):
             wb.open_trace(tmp_path / name)
-    with pytest.raises(wb.WorkbenchError, match="wb.open_trace"):
+    with pytest.raises(wb.WorkbenchError, match=r"wb\.open_trace"):
         wb.load(VERSION_1)
 
 

@@ -62,7 +62,8 @@ def chain():
 
 def loop():
     text = f"""g (float[{MIB // 4}] x) => (float[] y) <int64 n = {{40}}> {{
-        y = Loop(n, "", x) <body = b (int64 i, bool go, float[] old) => (bool go, float[] new) {{ new = Neg(old) }}> }}"""
+        y = Loop(n, "", x) <body = b (int64 i, bool go, float[] old) => (bool go, float[] new) {{
+            new = Neg(old) }}> }}"""
     return wb.load(parsed(text))
 
 

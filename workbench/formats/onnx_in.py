@@ -24,6 +24,13 @@ from workbench.limits import MOST_NESTING
 from workbench.text import quoted
 
 _HEADER_FIELDS = ("ir_version", "producer_name", "producer_version", "domain", "model_version", "doc_string")
+_HINTS = {
+    "state_dict": " Open a PyTorch module with wb.from_torch(module, args).",
+    "model_proto": " Pass its model_proto.",
+    "initializer": " Wrap it with onnx.helper.make_model.",
+    "getvalue": " Pass its getvalue().",
+    "read": " Pass its path.",
+}
 
 
 def load(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Graph:
@@ -38,10 +45,10 @@ def load(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Graph:
         content = bytes(source)
         return _read(content, io.BytesIO(content), None)
     if not isinstance(source, str | os.PathLike):
-        hint = " Open a PyTorch module with wb.from_torch(module, args)." if hasattr(source, "state_dict") else ""
+        hint = next((hint for attribute, hint in _HINTS.items() if hasattr(source, attribute)), "")
         raise WorkbenchError(f"load takes a path, bytes or an onnx.ModelProto, not {type(source).__name__}.{hint}")
     path = user_path(source, "load")
-    with reading(path), path.open("rb") as file:
+    with reading(path, holding="*.onnx"), path.open("rb") as file:
         if not path.stat().st_size:
             return _read(b"", file, path)
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapping:
@@ -90,7 +97,8 @@ def _check_text(graph: Graph) -> None:
         for part in reachable([graph], lambda outer: [body for node in outer.nodes for body in bodies_of(node)]):
             for node in part.nodes:
                 "".join((node.name, node.op, node.domain, node.overload, *node.inputs, *node.outputs, *node.attributes))
-            axes = (size for declared in part.declared.values() for size in declared.shape or () if type(size) is bytes)
+            sizes = (size for declared in part.declared.values() for size in declared.shape or ())
+            axes = (size for size in sizes if not isinstance(size, int | None))
             "".join((part.name, *part.sources, *part.outputs, *part.opsets, *axes))
     except TypeError as error:
         raise ValueError("a name is not UTF-8 text") from error

@@ -9,14 +9,15 @@ import numpy as np
 import onnx
 
 from workbench.errors import WorkbenchError
-from workbench.formats.files import replacing, user_path
+from workbench.formats.files import path_to_write, replacing
 from workbench.formats.lowering import lowered
+from workbench.formats.signatures import TEXT_SUFFIXES
 from workbench.formats.weights import check_unchanged
 from workbench.graph.dtypes import Array, to_onnx
 from workbench.graph.graph import Graph, require_graph
 from workbench.graph.nesting import with_bodies
 from workbench.graph.node import GRADIENT_DOMAIN, OWN_DOMAIN, Node
-from workbench.graph.protos import WriteTensor, fill_graph, tensor_proto
+from workbench.graph.protos import WriteTensor, as_onnx_has_it, fill_graph, tensor_proto
 from workbench.graph.schemas import find_schema, schema_of
 from workbench.text import quoted
 
@@ -32,7 +33,7 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
     Past 2 GB the weights go to a second file beside it, with ".data" added to the name.
     """
     require_graph(graph, "save")
-    target = user_path(path, "save")
+    target = path_to_write(path, "wb.save", never=(".wbtrace", *TEXT_SUFFIXES))
     with ExitStack() as files:
         model_file = files.enter_context(replacing(target))
         write: WriteTensor = tensor_proto
@@ -55,7 +56,7 @@ def _typed_model(graph: Graph, write: WriteTensor) -> onnx.ModelProto:
     for part in with_bodies(graph):
         for name, reason in part.unreadable.items():
             raise WorkbenchError(f"The weight {quoted(name)} cannot be saved, as it was not loaded: {reason}")
-        for node in part.nodes:
+        for node in map(as_onnx_has_it, part.nodes):
             if node.domain in (OWN_DOMAIN, GRADIENT_DOMAIN):
                 raise WorkbenchError(
                     f"ONNX has no operator for {node.title}, so this graph cannot be written as ONNX. "
@@ -104,7 +105,7 @@ def _inferred_types(graph: Graph) -> dict[str, onnx.TypeProto]:
 
 def _opsets(graph: Graph) -> dict[str, int]:
     """A file has one opset per domain, and a Builder gives a newer operator a newer one."""
-    nodes = [node for part in with_bodies(graph) for node in part.nodes]
+    nodes = [as_onnx_has_it(node) for part in with_bodies(graph) for node in part.nodes]
     opsets = dict(graph.opsets)
     for node in nodes:
         opsets[node.domain] = max(node.opset, opsets.get(node.domain, 1))

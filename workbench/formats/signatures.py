@@ -1,8 +1,11 @@
 """Saying what a file is when it is not what was asked for. Only its first bytes are looked at."""
 
 import codecs
+import re
 
 LFS_POINTER = b"version https://git-lfs"
+TEXT_SUFFIXES = (".json", ".onnxjson", ".onnxtext", ".onnxtxt", ".pbtxt", ".prototxt", ".textproto", ".txtpb")
+"""The endings by which the onnx package takes a model for text."""
 _EXPORT = "export it to ONNX first"
 
 
@@ -24,6 +27,8 @@ def what_it_is(content: bytes) -> str:
         return "it is a NumPy array"
     if head[8:10] == b'{"':
         return "it is a safetensors file, which holds weights and no graph"
+    if re.match(rb'[\s<{"]*ir_?[vV]ersion', head):
+        return "it is a model written as text, so open it with wb.load(onnx.load(path))"
     if head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"<"):
         return "it is a web page, so download the raw file"
     if head[4:8] == b"TFL3":
@@ -36,6 +41,10 @@ def what_it_is(content: bytes) -> str:
         return "it is a GGUF file, which holds weights and no graph"
     if head.startswith(b"\x1f\x8b"):
         return "it is compressed with gzip, so unpack it"
+    if head[:1] == b"\n" and b"Placeholder" in head:
+        return f"it is a TensorFlow model, so {_EXPORT}"
+    if head[257:262] == b"ustar":
+        return "it is a tar archive, so unpack it"
     if head[0] == 0x08:
         return "it starts like one, but is cut short or damaged"
     return "it is in some other format"

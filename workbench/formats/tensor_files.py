@@ -1,4 +1,4 @@
-"""Reading tensors from .npz, .npy and ONNX .pb files, and from ONNX's test_data_set folders. Nothing is unpickled."""
+"""Reading tensors from .npz, .npy and ONNX .pb files, and from folders of them. Nothing is unpickled."""
 
 import os
 import re
@@ -20,6 +20,7 @@ from workbench.graph.reading import MissingWeights, inline_tensor
 from workbench.text import count, names, quoted
 
 _NUMPY = (b"PK", b"\x93NUMPY")
+_HOW_TO_SAVE = "Save arrays with np.savez(file, name=array)"
 
 
 def read_tensors(
@@ -53,7 +54,7 @@ def _numpy(file: Any, path: Path, expected: Mapping[str, Declaration]) -> dict[s
     except Exception as error:  # A damaged file trips zipfile, zlib and NumPy in many ways.
         reason = f"it is cut short or damaged ({error})"
         if "allow_pickle" in str(error):
-            reason = "it holds Python objects, which are never unpickled. Save arrays with np.savez(file, name=array)"
+            reason = f"it holds Python objects, which are never unpickled. {_HOW_TO_SAVE}"
         raise WorkbenchError(f"Cannot read the tensors in {quoted(str(path))}: {reason}.") from error
     if expected and list(arrays) == [f"arr_{index}" for index in range(len(expected))] and "arr_0" not in expected:
         return dict(zip(expected, arrays.values(), strict=True))  # As np.savez names what it is given by position.
@@ -62,10 +63,14 @@ def _numpy(file: Any, path: Path, expected: Mapping[str, Declaration]) -> dict[s
 
 def _folder(folder: Path, expected: Mapping[str, Declaration], role: str) -> dict[str, Any]:
     numbered = {int(m[1]): file for file in folder.glob("*.pb") if (m := re.fullmatch(rf"{role}_(\d+)\.pb", file.name))}
+    if not numbered and (arrays := [file for file in sorted(folder.glob("*.npy")) if file.stem in expected]):
+        return {file.stem: read_tensors(file) for file in arrays}
     if not numbered:
         sets = sorted(str(inner) for inner in folder.glob("test_data_set*"))
         hint = f"Name one of its data sets: {names(sets)}." if sets else "Name a .npz, .npy or .pb file."
-        raise WorkbenchError(f"The folder {quoted(str(folder))} has no {role}_0.pb. {hint}")
+        raise WorkbenchError(
+            f"The folder {quoted(str(folder))} has no {role}_0.pb, and no .npy named after an {role}. {hint}"
+        )
     order, declarations = dict(enumerate(expected)), dict(enumerate(expected.values()))
     found = {at: _protobuf(numbered[at], declarations.get(at, Declaration())) for at in sorted(numbered)}
     by_name = dict(found.values())
@@ -90,7 +95,9 @@ def _protobuf(path: Path, declared: Declaration) -> tuple[str, Any]:
         return message.name, _value(message)
     except (DecodeError, MissingWeights) as error:
         what = "it is damaged, or is a model" if content[:1] == b"\x08" else what_it_is(content)
-        raise WorkbenchError(f"{quoted(str(path))} is no .npz, .npy or ONNX tensor file: {what}.") from error
+        raise WorkbenchError(
+            f"{quoted(str(path))} is no .npz, .npy or ONNX tensor file: {what}. {_HOW_TO_SAVE}."
+        ) from error
 
 
 _MESSAGES: dict[str, Any] = {"sequence_type": onnx.SequenceProto, "optional_type": onnx.OptionalProto}

@@ -1,6 +1,7 @@
 """`wb.from_torch`: a PyTorch module as a graph, through PyTorch's own ONNX exporter."""
 
 import importlib.util
+import inspect
 import logging
 import re
 import warnings
@@ -10,14 +11,16 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import onnx
 
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, WorkbenchWarning
 from workbench.formats.onnx_in import load
+from workbench.formats.torch_repairs import repair
 from workbench.graph.graph import Graph
-from workbench.text import printable
+from workbench.graph.names import Namespace
+from workbench.graph.order import reachable
+from workbench.text import listing, printable
 
-_TRAINING = re.compile(r"aten\._native_batch_norm_legit(_functional)?\.default\]\(args = \(([^,]+, ){5}True")
+_FRAME = re.compile(r'File "(.*)", line (\d+), in forward')
 
 
 def from_torch(module: Any, args: Any, *, kwargs: Mapping[str, Any] | None = None, dynamic_shapes: Any = None) -> Graph:
@@ -29,6 +32,8 @@ def from_torch(module: Any, args: Any, *, kwargs: Mapping[str, Any] | None = Non
 
     Parameters keep their `state_dict` names; one that has two is called by the first. Buffers become constants. Each
     node keeps its module's scope and its line of your code. Call `module.eval()` first to get the graph of inference.
+    Gradients stop where the module has `detach`, `no_grad` or a `padding_idx`. The `backward` of a custom
+    `torch.autograd.Function` is lost, with a warning.
     """
     if missing := [name for name in ("torch", "onnxscript") if importlib.util.find_spec(name) is None]:
         raise WorkbenchError(f"from_torch needs PyTorch's ONNX exporter: pip install {' '.join(missing)}")
@@ -37,15 +42,24 @@ def from_torch(module: Any, args: Any, *, kwargs: Mapping[str, Any] | None = Non
     if not isinstance(module, torch.nn.Module):
         raise WorkbenchError(f"from_torch takes a torch.nn.Module and example inputs, not {type(module).__name__}.")
 
-    def tensor(value: Any) -> Any:
-        return torch.tensor(value) if isinstance(value, np.ndarray) else value
+    floats = next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.get_default_dtype())
+
+    def example(value: Any) -> Any:
+        """A copy, since the exporter takes a tensor that is passed twice for one input."""
+        if isinstance(value, np.ndarray):
+            return torch.tensor(value, dtype=floats if value.dtype == np.float64 else None)
+        if type(value) in (tuple, list):
+            return type(value)(map(example, value))
+        if isinstance(value, Mapping) and (type(value) is dict or value is kwargs):
+            return {name: example(item) for name, item in value.items()}
+        return value.detach().clone() if isinstance(value, torch.Tensor) else value
 
     try:
-        with _quietly():
+        with _quietly(), torch.enable_grad():  # Else the module's own no_grad would leave no mark.
             program: Any = torch.onnx.export(
                 module,
-                tuple(map(tensor, args if isinstance(args, tuple) else (args,))),
-                kwargs={name: tensor(value) for name, value in (kwargs or {}).items()},
+                example(tuple(args) if isinstance(args, tuple) else (args,)),
+                kwargs=example(kwargs or {}),
                 dynamic_shapes=dynamic_shapes,
                 dynamo=True,
                 optimize=False,  # The optimiser would fold parameters into each other, and rename them.
@@ -53,43 +67,58 @@ def from_torch(module: Any, args: Any, *, kwargs: Mapping[str, Any] | None = Non
             )
     except Exception as error:  # It runs the user's code.
         raise WorkbenchError(f"PyTorch could not export {type(module).__name__}: {_reason(error)}") from error
-    first_names = {id(parameter): name for name, parameter in module.named_parameters()}
-    weights = program.model.graph.initializers
-    for name, parameter in module.named_parameters(remove_duplicate=False):
-        if name in weights and first_names[id(parameter)] not in weights:
-            weights[name].name = first_names[id(parameter)]
-    graph = load(_with_batch_statistics(program.model_proto))
+    _name_weights(program.model.graph, module)
+    model, calls = program.model_proto, list(program.exported_program.graph.nodes)
+    repair(model, {call.name for call in calls if "wrap_with_set_grad_enabled" in call.meta.get("torch_fn", ())})
+    if functions := _custom_functions(calls, torch.autograd.Function):
+        warnings.warn(
+            f"PyTorch exports the forward of {listing(functions)} without the backward. Gradients through it are "
+            "those of the operators in its forward, and may differ from PyTorch's.",
+            WorkbenchWarning,
+            stacklevel=2,
+        )
+    graph = load(model)
     parameters = {name for name, p in module.named_parameters(remove_duplicate=False) if p.is_floating_point()}
     return replace(graph, name=type(module).__name__, constants=frozenset(graph.weights).difference(parameters))
 
 
-def _with_batch_statistics(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The exporter writes a BatchNorm in training mode as one in inference mode, which gives other values."""
-    bodies = [model.graph]
-    for body in bodies:
-        for node in body.node:
-            bodies += [attribute.g for attribute in node.attribute if attribute.HasField("g")]
-            if node.op_type == "BatchNormalization" and any(_TRAINING.search(e.value) for e in node.metadata_props):
-                for attribute in node.attribute:
-                    if attribute.name == "training_mode" and not attribute.i:
-                        attribute.i = 1
-                        node.output[1:] = [f"{node.output[0]}.running_{part}" for part in ("mean", "var")]
-    return model
+def _name_weights(graph: Any, module: Any) -> None:
+    """The exporter may give an input or a result the name of a weight, and in a file they would be one tensor."""
+    weights = graph.initializers
+    first_names = {id(parameter): name for name, parameter in module.named_parameters()}
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        if name in weights and first_names[id(parameter)] not in weights:
+            weights[name].name = first_names[id(parameter)]
+    others = [*graph.inputs, *(output for node in graph.all_nodes() for output in node.outputs)]
+    unused = Namespace([*weights, *(value.name for value in others)])
+    for value in others:
+        if value.name in weights and value is not weights[value.name]:
+            value.name = unused.numbered(value.name)
+
+
+def _custom_functions(calls: list[Any], base: type) -> list[str]:
+    """The subclasses of autograd's Function whose forward made one of these calls. Only stack traces tell."""
+    frames = {(file, int(line)) for call in calls for file, line in _FRAME.findall(call.meta.get("stack_trace") or "")}
+    found = []
+    subclasses: list[Any] = base.__subclasses__()
+    for function in reachable(subclasses, lambda parent: parent.__subclasses__()):
+        code = getattr(inspect.unwrap(function.forward), "__code__", None)
+        if code and not frames.isdisjoint((code.co_filename, line) for *_, line in code.co_lines()):
+            found.append(printable(function.__name__))
+    return sorted(set(found))
 
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter logs each torchvision operator that it lacks, and warns of its own deprecations."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
+    """The exporter logs each torchvision operator that it lacks, and pages of tracebacks when it fails."""
+    disabled = logging.root.manager.disable
+    logging.disable()
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", FutureWarning)
-            warnings.filterwarnings("ignore", "Exporting a model while it is in training mode")
+            warnings.simplefilter("ignore")
             yield
     finally:
-        logger.setLevel(level)
+        logging.disable(disabled)
 
 
 def _reason(error: BaseException) -> str:

@@ -54,8 +54,8 @@ class Builder(Emitter):
     """
 
     def __init__(self, name: str = "graph", *, opset: int = DEFAULT_OPSET) -> None:
-        super().__init__(opset)
-        self._name = name
+        super().__init__(_at_least(1, "opset", opset))
+        self._name = _text(name, "The name of a graph")
         self._inputs: list[str] = []
         self._parameters: dict[str, Array] = {}
         self._declared: dict[str, Declaration] = {}
@@ -65,13 +65,15 @@ class Builder(Emitter):
         self, name: str, shape: Sequence[Dim], dtype: Any = "float32", axes: Sequence[str | None] | None = None
     ) -> Tensor:
         """Declare an input. In `shape`, a string or None stands for a dynamic axis. `axes` names the axes."""
-        tensor = self._declare(name, parsed_shape(name, shape), dtypes.parse(dtype), axes)
+        tensor = self._declare(
+            name, parsed_shape(_text(name, "The name of an input"), shape), dtypes.parse(dtype), axes
+        )
         self._inputs.append(name)
         return tensor
 
     def parameter(self, name: str, array: Any, axes: Sequence[str | None] | None = None) -> Tensor:
         """Add a weight that gets a gradient. The array is copied and keeps its dtype."""
-        value = dtypes.converted(array, None, f"Parameter {quoted(name)}")
+        value = dtypes.converted(array, None, f"Parameter {quoted(_text(name, 'The name of a parameter'))}")
         tensor = self._declare(name, value.shape, value.dtype, axes)
         self._parameters[name] = value
         return tensor
@@ -82,7 +84,7 @@ class Builder(Emitter):
         Where writes overlap the last one wins, and what was never written is 0; both get a warning. The dtype is that
         of the first tensor written, unless it is given.
         """
-        sizes = parsed_shape(name, shape)
+        sizes = parsed_shape(_text(name, "The name of a buffer"), shape)
         fixed = [size for size in sizes if isinstance(size, int)]
         if len(fixed) < len(sizes):
             raise WorkbenchError(f"The buffer {quoted(name)} needs fixed sizes. Join along a dynamic axis with Concat.")
@@ -137,6 +139,8 @@ class Builder(Emitter):
     def _declare(
         self, name: str, shape: tuple[Dim, ...], dtype: dtypes.DType, axes: Sequence[str | None] | None
     ) -> Tensor:
+        if axes is not None and not (isinstance(axes, Sequence) and all(isinstance(a, str | None) for a in axes)):
+            raise WorkbenchError(f'The axes of {quoted(name)} must be names, as in ("N", "C"), not {axes!r}.')
         if axes is not None and len(axes) != len(shape):
             raise WorkbenchError(
                 f"{quoted(name)} has {count(len(shape), 'dimension')}, but {count(len(axes), 'axis name')}."
@@ -161,3 +165,9 @@ def _at_least(least: int, name: str, value: int) -> int:
     if not hasattr(value, "__index__") or value < least:
         raise WorkbenchError(f"{name} must be a whole number, {least} or more, not {value!r}.")
     return operator.index(value)
+
+
+def _text(name: str, what: str) -> str:
+    if not isinstance(name, str):
+        raise WorkbenchError(f"{what} comes first and must be a string, not {type(name).__name__}.")
+    return name

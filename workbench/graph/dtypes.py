@@ -71,17 +71,27 @@ def converted(value: Any, dtype: DType | None, what: str) -> Array:
         if narrow := getattr(ml_dtypes, str(value.dtype).removeprefix("torch."), None):  # NumPy has no bfloat16.
             value = value.float().numpy().astype(narrow)
     try:
-        given = np.asarray(value)
+        given = _as_array(value)
         if dtype is None:
             dtype = FLOAT32 if given.dtype.kind == "f" and not hasattr(value, "dtype") else parse(given.dtype)
-        if (given.dtype.kind in "OUSc") != (dtype.kind in "Oc"):
+        if (given.dtype.kind in "OUSc") != (dtype.kind in "Oc") or given.dtype.kind in "Mm":
             raise TypeError(f"it holds {'text or Python objects' if given.dtype.kind in 'OUS' else given.dtype}")
         with np.errstate(all="ignore"):
             array = given.astype(dtype, order="C")
     except (TypeError, ValueError) as error:
-        raise WorkbenchError(f"{what} cannot be read as an array of {dtype or 'numbers'}: {error}") from error
+        raise WorkbenchError(
+            f"{what} cannot be read as an array of {dtype or 'numbers'}: {str(error).rstrip('.')}."
+        ) from error
     if given.dtype != dtype and dtype.kind not in "Oc":
         changed = np.isfinite(given) & ~np.isfinite(array) if is_float(dtype) else array != given
         if changed.any():
             raise WorkbenchError(f"{what} must be {dtype}, which cannot hold its value {given[changed].flat[0]}.")
     return read_only(array)
+
+
+def _as_array(value: Any) -> Array:
+    if isinstance(value, onnx.TensorProto) and value.data_location != value.EXTERNAL:
+        return onnx.numpy_helper.to_array(value)
+    if isinstance(value, np.ndarray) and type(value) is not np.ndarray and np.ma.is_masked(value):
+        raise ValueError("some of its elements are masked. Choose their value with its filled()")
+    return np.asarray(value)

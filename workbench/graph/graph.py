@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 from workbench.display import Displayable
 from workbench.errors import WorkbenchError
@@ -135,7 +135,8 @@ class Graph(Displayable):
 
         An edge that is cut becomes an input that is never generated: feed it by its tensor's name.
         """
-        chosen = {self.node(name) for name in ([node_names] if isinstance(node_names, str) else node_names)}
+        several = isinstance(node_names, Iterable) and not isinstance(node_names, str)
+        chosen = {self.node(name) for name in (node_names if several else [node_names])}  # type: ignore[arg-type]
         nodes = tuple(node for node in self.nodes if node in chosen)
         read = dict.fromkeys(name for node in nodes for name in node.reads)
         cuts = {name: self for name in read if name in self.writer and self.writer[name] not in chosen}
@@ -158,6 +159,15 @@ class Graph(Displayable):
             cuts=cuts,
         )
 
+    def __deepcopy__(self, memo: object) -> "Graph":
+        return self  # It never changes.
+
+    def __copy__(self) -> "Graph":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise WorkbenchError("A graph is not pickled. Write it with wb.save, and open that with wb.load.")
+
     def __repr__(self) -> str:
         size = sum(self.weights[name].size for name in self.parameters)
         return (
@@ -176,6 +186,8 @@ def require_graph(graph: object, function: str) -> None:
 def parsed_shape(name: str, shape: Any) -> Shape:
     """The shape that a user gave for the tensor of that name."""
     try:
+        if isinstance(shape, str):  # ("batch") lacks its comma.
+            raise TypeError
         sizes = tuple(size if size is None or isinstance(size, str) else operator.index(size) for size in shape)
     except TypeError as error:
         raise WorkbenchError(f"The shape of {quoted(name)} must be a tuple of sizes, not {shape!r}.") from error

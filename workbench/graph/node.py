@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from workbench.graph.graph import Graph
 
 OWN_DOMAIN = "workbench"
-"""Operators that ONNX lacks: the loop nodes, and the helpers that gradients are made of."""
+"""Operators that ONNX lacks: the loop nodes, Detach, and the helpers that gradients are made of."""
 
 GRADIENT_DOMAIN = "workbench.grad"
 """Nodes that compute the gradient of one forward node."""

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,12 +17,20 @@ from workbench.graph.schemas import schema_of
 
 # What ONNX has no field for is kept in metadata under these keys. Files hold them, so their meaning never changes.
 ALIAS, AXES, ROLE, SOURCE = "workbench.v1.alias", "workbench.v1.axes", "workbench.v1.role", "workbench.v1.source"
+DETACH = "workbench.v1.detach"  # On an Identity that passes no gradient.
 
 WriteTensor: TypeAlias = Callable[[Array], onnx.TensorProto]
 
 
 def tensor_proto(array: Array) -> onnx.TensorProto:
     return onnx.numpy_helper.from_array(array)
+
+
+def as_onnx_has_it(node: Node) -> Node:
+    """A Detach is written as an Identity with a mark, by which it is known again."""
+    if not node.is_own("Detach"):
+        return node
+    return replace(node, op="Identity", domain="", metadata={**node.metadata, DETACH: "1"})
 
 
 def node_proto(
@@ -31,6 +40,7 @@ def node_proto(
     write: WriteTensor = tensor_proto,
 ) -> onnx.NodeProto:
     """The node as ONNX writes it, optionally with other tensor names."""
+    node = as_onnx_has_it(node)
     proto = onnx.helper.make_node(
         node.op,
         node.inputs if inputs is None else inputs,
@@ -68,7 +78,7 @@ def _attribute(name: str, value: Any, kind: Any, write: WriteTensor) -> onnx.Att
 def fill_graph(proto: onnx.GraphProto, graph: Graph, write: WriteTensor) -> None:
     """Writes in place, since every copy of a graph copies its weights. Writers come before readers, as ONNX asks."""
     proto.name = proto.name or graph.name or "graph"
-    for node in dict.fromkeys([*topological(graph), *graph.nodes]):
+    for node in map(as_onnx_has_it, dict.fromkeys([*topological(graph), *graph.nodes])):
         proto.node.append(node_proto(node, write=write))
         proto.node[-1].name = node.name
         if node.doc:

@@ -16,8 +16,8 @@ from workbench.graph.dtypes import Array, from_onnx, read_only
 from workbench.graph.graph import Declaration, Graph, Shape
 from workbench.graph.names import Namespace
 from workbench.graph.nesting import captures_of, check_limits
-from workbench.graph.node import EMPTY, Node
-from workbench.graph.protos import ALIAS, AXES, ROLE, SOURCE, shape_from_proto, usual_constants
+from workbench.graph.node import EMPTY, OWN_DOMAIN, Node
+from workbench.graph.protos import ALIAS, AXES, DETACH, ROLE, SOURCE, shape_from_proto, usual_constants
 from workbench.graph.schemas import find_schema
 from workbench.graph.sources import exported_source
 from workbench.limits import DEFAULT_LIMITS
@@ -121,6 +121,8 @@ class Reader:
                 inputs = ["" if tensor in scope.left_out else tensor for tensor in inputs]
             metadata, doc = _metadata(proto) if proto.metadata_props else None, _text(proto.doc_string)
             source = metadata.pop(SOURCE, None) if metadata else None
+            if metadata and (op, domain) == ("Identity", "") and metadata.pop(DETACH, None):
+                op, domain = "Detach", OWN_DOMAIN
             node = Node(
                 name,
                 op,

@@ -9,10 +9,12 @@ import numpy as np
 
 from workbench.graph.dtypes import Array
 from workbench.graph.graph import Dim, Shape
+from workbench.graph.node import OWN_DOMAIN
 from workbench.ops import links
 from workbench.ops.backward import Backward
 from workbench.ops.call import Call, Info, Mismatch, Suspect, Unknown, differ, element_count, integers
 from workbench.ops.creation import given_shape
+from workbench.ops.definition import zero_gradient
 from workbench.ops.links import Link, Relation, link
 from workbench.ops.registry import define
 from workbench.text import shape_text
@@ -23,6 +25,16 @@ def _reshape_back(g: Backward) -> Any:
 
 
 define("Identity", "shape", lambda x: x, moves="first", axes=links.unchanged, gradient=lambda g: g.dy)
+define(
+    "Detach",
+    "shape",
+    lambda x: x,
+    domain=OWN_DOMAIN,
+    moves="first",
+    infer=lambda call: [call.info(0)],
+    axes=links.unchanged,
+    gradient=zero_gradient,
+)
 
 
 def _with_copied_sizes(target: tuple[Any, ...], source: Shape, allowzero: int) -> list[Any]:

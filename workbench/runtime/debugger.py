@@ -228,7 +228,7 @@ def debug(
     backward: Any = False,
     wrt: Any = None,
     *,
-    dims: Mapping[str, int] | None = None,
+    dims: Mapping[str, Any] | None = None,
     limits: Limits = DEFAULT_LIMITS,
 ) -> Debugger:
     """Prepare a run and pause it before the first firing. The arguments are those of `wb.run`."""

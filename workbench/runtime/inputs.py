@@ -32,14 +32,19 @@ def fed_inputs(graph: Graph, inputs: Any) -> dict[str, Any]:
 
 
 def _are_arguments(graph: Graph, inputs: Any) -> bool:
-    """A tuple of one array per input, as a PyTorch module is called with, and not the rows of one input."""
-    if not isinstance(inputs, tuple) or len(inputs) != len(graph.inputs) or not all(hasattr(x, "ndim") for x in inputs):
+    """One array per input, as a PyTorch module is called with, and not the rows of one input."""
+    if not isinstance(inputs, tuple | list) or len(inputs) != len(graph.inputs):
         return False
-    return len(inputs) != 1 or inputs[0].ndim == len(declaration(graph, graph.inputs[0]).shape or ()) > 0
+    return len(inputs) != 1 or getattr(inputs[0], "ndim", 0) == len(declaration(graph, graph.inputs[0]).shape or ()) > 0
 
 
 def _as_declared(graph: Graph, name: str, value: Any) -> Any:
     declared, what = declaration(graph, name), f"The input {quoted(name)}"
+    if isinstance(value, os.PathLike) or (isinstance(value, str) and declared.dtype != object):
+        stored = read_tensors(value, {name: declared})
+        if isinstance(stored, dict) and name not in stored:
+            raise WorkbenchError(f"{quoted(str(value))} holds {names(stored) or 'nothing'}, and no {quoted(name)}.")
+        value = stored[name] if isinstance(stored, dict) else stored
     if declared.container is not None:
         return _contained(declared.container, value, what)
     if value is None:

@@ -31,7 +31,7 @@ class Job:
     edits: Mapping[Value, Array]
 
     @staticmethod
-    def of(graph: Graph, inputs: Any, backward: Any, wrt: Any, dims: Mapping[str, int] | None, limits: Limits) -> "Job":
+    def of(graph: Graph, inputs: Any, backward: Any, wrt: Any, dims: Mapping[str, Any] | None, limits: Limits) -> "Job":
         """Checks and copies the arguments of `run` or `debug`."""
         require_graph(graph, "A run")
         checked_extent(graph)

@@ -20,17 +20,19 @@ def run(
     backward: Any = False,
     wrt: Any = None,
     *,
-    dims: Mapping[str, int] | None = None,
+    dims: Mapping[str, Any] | None = None,
     limits: Limits = DEFAULT_LIMITS,
 ) -> Trace:
     """Run a graph, and keep every event and tensor.
 
-    inputs: name → anything array-like; one array for a model with one input; or the path of a tensor file. Weights may
-        be overridden by name. With None, the declared inputs are generated from a fixed seed.
+    inputs: name → anything array-like; one array per input, in order; or the path of a tensor file. Weights may be
+        overridden by name. With None, the declared inputs are generated from a fixed seed.
     backward: True (ones into every float output), a tensor's name, or {name: seed array}.
     wrt: the names to differentiate with respect to; by default every float input and parameter. The gradients of the
         tensors in between are kept too.
-    dims: sizes for the dynamic axes of generated inputs, as in {"batch_size": 2}.
+    dims: sizes for the dynamic axes of generated inputs, as in {"batch_size": 2}. An input's name takes its whole
+        shape, as in {"image": (1, 3, 64, 64)}.
+    limits: a `wb.Limits`, for the size of a tensor, the length of a loop and the memory that the trace takes.
 
     A fault in the model does not raise. It becomes one of `trace.findings`, and the trace holds all that ran.
     """

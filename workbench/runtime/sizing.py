@@ -3,11 +3,12 @@
 import ast
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from workbench.dims.dims import declaration
 from workbench.errors import WorkbenchError
-from workbench.graph.graph import Graph, Shape
+from workbench.graph.graph import Declaration, Graph, Shape
 from workbench.ops.call import Info
 from workbench.text import quoted
 
@@ -28,20 +29,29 @@ class Sizing(NamedTuple):
     past: int  # How many earlier tokens the key and value caches hold.
 
 
-def sizings(graph: Graph, wanted: Sequence[str], given: Mapping[str, int]) -> Iterator[Sizing]:
+def sizings(
+    graph: Graph, wanted: Sequence[str], given: Mapping[str, int], shapes: Mapping[str, Shape]
+) -> Iterator[Sizing]:
     """Smallest first. Some decoders declare no room in their mask for a cache, so an empty one is tried too."""
-    tried = []
+    declared, given, tried = {name: declaration(graph, name) for name in wanted}, dict(given), []
+    for name in filter(declared.__contains__, shapes):
+        for label, fixed in zip(declared[name].shape or (), shapes[name], strict=False):
+            if isinstance(label, str) and isinstance(fixed, int):  # Other inputs may have that axis too.
+                given.setdefault(label, fixed)
+        declared[name] = replace(declared[name], shape=shapes[name])
     for size in _SIZES_TRIED:
         for past in (size, 0):
-            if (sizing := _Sizer(graph, wanted, given, size, past).sizing()) not in tried:
+            if (sizing := _Sizer(graph, declared, given, size, past).sizing()) not in tried:
                 tried.append(sizing)
                 yield sizing
 
 
 class _Sizer:
-    def __init__(self, graph: Graph, wanted: Sequence[str], given: Mapping[str, int], usual: int, past: int) -> None:
+    def __init__(
+        self, graph: Graph, wanted: Mapping[str, Declaration], given: Mapping[str, int], usual: int, past: int
+    ) -> None:
         self._graph = graph
-        self._declared = {name: declaration(graph, name) for name in wanted}
+        self._declared = wanted
         self._sizes = dict(given)
         self._usual = usual
         self._past = past
@@ -66,9 +76,12 @@ class _Sizer:
 
     def _shape(self, name: str) -> Shape:
         declared = self._declared[name]
-        if declared.shape is None or declared.dtype is None:
+        if declared.container is not None or declared.dtype is None:
+            what = "declares no dtype" if declared.container is None else "is a sequence or a map"
+            raise WorkbenchError(f"The input {quoted(name)} {what}, so it cannot be generated. Feed it.")
+        if declared.shape is None:
             raise WorkbenchError(
-                f"The input {quoted(name)} declares no shape or no dtype, so it cannot be generated. Feed it."
+                f"The input {quoted(name)} declares no shape. Feed it, or pass dims={{{quoted(name)}: (1, 3, ...)}}."
             )
         return declared.shape
 

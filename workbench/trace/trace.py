@@ -5,7 +5,7 @@ import os
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 from workbench.dims.dims import Dims
 from workbench.display import Displayable
@@ -158,6 +158,15 @@ class Trace(Displayable):
         If that fails, a file that was there stays as it was.
         """
         write_trace(self._recording, self.step, path)
+
+    def __deepcopy__(self, memo: object) -> "Trace":
+        return self  # It never changes.
+
+    def __copy__(self) -> "Trace":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise WorkbenchError("A trace is not pickled. Write it with trace.save, and open that with wb.open_trace.")
 
     def __repr__(self) -> str:
         return summary(self)

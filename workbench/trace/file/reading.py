@@ -10,6 +10,7 @@ import numpy as np
 from workbench.errors import WorkbenchError
 from workbench.events import Event, NonFinite
 from workbench.formats.files import user_path
+from workbench.graph.collector import few_collections
 from workbench.graph.dtypes import read_only
 from workbench.graph.graph import Graph
 from workbench.graph.node import Node
@@ -31,7 +32,8 @@ def open_trace(path: str | os.PathLike[str], *, limits: Limits = DEFAULT_LIMITS)
     """
     if not isinstance(limits, Limits):
         raise WorkbenchError(f"limits takes a wb.Limits, not {limits!r}.")
-    recording = _Reader(Parts(user_path(path, "open_trace"), limits)).run(0)
+    with few_collections():
+        recording = _Reader(Parts(user_path(path, "open_trace"), limits)).run(0)
     return Trace(recording, recording.head)
 
 

@@ -4,15 +4,17 @@ import json
 import math
 import zipfile
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from workbench.errors import WorkbenchError
-from workbench.formats.files import replacing, user_path
+from workbench.formats.files import path_to_write, replacing
 from workbench.formats.weights import check_unchanged
+from workbench.graph.collector import few_collections
 from workbench.graph.dtypes import Array
 from workbench.graph.graph import Declaration, Graph
 from workbench.ops.call import Info, worth_folding
@@ -33,12 +35,14 @@ from workbench.trace.recording import Recording
 from workbench.trace.store import Lazy, as_kept, loaded
 
 _FIELDS = {record: list(fields_of(record)) for record in RECORDS.values()}
+_READERS = {record: attrgetter(*names) for record, names in _FIELDS.items()}
 _AS_IS = frozenset({str, int, bool, type(None)})
 
 
 def write_trace(recording: Recording, step: int, path: Any) -> None:
     check_unchanged(recording.plan.graph)
-    with replacing(user_path(path, "trace.save")) as file, zipfile.ZipFile(file, "w") as archive:
+    target = path_to_write(path, "trace.save", never=(".onnx",))
+    with few_collections(), replacing(target) as file, zipfile.ZipFile(file, "w") as archive:
         fields = {record.__name__: names for record, names in _FIELDS.items()}
         archive.writestr(
             zipfile.ZipInfo(MANIFEST), json.dumps({"format": FORMAT, "version": VERSION, "records": fields})
@@ -114,9 +118,9 @@ class _Writer:
         if kind is Graph:
             return {"graph": self._once(value, self._graph)}
         if kind in _FIELDS:
-            return {kind.__name__: [self._encoded(getattr(value, name)) for name in _FIELDS[kind]]}
+            return {kind.__name__: self._items(_READERS[kind](value))}
         if isinstance(value, tuple):
-            return [*map(self._encoded, value)]
+            return self._items(value)
         if isinstance(value, np.generic):
             return self._encoded(value.item())
         if isinstance(value, float):
@@ -138,6 +142,9 @@ class _Writer:
         if isinstance(value, str | int):
             return value
         return self._encoded(Unsaved(kind.__name__, tuple(getattr(value, "results", ()))))
+
+    def _items(self, items: Iterable[Any]) -> list[Any]:
+        return [item if type(item) in _AS_IS else self._encoded(item) for item in items]
 
     def _tensor(self, kept: Any) -> Any:
         array = loaded(kept)
