@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from tests.support.examples import cnn, from_text, mlp, only_finding, rnn
+from tests.support.examples import cnn, conv_then_fc, from_text, mlp, only_finding, rnn
 from workbench.events import AxesNamed
 
 NCHW, NHWC = tuple("NCHW"), tuple("NHWC")
@@ -63,6 +63,10 @@ def test_a_conv_names_its_input_unless_the_user_did():
     x = b.input("x", (1, 3, 4, 4), axes=("image", "colour", "row", "column"))
     dims = wb.infer_dims(b.build(y=b.Conv(x, ones(2, 3, 1, 1))))
     assert (dims.axes("y"), dims.findings) == (("image", "colour", "row", "column"), [])
+
+
+def test_a_merged_axis_joins_the_user_s_names_and_an_operator_s():
+    assert wb.infer_dims(conv_then_fc(), {"H": 16, "W": 16}).axes("flat") == ("N", "C·H·W")
 
 
 def test_a_generated_name_is_no_name():

@@ -1,7 +1,7 @@
 """Spreading axis names down and up a graph, to a fixed point.
 
-The user's names go first and as far as they can. Operators that fix a layout then name what is left. An axis is named
-once, so the spreading ends, and takes linear time.
+The user's names go first and as far as they can. Operators that fix a layout then name what is left. An axis never
+loses a name, so the spreading ends, and takes linear time.
 """
 
 import heapq
@@ -153,7 +153,11 @@ class AxisNames:
     def _assign(self, node: Node | None, found: dict[Place, Name], direction: Direction) -> None:
         changed: dict[str, None] = {}
         for place, name in found.items():
-            if place not in self.names:
+            if (old := self.names.get(place)) and name.text and not old.text:
+                # The last part of a merged axis has got its name. The old path stays, since a new one could loop.
+                self.names[place] = name._replace(previous=old.previous, label_only=old.label_only)
+                changed[place[0]] = None
+            elif old is None:
                 label_only = direction == "up" and place[0] not in self._from_inputs
                 self.names[place] = name._replace(label_only=True) if label_only else name
                 changed[place[0]] = None
