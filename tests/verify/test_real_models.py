@@ -1,4 +1,5 @@
 from functools import cache
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -49,9 +50,12 @@ def test_the_culprit_is_the_planted_fault_every_time(name):
     healthy = {**inputs, **onnxruntime_tensors(path(), inputs)}
     references = [healthy, wb.run(graph, inputs)]  # One is matched by name alone, and one also by structure.
     found, kinds = {}, set()
-    for at, (node, what, faulty) in zip(range(PLACES), planted(graph, healthy), strict=False):
+    for node, what, faulty in islice(planted(graph, healthy), PLACES):
         trace = wb.run(faulty, inputs)
-        comparisons = [wb.compare(trace, each) for each in (references if at < 2 else [references[at % 2]])]
+        comparisons = [wb.compare(trace, each) for each in references]
+        if trace.ok and comparisons[0].ok:  # A dump is forgiven an axis of size 1 that changes nothing, and told so.
+            assert np.squeeze(healthy[node.outputs[0]]).shape == np.squeeze(trace.value(node.outputs[0])).shape
+            assert comparisons.pop(0).notes[0].startswith("Reshaped")
         found[node.name] = {row.node for each in comparisons for row in each.rows if row.status == "differs"}
         assert {each.culprit for each in comparisons} == {node.name}, (what, comparisons)
         kinds.add(what)

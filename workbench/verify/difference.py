@@ -14,6 +14,7 @@ MASKED = -9e3
 SURELY_MASKED = -1e9
 """No half-precision number stands for this, so converters put another mask in its place."""
 
+_LOWEST = np.finfo(np.float32).min  # Where one runtime masks with -Inf, another takes this.
 _SAMPLE = 2048
 _SAFE_TO_SQUARE = (1e-12, 1e12)
 
@@ -55,6 +56,7 @@ def measure(actual: Array, expected: Array, *, narrowed: bool = False, slack: An
         ours, theirs = _flat(actual, expected)
         if not (ours.real.min() > MASKED < theirs.real.min() and ours.real.max() < np.inf > theirs.real.max()):
             alike = ~unequal | (np.isnan(ours) & np.isnan(theirs))
+            alike |= (np.minimum(ours, theirs) == -np.inf) & (np.maximum(ours, theirs) == _LOWEST)
             if narrowed:
                 alike |= (np.maximum(ours, theirs) <= MASKED) & (np.minimum(ours, theirs) <= SURELY_MASKED)
             special = ~(np.isfinite(ours) & np.isfinite(theirs))

@@ -21,6 +21,7 @@ _HOPELESS = 1000  # An error this many times the slack will not be covered by an
 _MOST_TIES = 0.02
 _AGAINST_ONE = frozenset(
     {"Sigmoid", "Tanh", "Erf", "Gelu", "Elu", "Selu", "Celu", "Softplus", "Mish", "Sin", "Cos", "Log", "LogSoftmax"}
+    | {"SoftmaxCrossEntropyLoss"}
 )
 """Runtimes compute these to within a rounding error of 1, however small the result."""
 
@@ -67,8 +68,10 @@ def within_rounding(
             noise = np.nan_to_num(
                 np.abs(nudged.astype(np.complex128 if actual.dtype.kind == "c" else float) - actual), posinf=0
             )
+        # The median, so that the jump of a few elements at a tie does not excuse the others.
+        usual = np.median(noise[actual != 0]) if actual.any() else typical(np.ravel(noise))
         # Sums round once per term, and are kept in float32 even for narrower types.
-        slack = np.maximum(slack, (4 if narrow else 32) * np.maximum(noise, typical(np.ravel(noise))) + floor)
+        slack = np.maximum(slack, (4 if narrow else 32) * np.maximum(noise, usual) + floor)
         left = measure(actual, expected, narrowed=narrow, slack=slack)
         if left.relative <= tolerance:
             return True

@@ -49,7 +49,8 @@ class Judge:
         self.problems: list[str] = []
         self._tolerance, self._iteration, self._loss = tolerance, iteration, loss
         self._load, self._plan = trace._recording.load, trace._plan
-        self._grains = rules.grains(trace, {*reference.counterparts, *reference.shared_weights})
+        inputs = ((name, 0) for name in trace.graph.inputs)
+        self._grains = rules.grains(trace, {*inputs, *reference.counterparts, *reference.shared_weights})
         self._firings: dict[Row, Firing] = {}
         self._random: set[Value] = set()  # Computed from random numbers that the reference does not give.
         self._overwritten: dict[Value | None, Node | None] = {}
@@ -87,7 +88,7 @@ class Judge:
         if counterpart is None:
             reason = reference.reasons.get(node.name, reference.absent)
         elif not (reason := why_not_comparable(self._load(value), counterpart.load())):
-            row = self._row(firing, value, counterpart)
+            row = self._row(firing, value, counterpart, is_random)
             reason = reference.unchecked.get(node.name, "")
             if row.status == "differs" and is_random:
                 reason, self._drew = "it depends on random numbers", True
@@ -102,7 +103,7 @@ class Judge:
         if reason and self._is_listed(value):
             self.skipped.append(Skipped(**self._place(node, value), reason=reason))
 
-    def _row(self, firing: Firing | None, value: Value, counterpart: Counterpart) -> Row:
+    def _row(self, firing: Firing | None, value: Value, counterpart: Counterpart, is_random: bool = False) -> Row:
         actual, expected = self._load(value), counterpart.load()
         grain = rules.coarsest([self._grains.get(value), counterpart.grain, *map(rules.grain_of, (actual, expected))])
         grain = None if rules.grain_of(actual) is None else grain
@@ -121,7 +122,9 @@ class Judge:
         elif not rules.within(isolated, grain, tolerance):
             if self.reference.in_place and (later := self._overwriter(value, tolerance)):
                 status, note = "overwritten", f"it was overwritten in place by {later.title}"
-            elif firing and within_rounding(self.isolation, firing, value, expected, grain, tolerance):
+            elif (
+                firing and not is_random and within_rounding(self.isolation, firing, value, expected, grain, tolerance)
+            ):
                 status, note = "agrees" if isolated is accumulated else status, _SENSITIVE
             else:
                 status = "differs"
