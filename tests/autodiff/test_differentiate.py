@@ -55,6 +55,15 @@ def test_dynamic_axes_stay_dynamic():
         assert_same_as_a_backward_pass(dynamic(), np.ones((rows, 3)))
 
 
+def test_saving_with_a_dynamic_axis_says_how_to_fix_it(tmp_path):
+    b = wb.Builder()
+    graph = b.build(b.ReduceMean(b.input("x", ("N",))))
+    with pytest.raises(wb.WorkbenchError, match="shapes="):
+        wb.save(wb.differentiate(graph).graph, tmp_path / "gradient.onnx")
+    wb.save(wb.differentiate(graph, shapes={"N": 4}).graph, tmp_path / "gradient.onnx")
+    assert wb.run(wb.load(tmp_path / "gradient.onnx")).value("d(x)").tolist() == [0.25] * 4
+
+
 def test_the_graph_holds_plain_operators_and_leaves_the_original_alone():
     graph = mlp()
     grads = wb.differentiate(graph, "loss", ["w1", "x"])
@@ -124,7 +133,8 @@ def test_the_iterations_of_a_loop():
 def test_through_a_branch_there_is_a_first_derivative_and_no_silent_second():
     body = """
         total = ReduceSum<keepdims=0>(x) zero = Constant<value_float=0.0>() positive = Greater(total, zero)
-        y = If(positive) <then_branch=t () => (float[2] a) { a = Mul(x, x) }, else_branch=e () => (float[2] b) { b = Neg(x) }>
+        y = If(positive) <then_branch=t () => (float[2] a) { a = Mul(x, x) },
+                          else_branch=e () => (float[2] b) { b = Neg(x) }>
     """
     first = wb.differentiate(from_text(body))
     assert first.findings == []

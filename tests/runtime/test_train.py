@@ -99,6 +99,22 @@ def test_every_form_of_data():
     assert len(wb.train(graph).losses) == 100
 
 
+def test_one_batch_is_not_taken_for_a_list_of_batches():
+    graph, data = regression()
+    np.testing.assert_array_equal(wb.train(graph, tuple(data.values()), 3).losses, wb.train(graph, data, 3).losses)
+    b = wb.Builder()
+    graph = b.build(b.ReduceSum(b.input("x", ("N", 2)) * b.parameter("w", [1.0, 1.0])))
+    assert wb.train(graph, [[1, 2], [3, 4]], 1).losses.tolist() == [10]
+    assert wb.train(graph, [[[1, 2]], [[3, 4]]], optimizer=wb.SGD(0)).losses.tolist() == [3, 7]
+
+
+def test_a_bad_batch_does_not_lose_the_steps_before_it():
+    graph, data = regression()
+    with pytest.raises(wb.WorkbenchError, match="at step 2") as raised:
+        wb.train(graph, [data, data, {"z": 1}])
+    np.testing.assert_array_equal(raised.value.history.graph.weights["w"], wb.train(graph, data, 2).graph.weights["w"])
+
+
 def test_chosen_steps_are_kept_with_their_own_weights():
     graph, data = regression()
     history = wb.train(graph, data, 6, keep=[0, 3, -1])
@@ -197,7 +213,9 @@ def test_wrong_calls(arguments, words):
         wb.train(**{"graph": regression()[0], **arguments})
 
 
-@pytest.mark.parametrize("make", [lambda: wb.SGD(-1), lambda: wb.SGD(momentum=1), lambda: wb.Adam(betas=0.9)])
+@pytest.mark.parametrize(
+    "make", [lambda: wb.SGD(-1), lambda: wb.SGD(momentum=1), lambda: wb.Adam(betas=0.9), lambda: wb.Adam(eps=0)]
+)
 def test_wrong_settings(make):
     with pytest.raises(wb.WorkbenchError):
         make()

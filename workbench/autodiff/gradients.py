@@ -57,7 +57,7 @@ class Gradients:
         self.findings: list[Finding] = root_cause_first([*dims.findings, *_missing_rules(backward.nodes)])
 
     def gradient_of(self, tensor: Any, iteration: int | None = None) -> Gradient:
-        """For one of `wrt`, or any tensor between them and `of`. In a loop it is the last, unless `iteration` is given."""
+        """For one of `wrt`, or any tensor between them and `of`. In a loop, the last unless `iteration` is given."""
         name = self._forward.tensor(tensor)
         if name not in self._iterations:
             raise WorkbenchError(

@@ -102,7 +102,7 @@ class _Causes:
         if loser is None or runs_inside(node := flow.origin(loser)):  # A branch that was not taken is no fault.
             return _NOWHERE
         dy = flow.array(flow.arriving(loser) or "")
-        if dy is not None and np.abs(dy).max() < ml_dtypes.finfo(dy.dtype).tiny:
+        if dy is not None and np.abs(dy).max() < ml_dtypes.finfo(dy.dtype).tiny:  # type: ignore[no-untyped-call]
             return node, f"it underflows in {dy.dtype} at {node.title}. Scale the loss up, or use a wider dtype."
         is_activation = is_pointwise_activation(node)
         operands = [] if is_activation else [other for other in node.inputs if other not in ("", name)]

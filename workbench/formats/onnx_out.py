@@ -58,8 +58,10 @@ def _typed_model(graph: Graph, write: WriteTensor) -> onnx.ModelProto:
             raise WorkbenchError(f"The weight {quoted(name)} cannot be saved, as it was not loaded: {reason}")
         for node in map(as_onnx_has_it, part.nodes):
             if node.domain in (OWN_DOMAIN, GRADIENT_DOMAIN):
+                dynamic = "If an axis is dynamic, fix it with wb.differentiate(..., shapes=...). "
                 raise WorkbenchError(
                     f"ONNX has no operator for {node.title}, so this graph cannot be written as ONNX. "
+                    f"{dynamic if node.domain == GRADIENT_DOMAIN else ''}"
                     f"Leave the node out with graph.subgraph, or save a trace of the graph.{node.made_at}"
                 )
     model = _model(graph, write)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from itertools import count as counting
 from itertools import islice, repeat
+from numbers import Number
 from typing import Any
 
 from workbench.errors import WorkbenchError
@@ -11,13 +12,14 @@ from workbench.graph.graph import Graph
 from workbench.runtime.inputs import fed_inputs
 from workbench.text import count, names
 
-USUAL_STEPS = 100
+_USUAL_STEPS = 100
+_MOST_AXES = 64
 
 
-def step_count(data: Any, steps: Any) -> int | None:
+def step_count(graph: Graph, data: Any, steps: Any) -> int | None:
     """None for one pass over batches whose number is not known."""
     if steps is None:
-        return USUAL_STEPS if not _is_batches(data) else len(data) if isinstance(data, Sized) else None
+        return _USUAL_STEPS if not _is_batches(graph, data) else len(data) if isinstance(data, Sized) else None
     if not hasattr(steps, "__index__") or steps < 1:
         raise WorkbenchError(f"steps must be a whole number, 1 or more, not {steps!r}.")
     return int(steps)
@@ -25,18 +27,35 @@ def step_count(data: Any, steps: Any) -> int | None:
 
 def batches(graph: Graph, data: Any, steps: int | None) -> Iterator[Any]:
     """Batches that can be gone through again are, until there have been `steps`. An iterator may end sooner."""
-    if _is_batches(data):
+    if _is_batches(graph, data):
         given = iter(data) if steps is None else _epochs(data)
     elif callable(data):
         given = map(data, counting())
     else:
-        given = repeat(None if data is None else fed_inputs(graph, data))
+        given = repeat(None if data is None else fed_inputs(graph, _by_name(graph, data)))
     return (_by_name(graph, batch) for batch in islice(given, steps))
 
 
-def _is_batches(data: Any) -> bool:
+def _is_batches(graph: Graph, data: Any) -> bool:
     is_one = isinstance(data, Mapping | str | os.PathLike) or hasattr(data, "__array__")
+    if len(graph.inputs) == 1:
+        shape = getattr(graph.declared.get(graph.inputs[0]), "shape", None)
+        is_one = is_one or (shape is not None and _depth_of_numbers(data) == len(shape))
+    else:
+        is_one = is_one or _is_arrays(data)
     return isinstance(data, Iterable) and not is_one
+
+
+def _depth_of_numbers(data: Any) -> int | None:
+    """For an array that is written as nested lists."""
+    depth = 0
+    while isinstance(data, tuple | list) and data and depth < _MOST_AXES:
+        data, depth = data[0], depth + 1
+    return depth if isinstance(data, Number) else None
+
+
+def _is_arrays(data: Any) -> bool:
+    return isinstance(data, tuple | list) and bool(data) and all(getattr(item, "ndim", 0) for item in data)
 
 
 def _epochs(data: Iterable[Any]) -> Iterator[Any]:
@@ -51,7 +70,7 @@ def _epochs(data: Iterable[Any]) -> Iterator[Any]:
 
 def _by_name(graph: Graph, batch: Any) -> Any:
     """A loader gives a tuple or list of arrays, in the order of the inputs."""
-    if not (isinstance(batch, tuple | list) and batch and all(getattr(item, "ndim", 0) for item in batch)):
+    if not _is_arrays(batch):
         return batch
     if len(batch) != len(graph.inputs):
         raise WorkbenchError(

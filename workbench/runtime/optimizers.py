@@ -52,7 +52,9 @@ class Adam:
     def __post_init__(self) -> None:
         _require("lr", self.lr)
         _require("eps", self.eps)
-        if np.shape(self.betas) != (2,):
+        if not self.eps:
+            raise WorkbenchError("eps must be more than 0, or a gradient of 0 would make its weight NaN.")
+        if not (isinstance(self.betas, tuple | list) and len(self.betas) == 2):
             raise WorkbenchError(f"betas must be two numbers, not {self.betas!r}.")
         for beta in self.betas:
             _require("Each of betas", beta, below=1)

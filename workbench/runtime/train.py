@@ -45,10 +45,11 @@ def train(
     progress: whether to show a progress bar and, in a notebook, a live plot.
 
     Training stops at the first step that is not ok, such as one whose loss is NaN, and keeps that step's trace.
-    Interrupting it in a notebook returns the history so far.
+    Interrupting it in a notebook returns the history so far. An exception after the first step, as from a bad batch,
+    carries it as `.history`.
     """
     require_graph(graph, "train")
-    total = step_count(data, steps)
+    total = step_count(graph, data, steps)
     kept = _steps_to_keep(keep, total)
     history = History(graph)
     taken = training_steps(graph, batches(graph, data, total), optimizer, loss, wrt, limits)
@@ -59,6 +60,11 @@ def train(
             raise
         history._was_interrupted = True
         return history
+    except Exception as error:
+        if steps_taken := len(history.losses):  # One bad batch must not cost hours of training.
+            vars(error)["history"] = history
+            error.add_note(f"It came at step {steps_taken:,}. This exception's .history holds the training so far.")
+        raise
     done = len(history.losses)
     if not done:
         raise WorkbenchError("data holds no batch. A generator can be gone through only once.")
@@ -104,9 +110,11 @@ def _follow(losses: Iterator[float], history: History, total: int | None, progre
 
 
 def _steps_to_keep(keep: Any, total: int | None) -> set[int]:
-    steps = list(keep) if isinstance(keep, Iterable) else [keep]
+    steps = [] if keep is None else keep if isinstance(keep, Iterable) and not isinstance(keep, str) else [keep]
+    kept = set()
     for step in steps:
         if isinstance(step, bool) or not hasattr(step, "__index__") or step < _LAST or (total and step >= total):
             last = f" to {total - 1:,}" if total else ""
             raise WorkbenchError(f"keep takes steps from 0{last}, and -1 for the last one. It holds {step!r}.")
-    return set(map(int, steps))
+        kept.add(int(step))
+    return kept

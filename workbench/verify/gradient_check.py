@@ -104,7 +104,7 @@ def _on_the_path(trace: Trace) -> dict[Node, list[Firing]]:
     firings: dict[Node, list[Firing]] = {node: [] for node in origins if loop_role(node) is None}
     for firing, _ in recording.steps:
         if firing and firing.node in firings:
-            writes = [value for value in firing.writes if value in backward.gradients]
+            writes = [value for value in firing.writes if value and value in backward.gradients]
             if writes and all(len(recording.written_at(name)) > iteration for name, iteration in writes):
                 firings[firing.node].append(firing)
     return {node: list(dict.fromkeys([*every[-1:], *every[:1]])) for node, every in firings.items() if every}
@@ -118,7 +118,7 @@ def _first_failure(trace: Trace, firings: Sequence[Firing]) -> tuple[Probe, Tria
         operands = {read[0]: trace._recording.load(read) for read in firing.reads if read}
         outputs = [value[0] for value in firing.writes if value and value in backward.gradients]
         for read in dict.fromkeys(firing.reads):
-            if read and read in backward.gradients and getattr(operands[read[0]], "size", 1):
+            if read and read in backward.gradients and getattr(operands[read[0]], "size", None) != 0:
                 try:
                     if failure := _judged(_probes(trace, firing.node, operands, read[0], outputs)):
                         return failure
@@ -169,9 +169,9 @@ def _judged(probes: Iterator[Probe]) -> tuple[Probe, Trial] | None:
 def _message(probe: Probe, trial: Trial) -> str:
     slope = trial.wrong_slope()
     return (
-        f"The gradient rule of {probe.node.title} is wrong. The slope of {quoted(slope.output)}{index_text(slope.position)} "
-        f"in {quoted(probe.tensor)}{index_text(slope.input)} is {number(slope.measured)} by finite differences, but "
-        f"the rule gives {number(slope.by_rule)}."
+        f"The gradient rule of {probe.node.title} is wrong. The slope of {quoted(slope.output)}"
+        f"{index_text(slope.position)} in {quoted(probe.tensor)}{index_text(slope.input)} is {number(slope.measured)} "
+        f"by finite differences, but the rule gives {number(slope.by_rule)}."
     )
 
 

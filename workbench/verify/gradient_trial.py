@@ -103,7 +103,7 @@ class Trial:
         return WrongSlope(index_in(self._x, at), *probe.element_of_y(row), float(by_rule), float(column[row]))
 
     def _difference(self, step: Array) -> Array:
-        return (self._probe.at(self._x + step) - self._probe.at(self._x - step)) / 2
+        return np.asarray((self._probe.at(self._x + step) - self._probe.at(self._x - step)) / 2)
 
     def _weighed(self, change: Array) -> float:
         return float(self._weights[self._smooth] @ change[self._smooth])

@@ -44,7 +44,7 @@ class _Column:
         """What the scale has a place for."""
         values = sources.numbers(*self._source) if values is None else values
         if self._source[2]:
-            return np.abs(values[np.isfinite(values) & (values != 0)])
+            return np.asarray(np.abs(values[np.isfinite(values) & (values != 0)]))
         return np.asarray(values[np.abs(values) < canvas.MASKED])
 
 

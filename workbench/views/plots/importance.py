@@ -84,10 +84,8 @@ def _gradient(trace: Trace, tensor: str) -> Array:
         seeds = {node.inputs[0]: node.attributes.get("value", 1) for node in backward.nodes if node.is_own(SEED)}
         fed = {name: trace.value(name) for name in trace._recording.sources if name not in trace.graph.constants}
         again = run_job(Job.of(trace.graph, fed, seeds, tensor, None, trace._plan.limits))
-        if not all(
-            np.allclose(*(sources.numbers(run, name, False) for run in (again, trace)), equal_nan=True)
-            for name in seeds
-        ):
+        results = ((sources.numbers(again, name, False), sources.numbers(trace, name, False)) for name in seeds)
+        if not all(np.allclose(now, then, atol=0, equal_nan=True) for now, then in results):
             raise WorkbenchError(
                 f"{quoted(tensor)} has no gradient, and running again gives another result than this trace holds, as "
                 "after set_value. Add it to wrt."

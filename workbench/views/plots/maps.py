@@ -145,7 +145,7 @@ def _draw(ax: Axes, plane: Plane, colours: ScalarMappable) -> None:
     cells = np.ma.masked_invalid(_thinned(plane.values.astype(np.float64))).clip(*colours.get_clim())
     aspect: Any = "equal" if _is_picture(plane) else "auto"
     extent = (-0.5, columns - 0.5, rows - 0.5, -0.5)
-    ax.imshow(cells, colours.cmap, colours.norm, aspect=aspect, interpolation="nearest", extent=extent)
+    ax.imshow(cells, colours.cmap, clim=colours.get_clim(), aspect=aspect, interpolation="nearest", extent=extent)
     for axis, label in zip((ax.yaxis, ax.xaxis), plane.labels, strict=True):
         ticks = MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)
         axis.set_major_locator(ticks if label else NullLocator())
