@@ -17,8 +17,10 @@ class _FirstOutput(nn.Module):
         return self.model(**dict(zip(self.names, inputs, strict=True)))[0]
 
 
-def _transformer(config, **inputs):
-    return _FirstOutput(hf.AutoModel.from_config(config), list(inputs)), tuple(inputs.values())
+def _transformer(config, attention=None, **inputs):
+    return _FirstOutput(hf.AutoModel.from_config(config, attn_implementation=attention), list(inputs)), tuple(
+        inputs.values()
+    )
 
 
 def _tokens(length=7):
@@ -35,7 +37,7 @@ def vit():
 
 def swin():
     config = hf.SwinConfig(image_size=32, patch_size=2, embed_dim=8, depths=[2, 2], num_heads=[2, 2], window_size=4)
-    return _transformer(config, pixel_values=torch.randn(2, 3, 32, 32))
+    return _transformer(config, "eager", pixel_values=torch.randn(2, 3, 32, 32))
 
 
 def convnext():
@@ -45,6 +47,8 @@ def convnext():
 
 def mobilenet():
     module, inputs = _transformer(hf.MobileNetV2Config(depth_multiplier=0.25), pixel_values=torch.randn(2, 3, 64, 64))
+    del module.model.layer[5:]  # Random layers magnify rounding, so a few blocks of each kind must do.
+    module.model.conv_1x1 = nn.Identity()
     for layer in module.modules():
         if isinstance(layer, nn.BatchNorm2d):
             layer.momentum = 1.0
@@ -57,7 +61,12 @@ def whisper():
     sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in stack.items()}
     tokens = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 1)
     config = hf.WhisperConfig(vocab_size=50, d_model=16, max_source_positions=15, use_cache=False, **sizes, **tokens)
-    return _transformer(config, input_features=torch.randn(2, 80, 30), decoder_input_ids=_tokens())
+    return _transformer(
+        config,
+        input_features=torch.randn(2, 80, 30),
+        decoder_input_ids=_tokens(),
+        decoder_attention_mask=_padding_mask(),
+    )
 
 
 def wav2vec2():
@@ -67,7 +76,9 @@ def wav2vec2():
 
 def t5():
     config = hf.T5Config(vocab_size=50, d_model=16, d_kv=4, d_ff=24, num_layers=2, num_heads=2, use_cache=False)
-    return _transformer(config, input_ids=_tokens(), attention_mask=_padding_mask(), decoder_input_ids=_tokens(5))
+    return _transformer(
+        config, "eager", input_ids=_tokens(), attention_mask=_padding_mask(), decoder_input_ids=_tokens(5)
+    )
 
 
 def llama():
@@ -107,3 +118,13 @@ class _UNet(nn.Module):
 
 def unet():
     return _UNet(), (torch.randn(2, 3, 20, 28),)
+
+
+def built(name):
+    """No two parameters are equal, since the exporters would merge those into one."""
+    torch.manual_seed(0)
+    module, inputs = globals()[name]()
+    with torch.no_grad():
+        for parameter in module.parameters():
+            parameter += 0.02 * torch.randn_like(parameter)
+    return module.eval(), inputs

@@ -201,6 +201,23 @@ def _recurrent(d):
     return x, *weights, d.maybe(d.integers(1, 4, 2, dtype=np.int32)), d.maybe(states[0]), *more, keywords
 
 
+@recipe("DFT")
+def _fourier(d):
+    inverse, onesided, sizes = d.flag(), d.flag(), d.ints(d.int(2, 3), 2, 6)
+    parts = (2 if inverse else 1) if onesided else d.int(1, 2)
+    longest = 2 * min(sizes) - 1 if inverse and onesided else 8  # onnxruntime does not pad a spectrum with zeros.
+    keywords = {"dft_length": d.maybe(np.int64(d.int(2, longest))), "axis": d.pick(None, np.int64(1), np.int64(-2))}
+    return d.normal(*sizes, parts), keywords | {"inverse": inverse, "onesided": onesided}
+
+
+@recipe("STFT")
+def _short_time_fourier(d):
+    onesided, size = d.flag(), d.int(2, 6)
+    signal, window = d.normal(2, d.int(6, 12), *d.pick([], [1], [1 + (onesided == 0)])), d.maybe(d.normal(size))
+    length = np.int64(size) if window is None else d.maybe(np.int64(size))
+    return signal, None, window, {"frame_step": np.int64(d.int(1, 4)), "frame_length": length, "onesided": onesided}
+
+
 def _bytes(d, dtype, *shape):
     # Small enough that onnxruntime's 16-bit partial sums do not saturate on AVX2.
     return d.integers(-60 if dtype == np.int8 else 0, 60, *shape, dtype=dtype)

@@ -20,7 +20,19 @@ NOT_DIFFERENTIABLE = {
     "jumps": "Bernoulli DynamicQuantizeLinear",
 }
 DECLARED = {op for ops in NOT_DIFFERENTIABLE.values() for op in ops.split()}
-ONLY_ONCE = {"Attention", "CumProd", "GRU", "GridSample", "LRN", "LSTM", "LpPool", "RNN", "RoiAlign", "RotaryEmbedding"}
+ONLY_ONCE = {
+    "Attention",
+    "CumProd",
+    "GRU",
+    "GridSample",
+    "LRN",
+    "LSTM",
+    "LpPool",
+    "RNN",
+    "RoiAlign",
+    "RotaryEmbedding",
+    "STFT",
+}
 DIFFERENTIABLE = sorted(set(RECIPES) - DECLARED)
 
 
@@ -40,7 +52,11 @@ def assert_matches_finite_differences(graph, inputs, label):
     arriving = [name for name in arriving if random.random() < 0.7] or arriving
     seeds = {name: random.standard_normal(outputs[name].shape) for name in arriving}
     trace = wb.run(graph, inputs, backward=seeds, wrt=moved)
-    assert [str(finding) for finding in trace.findings if finding.kind not in ("gradient", "nonfinite")] == [], label
+    assert [
+        str(finding)
+        for finding in trace.findings
+        if finding.kind not in ("gradient", "nonfinite") and finding.severity != "info"
+    ] == [], label
 
     def total(name, change):
         run = wb.run(graph, {**inputs, name: inputs[name] + change})

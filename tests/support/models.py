@@ -36,11 +36,11 @@ def resnet_module():
     return _logits_only(ResNetForImageClassification.from_pretrained("microsoft/resnet-50"), ["pixel_values"])
 
 
-def gpt2_module():
+def gpt2_module(reads="input_ids"):
     from transformers import GPT2LMHeadModel
 
     model = GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2", attn_implementation="eager", use_cache=False)
-    return _logits_only(model, ["input_ids", "attention_mask"])
+    return _logits_only(model, [reads, "attention_mask"])
 
 
 def resnet_path():

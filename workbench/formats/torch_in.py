@@ -15,6 +15,7 @@ import numpy as np
 from workbench.errors import WorkbenchError, WorkbenchWarning
 from workbench.formats.onnx_in import load
 from workbench.formats.torch_repairs import repair
+from workbench.formats.torch_splits import split_translations
 from workbench.graph.graph import Graph
 from workbench.graph.names import Namespace
 from workbench.graph.order import reachable
@@ -62,6 +63,7 @@ def from_torch(module: Any, args: Any, *, kwargs: Mapping[str, Any] | None = Non
                 kwargs=example(kwargs or {}),
                 dynamic_shapes=dynamic_shapes,
                 dynamo=True,
+                custom_translation_table=split_translations(torch.ops.aten),
                 optimize=False,  # The optimiser would fold parameters into each other, and rename them.
                 verbose=False,
             )
@@ -69,7 +71,7 @@ def from_torch(module: Any, args: Any, *, kwargs: Mapping[str, Any] | None = Non
         raise WorkbenchError(f"PyTorch could not export {type(module).__name__}: {_reason(error)}") from error
     _name_weights(program.model.graph, module)
     model, calls = program.model_proto, list(program.exported_program.graph.nodes)
-    repair(model, {call.name for call in calls if "wrap_with_set_grad_enabled" in call.meta.get("torch_fn", ())})
+    repair(model, {call.name: call.meta for call in calls})
     if functions := _custom_functions(calls, torch.autograd.Function):
         warnings.warn(
             f"PyTorch exports the forward of {listing(functions)} without the backward. Gradients through it are "

@@ -39,6 +39,7 @@ _MAPPINGS: dict[str, tuple[int, Callable[[Attributes], Attributes]]] = {
     "Pad": (11, _renaming("value", "constant_value")),
     "Resize": (11, _first_resize),
     "Upsample": (11, _first_resize),
+    "DFT": (20, lambda attributes: {"axis": 1, **attributes}),
     "GridSample": (20, _one_word_mode),
     "RoiAlign": (16, lambda attributes: {"coordinate_transformation_mode": "output_half_pixel", **attributes}),
 }
