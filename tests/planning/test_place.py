@@ -133,6 +133,14 @@ def test_simulated_times_are_labelled():
     assert [str(offer).endswith("(simulated)") for offer in mixed.why("fc1").offers] == [False, True]
 
 
+def test_the_times_of_a_graph_are_written_with_their_unit():
+    b = wb.Builder("one")
+    graph = b.build(b.Relu(b.input("x", (2,)), name="relu"))
+    placement = wb.place(graph, wb.Backend("npu", costs={("Relu", "float32"): {16: 2e-5}}))
+    assert "makespan 20 µs (simulated)" in repr(placement)
+    assert "(rank 20 µs) goes to npu: npu would finish at 20 µs (simulated)" in str(placement.why("relu"))
+
+
 def test_a_saved_table_gives_the_same_placement(tmp_path):
     graph = cnn()
     first = wb.place(graph)

@@ -45,8 +45,8 @@ class Precedence:
             released[:, placed] = after = np.frombuffer(self._after(block).to_bytes(width, "little"), np.uint8)
             born_after = np.unpackbits(after, bitorder="little").take(births[:placed])
             gone_before = released[block.first >> 3, :placed] & 1 << (block.first & 7)
-            rivals = ((born_after | gone_before) == 0).take(columns)
-            offset = offsets[index] = lowest_free(starts[rivals], ends[rivals], block.size)
+            rivals = ((born_after | gone_before) == 0).take(columns).nonzero()[0]
+            offset = offsets[index] = lowest_free(starts.take(rivals), ends.take(rivals), block.size)
             at = starts.searchsorted(offset, "right")
             table[:, at + 1 : placed + 1] = table[:, at:placed]
             table[:, at] = placed, offset, offset + block.size
