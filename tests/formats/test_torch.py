@@ -172,3 +172,15 @@ def test_a_backward_that_is_lost_gets_a_warning(torch):
 
     with pytest.warns(wb.WorkbenchWarning, match="forward of Reverse without the backward"):
         wb.from_torch(module_of(torch, forward), torch.ones(2, 3))
+
+
+def test_the_parts_of_a_split_have_shapes_and_gradients(torch):
+    def forward(self, x):
+        (a, b), (_, c) = self.fc(x).split(2, -1), x.chunk(2)
+        return a * b * c.split([2, 1], 1)[0]
+
+    module, x = module_of(torch, forward), torch.randn(2, 3)
+    graph = wb.from_torch(module, x)
+    assert wb.infer_dims(graph).shape(graph.outputs[0]) == (2, 2)
+    assert_like_pytorch(graph, module, x)
+    assert wb.compare(graph, "onnxruntime").ok

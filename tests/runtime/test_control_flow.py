@@ -230,3 +230,10 @@ def test_an_edit_elsewhere_keeps_what_ran_inside():
     np.testing.assert_array_equal(
         debugger.trace.grad("x"), wb.run(load(FUNCTIONS), CASES["functions"][1], True).grad("x")
     )
+
+
+def test_a_name_from_inside_a_body_leads_there():
+    trace = wb.run(wb.load(parsed(COUNTED)))
+    for ask in trace.value, trace.why:
+        with pytest.raises(wb.WorkbenchError, match=r'inside Loop "h": see trace\.inside\("h"\)'):
+            ask("mixed")

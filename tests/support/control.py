@@ -104,6 +104,39 @@ g (double[2] x, double[2] w) => (double[2] y) <int64 n = {{4}}, int64 two = {{2}
 {LOCAL} Product (a, b) => (out) {{ sine = Sin(a)  out = Mul(sine, b) }}
 """
 
+# A scripted loop as PyTorch exports it: the rows are appended to a list, which is stacked at the end.
+APPENDING = """
+g (double[3, 2] xs, double[2] w) => (double[3, 2] y) <int64 n = {3}> {
+    none = SequenceEmpty<dtype = 11>()
+    rows = SplitToSequence<keepdims = 0>(xs)
+    h, all = Loop(n, "", w, none) <body = step (int64 i, bool go, double[2] old, seq(double[2]) before)
+        => (bool on, double[2] new, seq(double[2]) after) {
+        on = Identity(go)
+        row = SequenceAt(rows, i)
+        product = Mul(old, row)
+        new = Sin(product)
+        after = SequenceInsert(before, new)
+    }>
+    y = ConcatFromSequence<axis = 0, new_axis = 1>(all)
+}"""
+
+SEQUENCES = """
+g (double[2, 5] x, double[2, 1] v) => (double[2, ?] y, double[2, ?] z, double[2, 2, 1] u)
+    <int64 two = {2}, int64 zero = {0}, int64 last = {-1}> {
+    parts = SplitToSequence<axis = -1>(x, two)
+    more = SequenceInsert(parts, v, last)
+    fewer = SequenceErase(more, zero)
+    same = Identity(fewer)
+    joined = ConcatFromSequence<axis = 1>(same)
+    y = Sin(joined)
+    first = SequenceAt(parts, zero)
+    end = SequenceAt(more, last)
+    z = Mul(first, end)
+    three = SequenceConstruct(end, v, v)
+    pair = SequenceErase(three)
+    u = ConcatFromSequence<axis = -2, new_axis = 1>(pair)
+}"""
+
 
 def _random(*shape):
     return np.random.default_rng(sum(shape)).uniform(-1, 1, shape)
@@ -119,5 +152,7 @@ CASES = {
     "swapping": (SWAPPING, {"a": _random(2), "b": _random(2) + 1, "w": _random(2) - 1}),
     "scan": (SCAN, {"s0": _random(2), "xs": _random(2, 3), "ys": _random(3, 2), "w": _random(2) + 1}),
     "functions": (FUNCTIONS, {"x": _random(3), "w": _random(3) + 1}),
+    "appending": (APPENDING, {"xs": _random(3, 2), "w": _random(2) + 1}),
+    "sequences": (SEQUENCES, {"x": _random(2, 5), "v": _random(2, 1)}),
     "nested": (NESTED, {"x": _random(2), "w": _random(2) + 2}),
 }

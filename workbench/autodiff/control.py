@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from workbench.autodiff.sequences import added, zeros_like
 from workbench.graph.control import Rows, Wiring, is_batched_scan
 from workbench.graph.dtypes import Array, is_float
 from workbench.graph.node import Node
@@ -33,15 +34,13 @@ def gradients_through(
     dys: Sequence[Array | None],
     wanted: Sequence[bool],
     differentiate: Differentiate,
-) -> list[Array]:
+) -> list[Any]:
     """One gradient for each wanted operand. `dys` has None for an output at which no gradient arrives."""
     if is_batched_scan(node):
         raise NoGradient("there is no gradient rule for the Scan of opset 8")
     operand = {**wiring.fixed, **wiring.states, **{rows.tensor: rows.position for rows in wiring.sliced}}
     varying = _varying(wiring, [name for name, position in operand.items() if wanted[position]])
-    if not all(isinstance(inputs[position], np.ndarray) for name, position in operand.items() if name in varying):
-        raise NoGradient("gradients do not pass through sequences or optionals")
-    wrt = tuple(name for name, position in operand.items() if name in varying and is_float(inputs[position].dtype))
+    wrt = tuple(name for name, position in operand.items() if name in varying and _has_gradient(inputs[position]))
     totals = {position: _zeros(inputs[position]) for position, is_wanted in enumerate(wanted) if is_wanted}
     dys = [*dys, *[None] * (len(wiring.results) + len(wiring.stacked) - len(dys))]
     carried = dys[: len(wiring.results)]
@@ -50,20 +49,30 @@ def gradients_through(
         arriving += [(r.tensor, _row(dy, r, iteration)) for r in wiring.stacked if (dy := dys[r.position]) is not None]
         seeds: dict[str, Array] = {}
         for name, dy in arriving:
-            if dy is not None and is_float(dy.dtype):
-                seeds[name] = np.asarray(seeds[name] + dy) if name in seeds else dy
+            if dy is not None and _has_gradient(dy):
+                seeds[name] = added(seeds[name], dy) if name in seeds else dy
         found = differentiate(iteration, seeds, wrt) if seeds and wrt else {}
         for name, position in wiring.fixed.items():
             if name in found and position in totals:
-                totals[position] += found[name]
+                totals[position] = added(totals[position], found[name])
         for rows in wiring.sliced:
             if rows.tensor in found and rows.position in totals:
                 _row(totals[rows.position], rows, iteration)[...] += found[rows.tensor]
         carried = [found.get(name) for name in wiring.states]
     for position, dy in zip(wiring.states.values(), carried, strict=False):
         if dy is not None and position in totals:
-            totals[position] += dy
-    return [total.astype(inputs[position].dtype, copy=False) for position, total in totals.items()]
+            totals[position] = added(totals[position], dy)
+    return [
+        total if isinstance(total, list) else total.astype(inputs[position].dtype, copy=False)
+        for position, total in totals.items()
+    ]
+
+
+def _has_gradient(value: Any) -> bool:
+    """A sequence counts whatever it holds, as a loop often starts with an empty one."""
+    if not isinstance(value, np.ndarray | list):
+        raise NoGradient("gradients do not pass through optionals or maps")
+    return isinstance(value, list) or is_float(value.dtype)
 
 
 def _varying(wiring: Wiring, starts: Sequence[str]) -> set[str]:
@@ -79,10 +88,10 @@ def _varying(wiring: Wiring, starts: Sequence[str]) -> set[str]:
     return set(reachable(starts, following))
 
 
-def _zeros(like: Any) -> Array:
+def _zeros(like: Any) -> Any:
     """Half precision is summed in float32, as a long loop would lose its small terms."""
     if not isinstance(like, np.ndarray):
-        raise NoGradient("gradients do not pass through sequences or optionals")
+        return zeros_like(like)
     return np.zeros(like.shape, np.float32 if is_float(like.dtype) and like.itemsize < 4 else like.dtype)
 
 

@@ -19,6 +19,7 @@ from workbench.autodiff.activity import Activity
 from workbench.autodiff.expansion import Expansion, expand
 from workbench.autodiff.operators import SEED, ZERO_FILL, Deferred
 from workbench.autodiff.request import Request
+from workbench.autodiff.sequences import SUM_SEQUENCES, may_be_a_sequence
 from workbench.autodiff.slices import HANDED_ON, region_read, tiling
 from workbench.autodiff.unrolling import Instance, Unrolled
 from workbench.dims.inference import Inference
@@ -140,7 +141,8 @@ class _Driver:
         elif len(parts) == 1:
             parts[0].draft.outputs[parts[0].output] = whole
         elif parts:
-            self._helper(value, "sum", "Sum", "", [self._name(value, part) for part in parts]).outputs.append(whole)
+            op, domain = (SUM_SEQUENCES, OWN_DOMAIN) if may_be_a_sequence(self._shapes, value[0]) else ("Sum", "")
+            self._helper(value, "sum", op, domain, [self._name(value, part) for part in parts]).outputs.append(whole)
         else:
             self._zero_fill(value).outputs.append(whole)
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from workbench.autodiff import sequences
 from workbench.autodiff.expansion import expand
 from workbench.dims.inference import Inference
 from workbench.graph.dtypes import Array, is_float
@@ -25,10 +26,10 @@ def _seed(output: Array, value: Array | None = None) -> Array:
     return np.full(output.shape, 1 if value is None else value, output.dtype)
 
 
-for _op, _function in ((SEED, _seed), (ZERO_FILL, lambda x: np.zeros(x.shape, x.dtype))):
-    registry.define(
-        _op, "gradient", _function, domain=OWN_DOMAIN, any_dtype=True, infer=like_first, gradient=zero_gradient
-    )
+registry.define(SEED, "gradient", _seed, domain=OWN_DOMAIN, any_dtype=True, infer=like_first, gradient=zero_gradient)
+registry.built_in[OWN_DOMAIN, ZERO_FILL] = Operator(
+    family="gradient", kernels=(sequences.ZERO_FILL_KERNEL,), infer=like_first, gradient=zero_gradient
+)
 
 
 class Deferred(NamedTuple):
@@ -50,10 +51,13 @@ class Deferred(NamedTuple):
         arriving = [dy is not None and _may_carry_gradient(y) for dy, y in zip(dys, outputs, strict=True)]
         wanted = [want and _may_carry_gradient(x) for want, x in zip(self.wanted, inputs, strict=True)]
         gradients = {}
-        if any(arriving) and any(wanted):
+        rule = None if self.forward.domain or self.obstacle else sequences.RULES.get(self.forward.op)
+        if any(arriving) and any(wanted) and rule and any(isinstance(value, list) for value in values):
+            gradients = dict(enumerate(rule(dys[0], *inputs, **self.forward.attributes)))
+        elif any(arriving) and any(wanted):
             call = Call(self.forward, [None if x is None else Info.of(x) for x in inputs], [*map(Info.of, outputs)])
             if self.obstacle or not all(value is None or isinstance(value, np.ndarray) for value in values):
-                raise NoGradient(self.obstacle or "gradients do not pass through sequences or optionals")
+                raise NoGradient(self.obstacle or "it has no rule for sequences or optionals")
             try:
                 expansion = expand(call, arriving, wanted, Inference(built_in=True))
             except Unknown as error:
@@ -62,7 +66,7 @@ class Deferred(NamedTuple):
                 zip(expansion.results, expansion.run([values[at] for at in expansion.operands]), strict=True)
             )
         return [
-            gradients[index] if index in gradients else np.zeros_like(inputs[index])
+            gradients[index] if index in gradients else sequences.zeros_like(inputs[index])
             for index, want in enumerate(self.wanted)
             if want
         ]

@@ -108,7 +108,7 @@ class Graph(Displayable):
         """The node of that name."""
         name = getattr(name, "name", name)
         if not isinstance(name, str) or name not in self.by_name:
-            raise WorkbenchError(f"The graph has no node {quoted(str(name))}.{suggestion(name, self.by_name)}")
+            raise WorkbenchError(f"The graph has no node {quoted(str(name))}.{self._hint(str(name), self.by_name)}")
         return self.by_name[name]
 
     def tensor(self, name: str) -> str:
@@ -123,7 +123,17 @@ class Graph(Displayable):
                 return outputs[0]
             raise WorkbenchError(f"{node.title} is a node. Name one of its outputs: {names(outputs)}.")
         known = [*self.writer, *self.sources, *self.aliases]
-        raise WorkbenchError(f"The graph has no tensor {quoted(name)}.{suggestion(name, known)}")
+        raise WorkbenchError(f"The graph has no tensor {quoted(name)}.{self._hint(name, known)}")
+
+    def _hint(self, name: str, known: Iterable[str]) -> str:
+        """For a name that the graph lacks: the node that it lies in, or else the closest name."""
+        for node in self.nodes:
+            bodies = [node.body] if node.calls_function else node.attributes.values()
+            if any(
+                isinstance(b, Graph) and (name in b.writer or name in b.sources or name in b.by_name) for b in bodies
+            ):
+                return f" It is inside {node.title}: see trace.inside({quoted(node.name)})."
+        return suggestion(name, known)
 
     def source_title(self, tensor: str) -> str:
         """How a message names a tensor that no node writes."""

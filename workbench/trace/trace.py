@@ -94,7 +94,9 @@ class Trace(Displayable):
         if gradient is None:
             dtype = getattr(self.value(tensor), "dtype", None)
             reason = f"it is {dtype}, and only floats have one."
-            if is_float(dtype):
+            if is_float(dtype) and self.graph.nested and tensor in self.graph.weights:
+                reason = "a weight that is stored in a branch or loop body counts as a constant."
+            elif is_float(dtype) or dtype is None:
                 reason = f"it is on no path from wrt to {names(backward.seeds)}. Add it to wrt, if it should be."
                 reason = "a cycle lies between it and the seed." if tensor in backward.wrt else reason
             raise WorkbenchError(f"{quoted(tensor)} has no gradient: {reason}")
