@@ -79,10 +79,10 @@ def test_a_tie_excuses_only_its_own_element():
     graph = from_text(
         '[pick] y = GridSample<mode = "nearest">(x, grid)', "(float[1,1,1,5] x, float[1,1,3,2] grid) => (float y)"
     )
-    inputs = {"x": [[[[1, 2, 3, 4, 5]]]], "grid": [[[[0.2, 0], [-0.8, 0], [0.8, 0]]]]}
-    assert wb.compare(graph, {"y": np.float32([3, 1, 5])}, inputs).ok
-    assert wb.compare(graph, {"y": np.float32([4, 1, 5])}, inputs).ok
-    assert wb.compare(graph, {"y": np.float32([3, 1.1, 5])}, inputs).culprit == "pick"
+    inputs = {"x": [[[[1, 2, 3, 4, 5]]]], "grid": [[[[-0.6, 0], [-0.8, 0], [0.8, 0]]]]}
+    assert wb.compare(graph, {"y": np.float32([1, 1, 5])}, inputs).ok
+    assert wb.compare(graph, {"y": np.float32([2, 1, 5])}, inputs).ok
+    assert wb.compare(graph, {"y": np.float32([1, 1.1, 5])}, inputs).culprit == "pick"
 
 
 def test_a_quantised_input_is_the_same_on_both_sides():

@@ -50,7 +50,7 @@ def save_golden(
     A training that is not ok raises WorkbenchError, and a file that was there stays as it was.
     """
     require_graph(graph, "save_golden")
-    target, total = user_path(path, "save_golden"), step_count(data, steps)
+    target, total = user_path(path, "save_golden"), step_count(graph, data, steps)
     if target.suffix.lower() != ".npz":
         raise WorkbenchError(f"The name of a golden file ends in .npz, and {quoted(target.name)} does not.")
 
