@@ -79,7 +79,7 @@ def _inspections(subject: Subject) -> Iterator[tuple[str, Json]]:
     for node in subject.plan.program.nodes:
         unfinished += (waits := not any(trace.iterations(name) for name in node.outputs if name))
         step = -1 if waits and unfinished > _MOST_UNFINISHED_EXPLAINED else subject.last
-        yield node.name, queries.inspect(subject, node.name, step)
+        yield node.name, queries.inspect(subject, node.name, step) | {"inner": []}
     for name in subject.numbers.tensors:
         if name not in subject.numbers.nodes and (name not in subject.plan.program.writer or name in outputs):
             yield name, queries.inspect(subject, name, subject.last)

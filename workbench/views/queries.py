@@ -12,6 +12,7 @@ from workbench.graph.node import GRADIENT_DOMAIN, Node
 from workbench.graph.schemas import input_name
 from workbench.text import count, number, printable, quoted, shape_text, times
 from workbench.trace.changes import change_table
+from workbench.trace.plan import Plan
 from workbench.views import statistics
 from workbench.views.labels import shape_label
 from workbench.views.narration import gradient_formula
@@ -20,6 +21,7 @@ from workbench.views.subjects.comparison import ComparisonSubject
 from workbench.views.subjects.run import Subject
 
 _MOST_LISTED = 24
+_MOST_LISTED_INSIDE = 2000
 _LONGEST_ATTRIBUTE = 200
 
 
@@ -31,7 +33,7 @@ def inspect(subject: Subject, name: str, step: int) -> Json:
         tensor = plan.program.tensor(name)
         role = plan.graph.source_title(tensor).partition(" ")[0] if tensor in plan.graph.sources else "tensor"
         notes = ["Generated from a fixed seed, since no inputs were given."] * (tensor in subject.recording.generated)
-        return {"title": role, "name": name, "why": notes, "tensors": [_listed(subject, role, tensor)]}
+        return {"title": role, "name": name, "why": notes, "tensors": [_listed(plan, role, tensor)]}
     outputs = [("output", output) for output in node.outputs if output]
     inputs = [(input_name(node, index), tensor) for index, tensor in enumerate(node.reads[:_MOST_LISTED]) if tensor]
     is_gradient = node.domain == GRADIENT_DOMAIN
@@ -41,24 +43,35 @@ def inspect(subject: Subject, name: str, step: int) -> Json:
         "name": node.name,
         "source": node.source,
         "attributes": [[key, _attribute(value)] for key, value in node.attributes.items() if not is_gradient],
-        "tensors": [_listed(subject, *entry) for entry in (*outputs[:_MOST_LISTED], *inputs)],
+        "tensors": [_listed(plan, *entry) for entry in (*outputs[:_MOST_LISTED], *inputs)],
         "formula": gradient_formula(plan, gradients[0]) if gradients else "",
         "why": subject.why(node, step) + _way_inside(subject, node, step),
         "kernels": _kernels(subject, node, step),
+        "inner": _inner_tensors(subject, node, step),
     }
 
 
 def tensor(
-    subject: Subject, name: str, step: int, gradient: bool, iteration: int | None, at: Sequence[int] | None
+    subject: Subject,
+    name: str,
+    step: int,
+    gradient: bool,
+    iteration: int | None,
+    at: Sequence[int] | None,
+    within: str | None,
 ) -> Json:
-    """One slice of a value or gradient. `at` indexes every axis; its last two place the window of values."""
+    """One slice of a value or gradient. `at` indexes every axis; its last two place the window of values.
+
+    `within` is the If, Loop, Scan or function whose graph has the tensor. The iterations are then those of that node.
+    """
     trace = subject.trace(step)
-    iterations = trace.iterations(name)
+    iterations = trace.iterations_inside(within) if within else trace.iterations(name)
     if not iterations:
         return {"absent": "It has no value before the run." if step < 0 else "It has no value at this step."}
     iteration = iterations - 1 if iteration is None or iteration >= iterations else iteration
     try:
-        array = trace.grad(name, iteration) if gradient else trace.value(name, iteration)
+        trace, turn = (trace.inside(within, iteration), None) if within else (trace, iteration)
+        array = trace.grad(name, turn) if gradient else trace.value(name, turn)
     except WorkbenchError as error:
         reason = str(error).partition(". ")[0].rstrip(".")
         return {"absent": f"{reason.replace('was never computed', 'is not computed at this step')}."}
@@ -66,7 +79,7 @@ def tensor(
         return {"absent": f"It is a sequence of {count(len(array), 'item')}."}
     if not isinstance(array, np.ndarray):
         return {"absent": "It is no tensor."}
-    axes = subject.plan.dims._names.of(subject.plan.primal(name)) or ()
+    axes = trace.dims._names.of(trace._plan.primal(name)) or ()
     return {"axes": axes, "iterations": iterations, "iteration": iteration, **statistics.look_at(array, at)}
 
 
@@ -105,11 +118,20 @@ def _kernels(subject: Subject, node: Node, step: int) -> list[Json]:
 def _way_inside(subject: Subject, node: Node, step: int) -> list[str]:
     runs = subject.trace(step).iterations_inside(node.name) if step > 0 else 0
     call = f"trace.inside({quoted(node.name)}{', iteration' if runs > 1 else ''})"
-    return [f"The graph inside it ran {times(runs)}. To see it, show {call}."] if runs else []
+    return [f"The graph inside it ran {times(runs)}. To draw it, show {call}."] if runs else []
 
 
-def _listed(subject: Subject, role: str, name: str) -> Json:
-    plan = subject.plan
+def _inner_tensors(subject: Subject, node: Node, step: int) -> list[Json]:
+    trace = subject.trace(step)
+    if step <= 0 or not trace.iterations_inside(node.name):
+        return []
+    plan = trace.inside(node.name)._plan
+    written = [(inner.op, name) for inner in plan.graph.nodes for name in inner.outputs if name]
+    listed = [*(("input", name) for name in plan.graph.inputs), *written]
+    return [_listed(plan, role, name) for role, name in listed[:_MOST_LISTED_INSIDE]]
+
+
+def _listed(plan: Plan, role: str, name: str) -> Json:
     info = plan.info(name)
     shape = shape_label(info.shape, plan.dims._names.of(plan.primal(name)))
     has_gradient = bool(plan.backward and ((name, 0) in plan.backward.gradients or name in plan.streams))

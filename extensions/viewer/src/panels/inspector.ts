@@ -18,6 +18,8 @@ interface Details {
   name: string;
   why: string[];
   tensors: Listed[];
+  /** The tensors of the graph inside an If, a Loop, a Scan or a function. */
+  inner?: Listed[];
   source?: string | null;
   formula?: string;
   attributes?: [string, string][];
@@ -43,7 +45,7 @@ export class Inspector implements Part {
     this.tensor = new TensorView(store);
     this.element = html("div", { class: "wb-inspector" }, this.above, this.tensor.element, this.below);
     const onAnswer = (details: Details) => {
-      if (details.name !== this.details?.name) this.chosen = 0;
+      if (details.name !== this.details?.name || !this.listed(details)) this.chosen = 0;
       this.details = details;
       store.update();
     };
@@ -57,10 +59,11 @@ export class Inspector implements Part {
     const hurried = playing && speed > FASTEST_FOLLOWED_SPEED;
     if (name !== undefined && !hurried) this.query.want({ name, step: run.cursor });
     const details = name === undefined ? null : this.details;
-    const listed = details?.tensors[this.chosen];
+    const listed = details ? this.listed(details) : undefined;
+    const within = details && this.chosen >= details.tensors.length ? details.name : null;
     const side = listed?.gradient ? (this.side ?? (run.phase === "backward" ? "gradient" : "value")) : "value";
     setAttributes(this.element, { "data-stale": hurried || (details !== null && details.name !== name) });
-    if (!hurried) this.tensor.show(listed?.name ?? null, side === "gradient");
+    if (!hurried) this.tensor.show(listed?.name ?? null, side === "gradient", within);
     const key = JSON.stringify([details, name === undefined, this.chosen, side, run.findings.length]);
     if (key === this.drawn) return;
     this.drawn = key;
@@ -69,7 +72,28 @@ export class Inspector implements Part {
     fill(this.below, ...(details ? this.particulars(details) : []));
   }
 
-  private summary({ title, name, why, formula, tensors }: Details, side: Side): Child[] {
+  private listed({ tensors, inner = [] }: Details): Listed | undefined {
+    return [...tensors, ...inner][this.chosen];
+  }
+
+  private innerChooser({ tensors, inner = [] }: Details): Child {
+    const onchange = () => {
+      this.chosen = tensors.length + chooser.selectedIndex - 1;
+      this.store.update();
+    };
+    const chooser = html(
+      "select",
+      { "aria-label": "A tensor inside", class: "wb-inner", onchange },
+      html("option", { selected: this.chosen < tensors.length, disabled: true }, "A tensor inside…"),
+      ...inner.map(({ role, name, type }, index) =>
+        html("option", { selected: this.chosen === tensors.length + index }, `${role} ${name}: ${type}`),
+      ),
+    );
+    return inner.length > 0 && chooser;
+  }
+
+  private summary(details: Details, side: Side): Child[] {
+    const { title, name, why, formula, tensors } = details;
     const { store } = this;
     const node = store.run.nodeNamed.get(name);
     const runTo = () => {
@@ -106,7 +130,8 @@ export class Inspector implements Part {
       ...why.map((text) => html("p", { class: "wb-why" }, text)),
       formula && html("p", { class: "wb-formula", title: "Its gradient rule" }, formula),
       html("div", { class: "wb-tensors" }, ...tensors.map(row)),
-      tensors[this.chosen]?.gradient && choices<Side>(["value", "gradient"], side, choose),
+      this.innerChooser(details),
+      this.listed(details)?.gradient && choices<Side>(["value", "gradient"], side, choose),
     ];
   }
 

@@ -34,6 +34,7 @@ export class TensorView {
   private readonly query: Query<Slice>;
   private name: string | null = null;
   private gradient = false;
+  private within: string | null = null;
   private iteration: number | null = null;
   private at: number[] | null = null;
   private controlled = "";
@@ -47,14 +48,17 @@ export class TensorView {
     );
   }
 
-  show(name: string | null, gradient: boolean): void {
-    if (name !== this.name) [this.iteration, this.at] = [null, null];
+  /** `within` is the node whose inner graph has the tensor. */
+  show(name: string | null, gradient: boolean, within: string | null): void {
+    const isAnother = name !== this.name || within !== this.within;
+    if (isAnother) this.at = null;
+    if (isAnother && (within === null || within !== this.within)) this.iteration = null;
     // Until the answer comes, the numbers on screen are those of something else.
-    if (name !== this.name || gradient !== this.gradient) setAttributes(this.element, { "data-showing": null });
-    [this.name, this.gradient] = [name, gradient];
+    if (isAnother || gradient !== this.gradient) setAttributes(this.element, { "data-showing": null });
+    [this.name, this.gradient, this.within] = [name, gradient, within];
     this.element.hidden = name === null;
     const { iteration, at } = this;
-    if (name !== null) this.query.want({ name, gradient, iteration, at, step: this.store.run.cursor });
+    if (name !== null) this.query.want({ name, gradient, iteration, at, within, step: this.store.run.cursor });
   }
 
   private draw(slice: Slice): void {
