@@ -44,7 +44,7 @@ def test_a_wrong_size_is_traced_to_the_axes_of_the_input():
 
 def test_the_builder_s_line_is_in_the_message():
     finding = only_finding(wb.infer_dims(conv_then_fc(), {"x": (1, 3, 18, 18)}))
-    assert "Made at test_shapes.py:" in finding.message
+    assert "Made at examples.py:" in finding.message
     assert "b.MatMul(flat" in finding.message
 
 

@@ -28,7 +28,6 @@ class Dims(Displayable):
     """The shape, dtype and axis names of every tensor.
 
     graph: the graph that they belong to.
-    findings: mismatches and axis conflicts, root cause first.
     events: the waves in which they were worked out.
     """
 
@@ -50,6 +49,7 @@ class Dims(Displayable):
 
     @property
     def findings(self) -> list[Finding]:
+        """Mismatches and axis conflicts, root cause first."""
         return list(self._findings)
 
     @property

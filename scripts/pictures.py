@@ -1,0 +1,91 @@
+"""Takes the pictures in docs/pictures from real JupyterLab: `make pictures`."""
+
+import io
+import tempfile
+from pathlib import Path
+
+from PIL import Image
+from playwright.sync_api import Locator
+
+from tests.support.jupyterlab import REPOSITORY, Lab, jupyterlab
+from tests.support.viewer import open_tab, press
+
+FOLDER = REPOSITORY / "docs" / "pictures"
+FRAMES_PER_STEP = 8
+
+PLAYED = """
+b = wb.Builder("demo")
+x = b.input("x", (4, 6), axes=("N", "C"))
+graph = b.build(y=b.Relu(b.Sqrt(b.Relu(x, name="relu0"), name="sqrt0"), name="relu1"))
+wb.run(graph, np.arange(1, 25).reshape(4, 6), backward=True)
+"""
+MINILM = """
+from tests.support.models import minilm_inputs, minilm_path
+graph, inputs = wb.load(minilm_path()), minilm_inputs(tokens=24)
+"""
+STILLS = {
+    "minilm": f"""{MINILM}
+trace = wb.run(graph, inputs)
+view = wb.show(trace)
+view.selection = "/encoder/layer.2/attention/self/Softmax"
+view.cursor = trace.order().index(view.selection) + 1
+view""",
+    "stall": "wb.show(wb.run(without_its_source(), backward=True), height=560)",
+    "nan": """
+b = wb.Builder()
+scores = b.Add(b.input("x", (3,)), np.float32([0, 0, -np.inf]), name="mask")
+shifted = b.Sub(b.Softmax(scores, name="softmax"), 0.2, name="shift")
+wb.run(b.build(y=b.Tanh(b.Sqrt(shifted, name="sqrt"), name="tanh")), [1, 2, 3])""",
+    "compare": f'{MINILM}wb.compare(wb.load(minilm_path("model_quantized.onnx")), graph, inputs)',
+    "placement": "from tests.planning.test_heft import COSTS, TRANSFERS\nwb.heft(COSTS, TRANSFERS)",
+    "memory": "wb.plan_memory(cnn(), backward=True)",
+}
+
+# Screenshots take too long to catch a token in flight, so its animation is held at chosen moments.
+_STEP_AND_HOLD = """(root) => {
+    root.dispatchEvent(new KeyboardEvent("keydown", { key: "ArrowRight" }));
+    for (const token of root.querySelectorAll(".wb-token")) token.getAnimations()[0].pause();
+}"""
+_HOLD_AT = """(root, share) => {
+    for (const token of root.querySelectorAll(".wb-token")) {
+        const [flight] = token.getAnimations();
+        if (share < 1) flight.currentTime = share * flight.effect.getTiming().duration;
+        else token.remove();
+    }
+}"""
+
+
+def photograph(viewer: Locator, patience: int = 0) -> Image.Image:
+    viewer.page.mouse.move(0, 0)
+    viewer.page.wait_for_timeout(patience)
+    return Image.open(io.BytesIO(viewer.screenshot())).convert("RGB")
+
+
+def film(lab: Lab) -> None:
+    viewer = lab.show(PLAYED)
+    steps = int(viewer.get_attribute("data-cursor") or 0)
+    open_tab(viewer, "Node")
+    press(viewer, "Home")
+    frames, milliseconds = [], []
+    for _ in range(steps):
+        viewer.evaluate(_STEP_AND_HOLD)
+        for frame in range(1, FRAMES_PER_STEP + 1):
+            viewer.evaluate(_HOLD_AT, frame / FRAMES_PER_STEP)
+            frames.append(photograph(viewer, 1000 if frame == 1 else 0))
+            milliseconds.append(1100 if frame == FRAMES_PER_STEP else 70)
+    # A reader that does not animate shows the first frame, so the film starts with its last.
+    durations = [milliseconds[-1], *milliseconds[:-1]]
+    frames[-1].save(FOLDER / "playing.png", save_all=True, append_images=frames[:-1], duration=durations)
+
+
+def main() -> None:
+    FOLDER.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory() as folder, jupyterlab(Path(folder)) as lab:
+        lab.new_notebook()
+        film(lab)
+        for name, code in STILLS.items():
+            photograph(lab.show(code), 2500).save(FOLDER / f"{name}.png", optimize=True)
+
+
+if __name__ == "__main__":
+    main()
