@@ -121,6 +121,7 @@ def test_the_form_sets_sizes_inputs_and_backward(lab, tab):
     wb.save(square_root(), lab.folder / "form/model.onnx")
     inputs = """it's "$x" 值.npz"""
     np.savez(lab.folder / "form" / inputs, x=np.float32([[4, 9, -0.25]]))
+    (lab.folder / "form/test_data_set_0").mkdir()
     tab.open("form/model.onnx")
     tab.expect_step(2)
     expect(tab.field("batch")).to_have_attribute("placeholder", "1")
@@ -139,7 +140,9 @@ def test_the_form_sets_sizes_inputs_and_backward(lab, tab):
     expect(tab.error).to_contain_text('Cannot read "absent.npz": No such file or directory. The viewer still shows')
     expect(tab.viewer).to_contain_text(f"P {13 * 17}")
 
-    expect(tab.form.locator("datalist option")).to_have_attribute("value", inputs)
+    offered = tab.form.locator("datalist option")
+    expect(offered).to_have_count(2)
+    assert [option.get_attribute("value") for option in offered.all()] == [inputs, "test_data_set_0"]
     tab.field("Inputs file").fill(inputs)
     tab.press("Run")
     expect(tab.viewer.locator(".wb-banner")).to_contain_text("0.25")
@@ -147,10 +150,11 @@ def test_the_form_sets_sizes_inputs_and_backward(lab, tab):
     expect(tab.field("width")).to_have_attribute("placeholder", "3")
 
 
-def test_a_reload_keeps_the_debugger_and_its_kernel(lab, tab):
-    wb.save(square_root(), lab.folder / "paused model.onnx")
+def test_an_address_opens_its_model_and_the_reload_keeps_a_debugger_with_its_kernel(lab, tab):
+    wb.save(square_root(), lab.folder / "paused.onnx")
+    wb.save(diamond(), lab.folder / "linked model.onnx")
     before = tab.kernels()
-    tab.go_to("/lab/tree/paused%20model.onnx")
+    tab.open("paused.onnx")
     tab.expect_step(2)
     tab.field("batch").fill("13")
     tab.press("Debug")
@@ -163,12 +167,15 @@ def test_a_reload_keeps_the_debugger_and_its_kernel(lab, tab):
     # JupyterLab saves its layout a moment after it changes.
     workspace = urljoin(lab.page.url, "/lab/api/workspaces/default")
     tab.wait_until(lambda: '"current": "workbench:paused' in json.dumps(lab.page.request.get(workspace).json()))
-    tab.go_to("/lab")
+    tab.go_to("/lab/tree/linked%20model.onnx")
+    tab.expect_step(5)
+    tab.close()
+    lab.page.locator("#jp-main-dock-panel .lm-TabBar-tab", has_text="paused.onnx").click()
     tab.expect_step(1)
     expect(tab.field("batch")).to_have_value("13")
     tab.viewer.press("ArrowRight")
     tab.expect_step(2)
-    assert tab.kernels() == kernels
+    tab.wait_until(lambda: tab.kernels() == kernels)
 
 
 def test_a_bad_file_shows_its_error_and_opens_once_it_is_mended(lab, tab):
@@ -222,6 +229,8 @@ def test_a_tab_that_is_closed_while_its_kernel_starts_leaves_none(lab, tab):
         held[0].continue_()
     lab.page.unroute(sessions)
     assert tab.kernels() == before
+    # JupyterLab itself throws this when any document is closed at that moment, from a promise that it hands to nobody.
+    lab.errors[:] = [error for error in lab.errors if not ("Disposed" in error and "._handleSessionError" in error)]
 
 
 def test_the_launcher_opens_the_tour_and_keeps_edits(lab, tab):
