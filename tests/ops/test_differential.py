@@ -1,14 +1,16 @@
 """Every kernel in every version, with random attributes, against onnxruntime."""
 
 import numpy as np
+import onnx
 import pytest
+from onnx.helper import make_tensor_value_info
 from onnx.reference import ReferenceEvaluator
 
 import workbench as wb
 from tests.ops import layer_recipes, recipes  # noqa: F401  They fill RECIPES.
 from tests.ops.cases import RECIPES, draws, versions
 from tests.support.oracles import onnxruntime_tensors
-from workbench.graph.dtypes import HALF_PRECISION
+from workbench.graph.dtypes import HALF_PRECISION, to_onnx
 from workbench.ops import registry
 
 RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
@@ -62,6 +64,31 @@ def test_a_kernel_agrees_with_onnxruntime(op):
 def test_a_kernel_agrees_on_integers(op):
     for case in draws(op, versions(op)[-1], np.int32):
         assert_agrees(case)
+
+
+def as_vectors(case):
+    """The case again for each scalar operand, with that one shaped [1], as some exporters write it."""
+    constants = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in case.model.graph.initializer}
+    operands, model = case.inputs | constants, onnx.ModelProto.FromString(case.model.SerializeToString())
+    del model.graph.initializer[:], model.graph.input[:]
+    model.graph.input.extend(make_tensor_value_info(name, to_onnx(x.dtype), None) for name, x in operands.items())
+    for name, x in operands.items():
+        if not x.ndim:
+            yield case._replace(label=f"{case.label}, {name} as [1]", model=model, inputs=operands | {name: x[None]})
+
+
+def test_a_vector_of_one_stands_for_a_scalar_wherever_onnxruntime_allows_it():
+    accepted = 0
+    for op in RECIPES:
+        known = [opset for opset in versions(op) if opset <= 25]  # To onnxruntime.
+        for case in as_vectors(next(draws(op, known[-1]))) if known else ():
+            try:
+                onnxruntime_tensors(case.model, case.inputs)
+            except Exception:  # Its errors share no base class.
+                continue
+            assert_agrees(case)
+            accepted += 1
+    assert accepted >= 20
 
 
 @pytest.mark.parametrize("half", sorted(HALF_PRECISION, key=str), ids=str)

@@ -27,6 +27,8 @@ _PIECE_ELEMENTS = 1 << 18  # The windows are laid out piece by piece, so that th
 def _pieces(window: Window, samples: int, channels: int, filters: int) -> Iterator[tuple[slice, slice, slice]]:
     """Some samples, some rows of the positions, and those positions counted flat."""
     rows, per_row = window.output[0], math.prod(window.output[1:])
+    if not rows * per_row:
+        return
     # Every piece reads all the weights, so it is no smaller than they are.
     positions = max(filters, _PIECE_ELEMENTS // max(1, channels * math.prod(window.kernel)))
     rows_at_once = max(-(-positions // per_row), rows if window.is_pointwise else 1)  # That one copies nothing.
@@ -85,7 +87,7 @@ def _weight_gradient(dy: Array, x: Array, shape: tuple[int, ...], group: int = 1
         for place, columns in _columns(x, Window(x.shape[2:], shape[2:], geometry), shape[0], group)
         for part in map(np.matmul, dy[place], columns.mT)
     )
-    return functools.reduce(operator.iadd, parts).reshape(shape) if len(x) else np.zeros(shape, x.dtype)
+    return functools.reduce(operator.iadd, parts).reshape(shape) if dy.size else np.zeros(shape, x.dtype)
 
 
 def conv_info(call: Call) -> list[Info]:

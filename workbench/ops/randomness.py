@@ -9,7 +9,7 @@ import numpy as np
 from workbench.graph.dtypes import Array, from_onnx
 from workbench.ops import links
 from workbench.ops.backward import Backward
-from workbench.ops.call import Call
+from workbench.ops.call import Call, Info
 from workbench.ops.definition import zero_gradient
 from workbench.ops.layouts import Layout, laid_out
 from workbench.ops.registry import define
@@ -86,6 +86,19 @@ def _dropout_gradient(g: Backward) -> Any:
     return g.Dropout(g.dy, *g.inputs[1:], seed=_seed(g.call)) if g.call.has(2) else g.dy
 
 
+def _dropout_info(call: Call) -> list[Info]:
+    """ONNX's own inference refuses a ratio shaped [1], which runtimes take."""
+    mask = np.dtype(bool) if call.node.opset >= 10 else call.dtype()
+    return [Info(call.shape(), call.dtype()), Info(call.shape(), mask)]
+
+
 define(
-    "Dropout", "activation", _dropout, any_dtype=True, foldable=False, axes=links.all_alike, gradient=_dropout_gradient
+    "Dropout",
+    "activation",
+    _dropout,
+    any_dtype=True,
+    foldable=False,
+    infer=_dropout_info,
+    axes=links.all_alike,
+    gradient=_dropout_gradient,
 )
