@@ -126,6 +126,14 @@ def test_the_gradient_panel_fills_in_and_the_graph_takes_its_colours(notebook):
     assert float(note.removeprefix("|g| ")) == pytest.approx(norm, rel=5e-3)
 
 
+def test_the_gradient_of_a_slice_travels_back_on_its_own_edge(notebook):
+    viewer = notebook.show("""
+b = wb.Builder()
+x = b.input("x", (2,))
+wb.run(b.build(x[0:1] * 3 + x[1:2] * 4), backward=True)""")
+    assert sorted(edge(viewer, "x").locator(".wb-shape").all_text_contents()) == ["|g| 3", "|g| 4"]
+
+
 def test_the_backward_nodes_can_be_drawn_with_their_sum(notebook):
     viewer = notebook.show("wb.run(diamond(), backward=True)")
     viewer.get_by_label("backward nodes").check()
