@@ -12,7 +12,7 @@ MOST_NESTING = 24
 """How deep branches, loop bodies and local functions may lie in each other."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Limits:
     """Pass as `limits=` to `run`, `debug` or `infer_dims` to move a limit.
 
@@ -30,6 +30,11 @@ class Limits:
             value = getattr(self, field.name)
             if not (isinstance(value, Real) and float(value) >= 0):
                 raise WorkbenchError(f"The limit {field.name} must be a number, 0 or more, not {value!r}.")
+
+    def __repr__(self) -> str:
+        """Only what was moved, since it stands in many signatures."""
+        values = ((field, getattr(self, field.name)) for field in fields(self))
+        return f"Limits({', '.join(f'{field.name}={value}' for field, value in values if value != field.default)})"
 
 
 DEFAULT_LIMITS = Limits()

@@ -56,6 +56,7 @@ class Node:
 
     @property
     def title(self) -> str:
+        """How a message names it."""
         return f"{printable(self.op)} {quoted(self.name)}"
 
     @property
@@ -64,6 +65,7 @@ class Node:
         return f" Made at {printable(self.source)}" if self.source else ""
 
     def is_own(self, op: str) -> bool:
+        """Whether it is this one of the operators that ONNX lacks."""
         return self.op == op and self.domain == OWN_DOMAIN
 
     def __repr__(self) -> str:
