@@ -78,3 +78,10 @@ def test_an_infinite_gradient_is_blamed_on_the_inner_node():
 def test_a_registered_rule_takes_the_place_of_the_body():
     wb.register("F", gradient=lambda dy, x: 7 * dy, domain="local")
     assert wb.run(function_of("Sqrt"), backward=True).grad("x").tolist() == [7, 7]
+
+
+def test_a_sequence_may_be_seeded_and_may_be_in_wrt():
+    text = """g (seq(double[2]) xs, double[2] w) => (seq(double[2]) ys) <int64 first = {0}> {
+        x = SequenceAt(xs, first)  product = Mul(x, w)  ys = SequenceInsert(xs, product) }"""
+    trace = wb.run(wb.load(parsed(text)), {"xs": [[1, 2], [3, 4]], "w": [5, 6]}, backward=True)
+    assert (np.stack(trace.grad("xs")).tolist(), trace.grad("w").tolist()) == ([[6, 7], [1, 1]], [1, 2])

@@ -237,3 +237,20 @@ def test_a_name_from_inside_a_body_leads_there():
     for ask in trace.value, trace.why:
         with pytest.raises(wb.WorkbenchError, match=r'inside Loop "h": see trace\.inside\("h"\)'):
             ask("mixed")
+
+
+@pytest.mark.parametrize("output", ["seq(float[2]) s", "float[4] y"])
+def test_a_nan_is_followed_through_a_sequence(output):
+    text = f"""g (float[2] x) => ({output}) {{
+        log = Log(x)  s = SequenceConstruct(x, log)  y = ConcatFromSequence<axis = 0>(s) }}"""
+    trace = wb.run(wb.load(parsed(text)), [-1, 1])
+    assert [(found.severity, found.node) for found in trace.findings] == [("error", "log")]
+    trace.value("s").clear()
+    assert [item.flags.writeable for item in trace.value("s")] == [False, False]
+
+
+def test_a_nan_that_a_loop_appends_is_blamed_inside_it():
+    text, inputs = CASES["appending"]
+    (finding,) = wb.run(wb.load(parsed(text.replace("Sin", "Log"))), inputs).findings
+    assert finding.node == "h"
+    assert 'Log "new" made NaN' in finding.message

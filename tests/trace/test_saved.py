@@ -303,3 +303,9 @@ def test_a_full_disk_leaves_the_earlier_file_whole(save, tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, usual)
     assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("t", b"earlier")]
+
+
+def test_a_part_that_packs_very_well_still_opens(tmp_path):
+    b = wb.Builder()
+    wb.run(b.build(b.input("x", (1,), object)), np.array(["a" * 2**25], object)).save(tmp_path / "t.wbtrace")
+    assert len(wb.open_trace(tmp_path / "t.wbtrace").value("x")[0]) == 2**25

@@ -20,16 +20,20 @@ from workbench.text import shape_text
 SEED, ZERO_FILL = "Seed", "ZeroFill"
 
 
-def _seed(output: Array, value: Array | None = None) -> Array:
+def _seed(output: Any, value: Array | None = None) -> Any:
+    if isinstance(output, list) and all(isinstance(item, np.ndarray) for item in output):
+        return [_seed(item, value) for item in output]
+    if not isinstance(output, np.ndarray):
+        raise NoGradient("gradients do not start from optionals or maps")
     if value is not None and value.ndim and value.shape != output.shape:
         raise ValueError(f"the seed is {shape_text(value.shape)}, but the tensor is {shape_text(output.shape)}")
     return np.full(output.shape, 1 if value is None else value, output.dtype)
 
 
-registry.define(SEED, "gradient", _seed, domain=OWN_DOMAIN, any_dtype=True, infer=like_first, gradient=zero_gradient)
-registry.built_in[OWN_DOMAIN, ZERO_FILL] = Operator(
-    family="gradient", kernels=(sequences.ZERO_FILL_KERNEL,), infer=like_first, gradient=zero_gradient
-)
+for _op, _function in ((SEED, _seed), (ZERO_FILL, sequences.zeros_like)):
+    registry.built_in[OWN_DOMAIN, _op] = Operator(
+        family="gradient", kernels=(sequences.kernel(_function),), infer=like_first, gradient=zero_gradient
+    )
 
 
 class Deferred(NamedTuple):

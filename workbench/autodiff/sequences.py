@@ -5,27 +5,29 @@ rules work on values, and write no nodes.
 """
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
 
 from workbench.dims.shapes import Shapes
 from workbench.graph.control import CONTROL_OPS
-from workbench.graph.dtypes import Array
+from workbench.graph.dtypes import Array, DType, read_only
 from workbench.graph.node import OWN_DOMAIN
 from workbench.ops import registry
 from workbench.ops.backward import NoGradient
+from workbench.ops.call import Call
 from workbench.ops.definition import Kernel, Operator
 
 SUM_SEQUENCES = "SumSequences"
+_NOTHING = read_only(np.zeros(16, np.uint8))  # Every element of a shared zero lies here.
 _WRITERS = CONTROL_OPS | {"Identity", "SequenceConstruct", "SequenceErase", "SequenceInsert", "SplitToSequence"}
 
 
 def zeros_like(value: Any) -> Any:
     """Those of a sequence take no memory, since most of its tensors get no gradient from any one reader."""
     if isinstance(value, list):
-        return [np.broadcast_to(np.zeros((), item.dtype), item.shape) for item in value]
+        return [_zeros(item.shape, item.dtype) for item in value]
     if not isinstance(value, np.ndarray):
         raise NoGradient("gradients do not pass through optionals or maps")
     return np.zeros(value.shape, value.dtype)
@@ -33,8 +35,14 @@ def zeros_like(value: Any) -> Any:
 
 def added(first: Any, second: Any) -> Any:
     if isinstance(first, list):
-        return [added(*pair) for pair in zip(first, second, strict=True)]
+        pairs = zip(first, second, strict=True)
+        return [a if b.base is _NOTHING else b if a.base is _NOTHING else added(a, b) for a, b in pairs]
     return np.asarray(first + second)
+
+
+@lru_cache(maxsize=256)
+def _zeros(shape: tuple[int, ...], dtype: DType) -> Array:
+    return np.ndarray(shape, dtype, _NOTHING, strides=(0,) * len(shape))
 
 
 def may_be_a_sequence(shapes: Shapes, tensor: str) -> bool:
@@ -86,14 +94,18 @@ RULES: dict[str, Callable[..., Sequence[Any]]] = {
 """Operator → its gradients, one per input from the first on, from (dy, *inputs, **attributes)."""
 
 
-def _kernel(function: Callable[..., Any]) -> Kernel:
-    return Kernel("numpy", lambda call, values: [function(*values)], lambda call: None, "it takes sequences too")
+def kernel(function: Callable[..., Any]) -> Kernel:
+    """From `function(*inputs, **attributes)`, which takes tensors and sequences alike."""
+
+    def run(call: Call, values: Sequence[Any]) -> list[Any]:
+        return [function(*values, **call.attributes)]
+
+    return Kernel("numpy", run, lambda call: None, "it takes any tensor or sequence")
 
 
-ZERO_FILL_KERNEL = _kernel(zeros_like)
 registry.built_in[OWN_DOMAIN, SUM_SEQUENCES] = Operator(
     family="gradient",
-    kernels=(_kernel(lambda *parts: reduce(added, parts)),),
+    kernels=(kernel(lambda *parts: reduce(added, parts)),),
     gradient=lambda g: [g.dy] * len(g.inputs),
     foldable=False,
 )

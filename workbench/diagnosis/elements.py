@@ -16,6 +16,7 @@ from workbench.ops import links, registry
 from workbench.ops.call import Call, Info
 from workbench.scheduler.state import Firing
 from workbench.trace.recording import Recording
+from workbench.trace.sequences import FiniteSequence
 
 _ALSO_ELEMENTWISE = frozenset({"Cast", "Clip", "Where", "Identity", "Dropout", "Memorize", "Sum"})
 
@@ -29,9 +30,10 @@ class Spread(NamedTuple):
 
 def nonfinite_elements(recording: Recording, value: Value) -> Array | None:
     """A mask, or None if the value is finite. The engine has checked all but the inputs and weights."""
-    if value not in recording.nonfinite and value[0] not in recording.sources:
+    is_unchecked = value[0] in recording.sources and type(recording.kept(value)) is not FiniteSequence
+    if value not in recording.nonfinite and not is_unchecked:
         return None
-    array = recording.load(value)
+    array = recording.numbers(value)
     if not isinstance(array, np.ndarray) or not is_float(array.dtype):
         return None
     mask = np.asarray(~np.isfinite(array))
@@ -47,7 +49,7 @@ def lines_up(recording: Recording, firing: Firing, shape: tuple[int, ...]) -> bo
     node = firing.node
     if node.domain and node.origin:
         node = recording.plan.graph.by_name[node.origin]
-    shapes = [getattr(recording.load(read), "shape", None) for read in firing.reads if read]
+    shapes = [getattr(recording.numbers(read), "shape", None) for read in firing.reads if read]
     if not is_elementwise(node) or None in shapes:
         return False
     try:
@@ -63,7 +65,7 @@ def spread(recording: Recording, firing: Firing, result: Value, chosen: Array) -
     spoiled = {at: mask for at, mask in masks.items() if mask is not None}
     if not spoiled or node.is_own(SEED) or node.is_own(ZERO_FILL):  # These two read only a shape.
         return Spread(np.zeros_like(chosen), {})
-    operands = [read and recording.load(read) for read in firing.reads]
+    operands = [read and recording.numbers(read) for read in firing.reads]
     if lines_up(recording, firing, chosen.shape):
         inherited, reached = _through_broadcast(node, operands, spoiled, chosen)
     elif (places := _places(firing, operands, result)) is not None and places[0].shape == chosen.shape:

@@ -21,7 +21,10 @@ from workbench.text import count, listing, number, quoted
 from workbench.trace.trace import Trace
 
 _MOST_WARNINGS = 5
-_GUARDS = frozenset({"Where", "IsNaN", "IsInf", "Equal", "Shape", "Size", "Pop", "Clip", "Min", "Max", "If"})
+_GUARDS = frozenset(
+    {"Where", "IsNaN", "IsInf", "Equal", "Shape", "Size", "Pop", "Clip", "Min", "Max", "If"}
+    | {"SequenceAt", "SequenceErase", "SequenceLength"}
+)
 """Operators with which a model drops or tests for a non-finite value on purpose."""
 
 
@@ -89,16 +92,16 @@ class _Blame:
 
     def _harmful(self, turns: Sequence[Origin]) -> Sequence[Origin]:
         """Only deliberate infinities reach the results. An output may hold those, as masked logits do."""
-        if nans := [turn for turn in turns if np.isnan(self._recording.load(turn.value)[turn.index])]:
+        if nans := [turn for turn in turns if np.isnan(self._recording.numbers(turn.value)[turn.index])]:
             return nans
         if self._phase == "backward":
             return [turn for turn in turns if turn.firing and turn.firing.node.origin]
-        positive = (np.isposinf(self._recording.load(value)).any() for value in self._results if value in self._walk)
+        positive = (np.isposinf(self._recording.numbers(value)).any() for value in self._results if value in self._walk)
         return turns if any(positive) else ()
 
     def _absorbed(self, origin: Origin) -> Finding | None:
         overflow = origin.firing is not None and reason_for(self._recording, origin).overflow
-        made = self._recording.load(origin.value)[origin.index]
+        made = self._recording.numbers(origin.value)[origin.index]
         # The logarithm of 0 and 1 is a common way to build a mask. Gradients of Relu and Where discard by design.
         if not overflow and (made == -np.inf or self._phase == "backward"):
             return None
@@ -146,7 +149,7 @@ class _Blame:
 
     def _what_happened(self, origin: Origin) -> str:
         recording, (name, iteration) = self._recording, origin.value
-        array = recording.load(origin.value)
+        array = recording.numbers(origin.value)
         made = number(float(array[origin.index]))
         place = f" at {index_text(origin.index)}" if origin.index else ""
         if name in self._plan.streams:

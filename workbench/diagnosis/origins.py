@@ -80,7 +80,7 @@ class Walk:
 
     def _turned(self, firing: Firing, value: Value, inherited: Array, causes: dict[Value, Array]) -> Array:
         recording = self._recording
-        array, operands = recording.load(value), [recording.load(cause)[mask] for cause, mask in causes.items()]
+        array, operands = recording.numbers(value), [recording.numbers(cause)[mask] for cause, mask in causes.items()]
         if any(np.isnan(operand).any() for operand in operands):
             return np.zeros((), bool)
         if (nans := inherited & np.isnan(array)).any():
@@ -122,7 +122,7 @@ def fault_among(recording: Recording, value: Value, born: Array) -> Origin | Non
     """Of the elements that became non-finite in this value, those that are no deliberate infinity."""
     if not born.any():
         return None
-    wrong = born & ~(np.isinf(recording.load(value)) & _deliberate(recording, value, born))
+    wrong = born & ~(np.isinf(recording.numbers(value)) & _deliberate(recording, value, born))
     return _origin(recording, value, wrong) if wrong.any() else None
 
 
@@ -133,7 +133,7 @@ def _origin(recording: Recording, value: Value, mask: Array) -> Origin:
 
 def _deliberate(recording: Recording, value: Value, born: Array) -> Any:
     """Which infinities of a value are meant, as one flag or a mask."""
-    graph, array, firing = recording.plan.graph, recording.load(value), maker(recording, value)
+    graph, array, firing = recording.plan.graph, recording.numbers(value), maker(recording, value)
     if firing is None:
         name = value[0]
         is_stored = name in graph.weights and recording.sources[name] is graph.weights[name]
@@ -160,7 +160,7 @@ def _overflowed_mask(recording: Recording, firing: Firing, born: Array) -> Any:
     """Exporters mask with the lowest float, or a large constant. Adding to it, or narrowing it, gives -Inf."""
     if firing.node.op not in ("Add", "Sub", "Sum", "Mul", "Div", "Cast") or not lines_up(recording, firing, born.shape):
         return False
-    operands = [recording.load(read) for read in firing.reads if read]
+    operands = [recording.numbers(read) for read in firing.reads if read]
     masked: Any = False
     for operand in operands:
         if is_float(operand.dtype):

@@ -29,9 +29,9 @@ def index_text(index: Sequence[int]) -> str:
 
 
 def reason_for(recording: Recording, origin: Origin) -> Reason:
-    firing, result = origin.firing, recording.load(origin.value)
+    firing, result = origin.firing, recording.numbers(origin.value)
     assert firing is not None
-    node, operands = firing.node, [read and recording.load(read) for read in firing.reads]
+    node, operands = firing.node, [read and recording.numbers(read) for read in firing.reads]
     if node.is_own(SEED):
         return Reason("the seed that was given holds it")
     aligned = lines_up(recording, firing, result.shape)

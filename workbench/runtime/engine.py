@@ -18,7 +18,7 @@ from workbench.graph.order import behind
 from workbench.ops import registry
 from workbench.ops.allocator import reuse_freed_memory
 from workbench.runtime.executor import Executor, Outcome, Shared, node_with_bodies
-from workbench.runtime.finiteness import count_nonfinite
+from workbench.runtime.finiteness import checked_sequence, count_nonfinite
 from workbench.runtime.job import Job
 from workbench.scheduler.machine import Scheduler
 from workbench.scheduler.state import Firing
@@ -147,6 +147,8 @@ class Engine:
                     remarks.append(events.Edited(step, phase, *value))
                 if isinstance(result, np.ndarray):
                     result.setflags(write=False)
+                elif isinstance(result, list):
+                    result = checked_sequence(result, [recording.kept(read) for read in firing.reads if read])
                 recording.store(value, self.store.keep(result), step)
                 if (edited or not inherits_finiteness) and (counts := count_nonfinite(result)):
                     recording.nonfinite.add(value)

@@ -9,6 +9,7 @@ from workbench.graph.loops import Value
 from workbench.graph.node import Node
 from workbench.scheduler.state import Firing
 from workbench.trace.plan import Plan
+from workbench.trace.sequences import in_a_row
 from workbench.trace.store import as_kept, loaded
 
 
@@ -52,6 +53,10 @@ class Recording:
 
     def load(self, value: Value) -> Any:
         return loaded(self.kept(value))
+
+    def numbers(self, value: Value) -> Any:
+        """As `load`, with a sequence as one flat array, so that a NaN can be followed through it."""
+        return in_a_row(self.load(value))
 
     def written_at(self, tensor: str) -> list[int]:
         """The step at which each iteration of a tensor got its value."""

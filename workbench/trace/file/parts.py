@@ -17,11 +17,9 @@ from workbench.formats.signatures import what_it_is
 from workbench.graph.dtypes import Array, DType, read_only
 from workbench.limits import Limits
 from workbench.text import byte_size, printable, quoted
-from workbench.trace.file.records import FORMAT, MANIFEST, MOST_JSON_BYTES, VERSION
+from workbench.trace.file.records import FORMAT, FREE_BYTES, MANIFEST, MOST_EXPANSION, MOST_JSON_BYTES, VERSION
 from workbench.trace.store import Lazy
 
-_FREE_BYTES = 2**24  # A larger part may not unpack to more than this many times its size:
-_MOST_EXPANSION = 200  # The events of a real run unpack to about 10 times theirs.
 _HEADER_READERS = {1: np.lib.format.read_array_header_1_0, 2: np.lib.format.read_array_header_2_0}
 
 
@@ -73,7 +71,7 @@ class Parts:
     def content(self, name: str) -> bytes:
         entry = self._archive.getinfo(name)
         self._refuse_past(
-            name, entry.file_size, min(MOST_JSON_BYTES, max(_FREE_BYTES, _MOST_EXPANSION * entry.compress_size))
+            name, entry.file_size, min(MOST_JSON_BYTES, max(FREE_BYTES, MOST_EXPANSION * entry.compress_size))
         )
         with self._archive.open(entry) as part:
             return part.read(entry.file_size + 1)  # With a size, no more than that is ever unpacked.
@@ -100,8 +98,8 @@ class Parts:
             ):
                 raise ValueError("it does not hold the array that the trace describes")
             content = np.empty(size, np.uint8)
-            for start in range(0, size, _FREE_BYTES):  # The checksum is compared when the last byte is read.
-                content[start : start + _FREE_BYTES] = np.frombuffer(part.read(_FREE_BYTES), np.uint8)
+            for start in range(0, size, FREE_BYTES):  # The checksum is compared when the last byte is read.
+                content[start : start + FREE_BYTES] = np.frombuffer(part.read(FREE_BYTES), np.uint8)
             return np.ndarray(shape, dtype, read_only(content), order="F" if by_column else "C")
 
     def _refuse_past(self, name: str, size: int, limit: float, remedy: str = "") -> None:

@@ -20,6 +20,8 @@ FORMAT, VERSION = "wbtrace", 1
 MANIFEST = "trace.json"
 MOST_JSON_BYTES = 2**30
 """In one part. A run of a million nodes takes about half of that."""
+FREE_BYTES = 2**24  # A larger part may not unpack to more than this many times its size:
+MOST_EXPANSION = 200  # The events of a real run unpack to about 10 times theirs.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

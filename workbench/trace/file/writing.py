@@ -3,6 +3,7 @@
 import json
 import math
 import zipfile
+import zlib
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import replace
@@ -21,7 +22,9 @@ from workbench.ops.call import Info, worth_folding
 from workbench.text import byte_size
 from workbench.trace.file.records import (
     FORMAT,
+    FREE_BYTES,
     MANIFEST,
+    MOST_EXPANSION,
     MOST_JSON_BYTES,
     PROTOS,
     RECORDS,
@@ -130,7 +133,7 @@ class _Writer:
         if isinstance(value, Mapping):
             return {"map": [*map(self._encoded, as_kept(value).items())]}
         if isinstance(value, list):
-            return {"list": [*map(self._encoded, value)]}
+            return self._once(value, self._sequence)
         if isinstance(value, frozenset):
             return {"set": sorted(value)}
         if isinstance(value, np.dtype):
@@ -145,6 +148,11 @@ class _Writer:
 
     def _items(self, items: Iterable[Any]) -> list[Any]:
         return [item if type(item) in _AS_IS else self._encoded(item) for item in items]
+
+    def _sequence(self, items: list[Any]) -> Any:
+        """A loop's sequence holds nearly the same tensors on every iteration, so most are written already."""
+        written = self._written
+        return {"list": [known[0] if (known := written.get(id(item))) else self._encoded(item) for item in items]}
 
     def _tensor(self, kept: Any) -> Any:
         array = loaded(kept)
@@ -169,7 +177,12 @@ class _Writer:
                 f"The trace is too long to save: its events take {byte_size(len(text))}, past the limit of "
                 f"{byte_size(MOST_JSON_BYTES)}. Run a part of the graph, or a shorter loop."
             )
-        self._archive.writestr(zipfile.ZipInfo(name), text, zipfile.ZIP_DEFLATED, 1)
+        # A reader refuses a part that unpacks too well, so such a part is stored as it is.
+        packs_too_well = (
+            len(text) > FREE_BYTES and len(text) > len(zlib.compress(text.encode(), 1)) * MOST_EXPANSION / 2
+        )
+        method = zipfile.ZIP_STORED if packs_too_well else zipfile.ZIP_DEFLATED
+        self._archive.writestr(zipfile.ZipInfo(name), text, method, 1)
 
     def _once(self, item: Any, write: Callable[[Any], Any]) -> Any:
         key = item if isinstance(item, Lazy) else id(item)
