@@ -314,6 +314,7 @@ def test_json_and_the_assertion():
         (lambda: wb.compare(mlp(), {"fc1": None}), "fc1"),
         (lambda: wb.compare(mlp(), {"fc1": {"values": [1.0]}}), "Python objects"),
         (lambda: wb.compare(wb.run(mlp()), mlp(), X), "its own inputs"),
+        (lambda: wb.compare(mlp(), mlp()).worst(-1), "how many rows"),
         (lambda: wb.compare(mlp(), mlp(), tolerance=-1), "tolerance must be"),
         (lambda: wb.compare(mlp(), replace(mlp(), inputs=("a", "b"))), "different inputs"),
     ],

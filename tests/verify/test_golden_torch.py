@@ -73,6 +73,38 @@ def test_a_fault_in_the_gradient_of_the_first_or_last_layer(tensor, node, tmp_pa
     assert wrong == [(3, "backward", node, tensor)]
 
 
+def test_adam_on_a_gradient_that_is_only_rounding():
+    """Softmax ignores the bias of the keys, so each side moves it by its own noise."""
+    import torch
+    from torch import nn
+
+    class Attention(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.query, self.key = nn.Linear(16, 16), nn.Linear(16, 16)
+
+        def forward(self, x):
+            return (torch.softmax(self.query(x) @ self.key(x).T, -1) @ x).square().mean()
+
+    torch.manual_seed(0)
+    module, x = Attention(), torch.randn(6, 16)
+    graph, optimizer, file = wb.from_torch(module, (x,)), torch.optim.Adam(module.parameters(), 0.01), {}
+    for step in range(3):
+        optimizer.zero_grad()
+        module(x).backward()
+        optimizer.step()
+        file |= {f"{step}/weight/{name}": weight.detach().clone() for name, weight in module.named_parameters()}
+
+    def compared(lr):
+        settings = json.dumps({"version": 1, "optimizer": {"name": "adam", "lr": lr}})
+        return wb.compare(graph, {**file, "workbench_golden": settings}, x)
+
+    assert compared(0.01).ok, compared(0.01)
+    assert "key.bias" in {row.tensor for row in compared(0.01).rows if "Adam magnifies" in row.note}
+    wrong = {row.tensor for row in compared(0.0102).rows if row.status == "differs"}
+    assert wrong == {"query.weight", "query.bias", "key.weight"}
+
+
 @pytest.mark.parametrize("unsaid", [{"weight_decay": 1e-2}, {"nesterov": True}])
 def test_an_optimizer_that_does_more_than_the_file_says(unsaid, tmp_path):
     first = write(tmp_path / "torch.npz", SETTINGS[1], **unsaid).first

@@ -2,11 +2,12 @@ from functools import cache
 from itertools import islice
 
 import numpy as np
+import onnx
 import pytest
 
 import workbench as wb
 from tests.support import models
-from tests.support.faults import faults_at
+from tests.support.faults import faults_at, with_node
 from tests.support.oracles import onnxruntime_tensors, relative_error
 
 pytestmark = pytest.mark.models
@@ -106,6 +107,24 @@ def test_the_layers_that_lose_most_in_int8():
     assert list(ranked)[:5] == sorted(expected, key=expected.get)[:5]
     assert len(expected) == 36
     assert len(repr(comparison).splitlines()) <= 8
+
+
+def test_minilm_as_onnxruntime_converts_it_to_float16():
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    half = wb.load(convert_float_to_float16(onnx.load(models.minilm_path()), keep_io_types=True))
+    for reference in (loaded("MiniLM"), "onnxruntime"):
+        comparison = wb.compare(half, reference, MODELS["MiniLM"][1])
+        assert (comparison.ok, comparison.trace.findings) == (True, []), comparison
+        assert len(comparison.rows) >= len(loaded("MiniLM").writer)
+
+
+def test_a_nan_deep_in_minilm():
+    name = "/encoder/layer.3/attention/output/LayerNorm/Pow"
+    trace = wb.run(with_node(loaded("MiniLM"), name, op="Sub"), MODELS["MiniLM"][1], backward=True)
+    assert [(finding.node, finding.path[-1]) for finding in trace.findings] == [
+        (name.replace("Pow", "Sqrt"), "last_hidden_state")
+    ]
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

@@ -39,14 +39,17 @@ class Comparison(Displayable):
 
     @property
     def ok(self) -> bool:
+        """Whether something was compared, both sides ran to the end, and no error is out of tolerance."""
         return self.first is None and not self.problems
 
     @property
     def first(self) -> Row | None:
+        """The first row that differs, with its `.iteration`, `.phase` and `.node`, or None."""
         return next((row for row in self.rows if row.status == "differs"), None)
 
     @property
     def culprit(self) -> str | None:
+        """The name of the first node that introduces an error, or else of the one at which the subject stopped."""
         if first := self.first:
             return first.node
         errors = (finding for finding in self.trace.findings if finding.severity == "error")
@@ -54,6 +57,8 @@ class Comparison(Displayable):
 
     def worst(self, count: int = 10) -> list[Row]:
         """The rows whose nodes lose the most by themselves: the lowest isolated SQNR first."""
+        if not hasattr(count, "__index__") or count < 0:
+            raise WorkbenchError(f"worst takes how many rows to give, not {count!r}.")
         counted = (row for row in self.rows if row.status == "differs" or not row.note)  # A note excuses the error.
         lossy = [row for row in counted if row.isolated and row.isolated.relative]
         return sorted(lossy, key=lambda row: row.isolated.sqnr if row.isolated else math.inf)[:count]

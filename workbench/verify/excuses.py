@@ -61,23 +61,29 @@ def within_rounding(
     if not node.reads:  # A converter moves a tiny constant to zero, or to the nearest number above.
         floor = 2 * float(float_limits(grain).smallest_subnormal)
     for attempt in range(_ATTEMPTS):
-        nudged = isolation.nudged(firing, value, grain, attempt)
-        if getattr(nudged, "shape", None) != actual.shape:
+        if (noise := rounding_noise(isolation, firing, value, grain, attempt)) is None:
             return False
-        with np.errstate(all="ignore"):
-            noise = np.nan_to_num(
-                np.abs(nudged.astype(np.complex128 if actual.dtype.kind == "c" else float) - actual), posinf=0
-            )
-        # The median, so that the jump of a few elements at a tie does not excuse the others.
-        usual = np.median(noise[actual != 0]) if actual.any() else typical(np.ravel(noise))
-        # Sums round once per term, and are kept in float32 even for narrower types.
-        slack = np.maximum(slack, (4 if narrow else 32) * np.maximum(noise, usual) + floor)
+        slack = np.maximum(slack, noise + floor)
         left = measure(actual, expected, narrowed=narrow, slack=slack)
         if left.relative <= tolerance:
             return True
         if left.max_absolute > _HOPELESS * slack.max() and actual.size > _HOPELESS:
             break
     return False
+
+
+def rounding_noise(isolation: Isolation, firing: Firing, value: Value, grain: DType, attempt: int = 0) -> Array | None:
+    """How far rounding may have moved each element of a value, or None if that cannot be tried."""
+    actual, nudged = isolation.value(value), isolation.nudged(firing, value, grain, attempt)
+    if getattr(nudged, "shape", None) != actual.shape:
+        return None
+    with np.errstate(all="ignore"):
+        wide = nudged.astype(np.complex128 if actual.dtype.kind == "c" else float)
+        noise = np.asarray(np.nan_to_num(np.abs(wide - actual), posinf=0))
+    # The median, so that the jump of a few elements at a tie does not excuse the others.
+    usual = np.median(noise[actual != 0]) if actual.any() else typical(np.ravel(noise))
+    # Sums round once per term, and are kept in float32 even for narrower types.
+    return np.asarray((4 if rules.is_narrow(grain) else 32) * np.maximum(noise, usual))
 
 
 def overwriter(trace: Trace, reference: Reference, value: Value, tolerance: float) -> Node | None:

@@ -32,7 +32,7 @@ def paired_inputs(graph: Graph, other: Graph) -> dict[str, str]:
 
 def inputs_for(graph: Graph, model: Trace) -> dict[str, Any]:
     """The inputs of a run, under the names that another graph has for them."""
-    pairs, given, fed = paired_inputs(graph, model.graph), model.inputs, {}
+    pairs, given, fed = paired_inputs(graph, model.graph), model.inputs, dict[str, Any]()
     for name in graph.inputs:
         if name in pairs:
             fed |= {name: given[pairs[name]]} if pairs[name] in given else {}

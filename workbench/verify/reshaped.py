@@ -1,5 +1,7 @@
 """A dump's tensors are reshaped to fit the subject's. That must not hide a node whose fault is its shape."""
 
+from typing import Any
+
 import numpy as np
 
 from workbench.graph.order import reachable
@@ -19,7 +21,7 @@ def restore_shapes(trace: Trace, reference: Reference, culprit: str | None) -> b
     if node is None or not (changed := [name for name in node.reads if (name, 0) in reshaped]):
         return False
 
-    def theirs(name: str) -> object:
+    def theirs(name: str) -> Any:
         counterpart = reference.counterparts.get((name, 0))
         return reshaped.get((name, 0), counterpart and counterpart.load())
 

@@ -24,10 +24,12 @@ class Place:
 
     @property
     def phase(self) -> RowPhase:
+        """One of "forward", "backward" and "update"."""
         return "update" if self.kind == "updated weight" else "backward" if "gradient" in self.kind else "forward"
 
     @property
     def title(self) -> str:
+        """How a sentence names it, as in: the gradient of "fc1"."""
         words = {"output": "", "input gradient": "the gradient of ", "weight gradient": "the gradient of "}
         turn = f" in turn {self.turn} of its loop" if self.turn else ""
         return f"{words.get(self.kind, f'the {self.kind} ')}{quoted(self.tensor)}{turn}"

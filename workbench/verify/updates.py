@@ -9,14 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from workbench.diagnosis.origins import maker
 from workbench.graph.dtypes import Array
 from workbench.graph.graph import Graph
 from workbench.graph.learning import running_statistics
-from workbench.runtime.optimizers import Descent, Optimizer
+from workbench.runtime.optimizers import Adam, Descent, Optimizer
 from workbench.runtime.train_steps import TrainingStep
 from workbench.text import quoted
 from workbench.verify import tolerance as rules
 from workbench.verify.difference import measure
+from workbench.verify.excuses import rounding_noise
 from workbench.verify.judging import Judge
 from workbench.verify.rows import Row, Skipped, Status
 
@@ -28,6 +30,7 @@ class Updates:
         self._graph, self._optimizer, self._tolerance = graph, optimizer, tolerance
         self._statistics = running_statistics(graph)
         self._descents: dict[str, Descent] = {}
+        self._doubts: dict[str, Array] = {}  # For each element, how much of its step may be rounding.
         self._known = set(graph.weights)  # The weights for which the file's value before this step is known.
 
     def check(
@@ -47,6 +50,8 @@ class Updates:
             own = step.weights.get(name, self._graph.weights[name])
             # Without the file's own gradient and earlier weight, the rounding of the whole run is in the update.
             row = self._row(place, own, alone, theirs[name], before if is_exact and name in self._known else None)
+            if row.status == "differs" and not is_exact and self._is_amplified_noise(judge, row, alone):
+                row = replace(row, status="inherited", note="Adam magnifies the rounding of a gradient near zero")
             if name not in step.weights and row.status == "differs":
                 row = replace(row, note=f"the graph does not train {quoted(name)}")
             rows.append(row)
@@ -66,6 +71,23 @@ class Updates:
         if name in self._statistics and name in step.weights:
             return judge.isolation.value((self._statistics[name], 0)), False
         return before, True
+
+    def _is_amplified_noise(self, judge: Judge, row: Row, alone: Array | None) -> bool:
+        """Adam moves a weight by about `lr` however small its gradient is, even if that is nothing but rounding."""
+        backward, optimizer = judge.trace._plan.backward, self._optimizer
+        if not (isinstance(optimizer, Adam) and backward and (name := backward.gradients.get((row.tensor, 0)))):
+            return False
+        value, expected = (name, 0), row._arrays()[1]
+        firing, grain = maker(judge.trace._recording, value), rules.grain_of(expected)
+        if alone is None or firing is None or grain is None:
+            return False
+        if (noise := rounding_noise(judge.isolation, firing, value, grain)) is None:
+            return False
+        with np.errstate(all="ignore"):
+            doubt = np.nan_to_num(noise / (np.abs(judge.isolation.value(value)) + optimizer.eps))
+        # Its running means carry the doubt of earlier steps.
+        self._doubts[row.tensor] = doubt = np.maximum(np.minimum(doubt, 2), self._doubts.get(row.tensor, 0))
+        return measure(alone, expected, slack=optimizer.lr * doubt).relative <= row.tolerance
 
     def _row(
         self, place: dict[str, Any], own: Array, alone: Array | None, expected: Array, before: Array | None

@@ -28,9 +28,13 @@ def verdict(comparison: "Comparison") -> str:
     if overflows and overflows != [first]:
         lines.append(f"Inf where the reference is finite: {listing(_name(comparison, row) for row in overflows)}.")
     lossy = [(row, row.isolated.sqnr) for row in comparison.worst(len(rows)) if row.isolated]
-    lossy = [(row, sqnr) for row, sqnr in lossy if -math.inf < sqnr < _WORTH_RANKING][:_MOST_SHOWN]
-    if any(row is not first for row, _ in lossy):
-        lines.append(f"Losing most: {listing(f'{_name(comparison, row)} ({sqnr:.1f} dB)' for row, sqnr in lossy)}.")
+    lossy = [(row, sqnr) for row, sqnr in lossy if -math.inf < sqnr < _WORTH_RANKING]
+    lowest: dict[str, float] = {}  # A tensor has a row for each iteration.
+    for row, sqnr in lossy:
+        lowest.setdefault(_name(comparison, row), sqnr)
+    if lowest.keys() - {first and _name(comparison, first)}:
+        ranked = [f"{name} ({sqnr:.1f} dB)" for name, sqnr in lowest.items()]
+        lines.append(f"Losing most: {listing(ranked[:_MOST_SHOWN])}.")
     lines += _totals(comparison)
     shown = (finding for finding in comparison.trace.findings if finding.kind == "nonfinite")
     lines += [f"In the subject: {finding}" for finding in shown][:1]
