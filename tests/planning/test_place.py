@@ -247,3 +247,11 @@ def test_placements_of_random_graphs_are_valid(graph):
     if placement.ok:
         assert {slot.node for slot in slots.values()} == set(plain.order("forward"))
         assert all(np.array_equal(value, plain.outputs[name]) for name, value in placement.run().outputs.items())
+
+
+def test_a_real_backend_without_costs_is_measured_and_keeps_its_limits():
+    b = wb.Builder()
+    graph = b.build(b.Add(b.Relu(b.input("x", (2, 3)), name="relu"), 1, name="add"))
+    placement = wb.place(graph, [wb.Backend("numpy", broadcasts=False), wb.Backend("onnxruntime", operators=["Add"])])
+    assert {name: slot.backend for name, slot in placement.slots.items()} == {"relu": "numpy", "add": "onnxruntime"}
+    assert not placement.simulated

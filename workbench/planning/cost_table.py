@@ -55,7 +55,7 @@ class CostTable(Mapping[str, Backend]):
         workload = Workload(Job.of(graph, inputs, backward, wrt, dims, limits))
         if not workload.finished:
             raise WorkbenchError(f"The graph cannot be timed: its run does not finish. {workload.faults[0].message}")
-        return CostTable(map(Profiler(workload, dict(demands(workload))).measure, chosen))
+        return CostTable(map(Profiler(workload, dict(demands(workload))).measure, map(Backend, chosen)))
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "CostTable":

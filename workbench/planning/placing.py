@@ -109,13 +109,14 @@ def place(
     if not given:
         raise WorkbenchError('There is no backend to place nodes on. Pass at least one, such as ["numpy"].')
     # Finds a repeated name before the long part.
-    CostTable(Backend(item) if isinstance(item, str) else item for item in given)
+    CostTable(given)
+    unmeasured = {require_real(backend.name) for backend in given if backend.name in REAL and not backend.costs}
     workload = Workload(Job.of(graph, inputs, backward, wrt, dims, limits))
     # A node with a wrong shape or a kernel that raises is the model's fault, and no question for a backend.
     unsupported = {fault.node for fault in workload.faults if fault.kind == "unsupported"}
     asked = {work: demand for work, demand in demands(workload) if not work.failed or work.node.name in unsupported}
     profiler = Profiler(workload, {work: demand for work, demand in asked.items() if not work.failed})
-    table = CostTable(profiler.measure(item) if isinstance(item, str) else item for item in given)
+    table = CostTable(profiler.measure(backend) if backend.name in unmeasured else backend for backend in given)
     tasks = _tasks(workload, asked, table, profiler)
 
     def delay(cargo: Cargo, source: Hashable | None, target: Hashable | None) -> float:
@@ -128,7 +129,7 @@ def place(
     return placement
 
 
-def _each_backend(backends: Any) -> Iterator[Backend | str]:
+def _each_backend(backends: Any) -> Iterator[Backend]:
     is_list = isinstance(backends, Iterable) and not isinstance(backends, str | Mapping)
     for item in backends if is_list else [backends]:
         if isinstance(item, os.PathLike) or (isinstance(item, str) and "." in item):
@@ -136,7 +137,7 @@ def _each_backend(backends: Any) -> Iterator[Backend | str]:
         if isinstance(item, CostTable):
             yield from item.values()
         elif isinstance(item, Backend | str):
-            yield item if isinstance(item, Backend) else require_real(item)
+            yield item if isinstance(item, Backend) else Backend(require_real(item))
         else:
             raise WorkbenchError(
                 f'A backend is a wb.Backend, a wb.CostTable, "numpy" or "onnxruntime", not {type(item).__name__}. '

@@ -43,8 +43,9 @@ class Profiler:
         trial = self._trials[backend, work]
         return trial if isinstance(trial, str) else None
 
-    def measure(self, backend: str) -> Backend:
+    def measure(self, described: Backend) -> Backend:
         """Each firing counts with its best time. Those of one kind and size share the mean, which keeps their sum."""
+        backend = described.name
         samples: dict[CostKey, dict[int, list[float]]] = {}
         for work, demand in self._demands.items():
             if self.refusal(backend, work) is None:
@@ -52,7 +53,8 @@ class Profiler:
                 best = min(trial for trial in trials if not isinstance(trial, str))
                 samples.setdefault(demand.key, {}).setdefault(demand.bytes, []).append(best)
         costs = {key: {size: fmean(times) for size, times in sizes.items()} for key, sizes in samples.items()}
-        return Backend(backend, costs=costs, measured=True)
+        traits = ("operators", "dtypes", "broadcasts", "max_rank", "latency", "bandwidth")
+        return Backend(backend, costs=costs, measured=True, **{trait: getattr(described, trait) for trait in traits})
 
     def _try(self, backend: str, work: Work) -> float | str:
         operands = self._workload.operands(work)
