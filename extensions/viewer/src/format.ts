@@ -10,7 +10,7 @@ export function formatNumber(portable: Portable): string {
 
 export function formatSeconds(seconds: number): string {
   if (seconds >= 1) return `${formatNumber(seconds)} s`;
-  return seconds >= 1e-3 ? `${formatNumber(seconds * 1e3)} ms` : `${Math.round(seconds * 1e6)} µs`;
+  return seconds >= 1e-3 ? `${formatNumber(seconds * 1e3)} ms` : `${formatNumber(seconds * 1e6)} µs`;
 }
 
 export function formatPair([elements, tokens]: Pair): string {

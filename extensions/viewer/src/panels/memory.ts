@@ -50,7 +50,7 @@ export class MemoryPanel implements Part {
         html("span", {}, this.now, ` of an arena of ${formatBytes(bytes)}`),
         button("Go to the peak", () => store.seek(peak), `Peak: ${formatBytes(live[peak])}`, "wb-labelled"),
       ),
-      html("div", { class: "wb-plot" }, chart),
+      html("div", { class: "wb-plot" }, chart, ...blocks.map((block) => this.label(block))),
       html("div", { class: "wb-scale wb-muted" }, span("0"), span("step →, offset ↑"), span(String(live.length - 1))),
       this.needs,
       html("div", { class: "wb-row wb-block-row wb-head" }, span("alive now"), span("needed next by"), span("size")),
@@ -76,6 +76,20 @@ export class MemoryPanel implements Part {
       selection === null ? "Click a block or a node to see who still needs it." : "It takes no room in the arena.";
     fill(this.needs, this.selected ? this.explain(this.selected) : unplanned);
     this.list.draw(this.alive.length, this.selected ? this.alive.indexOf(this.selected) : -1);
+  }
+
+  /** Only where there is room. */
+  private label({ first, last, offset, size, members }: Block): HTMLElement | false {
+    const { bytes, live } = this.arena;
+    const [left, width, bottom, height] = [
+      first / live.length,
+      (last + 1 - first) / live.length,
+      offset / bytes,
+      size / bytes,
+    ];
+    const style = `left: ${left * 100}%; width: ${width * 100}%; bottom: ${bottom * 100}%; height: ${height * 100}%`;
+    const { name } = this.store.run.scene.tensors[members[0][0]];
+    return width >= 0.08 && height >= 0.08 && html("span", { class: "wb-block-name", style }, name);
   }
 
   private outline(blocks: Block[]): string {

@@ -16,13 +16,14 @@ export class PlacementPanel implements Part {
   private readonly offers = html("div", { class: "wb-offers" });
   readonly element: HTMLElement;
   private readonly placement: Placement;
-  private readonly makespan: number;
+  /** The time that the chart covers. */
+  private readonly span: number;
   private size = [0, 0];
   private drawn = "";
 
   constructor(private readonly store: Store) {
     this.placement = store.run.scene.placement as Placement;
-    this.makespan = finishOf(this.placement.decisions);
+    this.span = finishOf(this.placement.decisions) || 1;
     const { backends } = this.placement;
     const heads = backends.map((name, lane) => html("b", { style: `color: ${backendColour(lane)}` }, name));
     const lanes = html("div", { class: "wb-lanes", style: `padding-left: ${AXIS}px` }, ...heads);
@@ -52,7 +53,7 @@ export class PlacementPanel implements Part {
       this.key,
       html("b", {}, done),
       simulated ? " (simulated)" : " (from measured costs)",
-      ". Arrows are transfers.",
+      this.placement.inSeconds ? ". Arrows are transfers; the caller is at the left edge." : ". Arrows are transfers.",
     );
     const rivals = current === made.at(-1) ? (current?.offers ?? []).filter(({ lane }) => lane !== current?.lane) : [];
     fill(
@@ -81,15 +82,17 @@ export class PlacementPanel implements Part {
   }
 
   private y(time: number): number {
-    return MARGIN + (time / (this.makespan || 1)) * (this.size[1] - 2 * MARGIN);
+    return MARGIN + (time / this.span) * (this.size[1] - 2 * MARGIN);
   }
 
   private ticks(): Child[] {
-    return [0, 0.25, 0.5, 0.75, 1].flatMap((share) => {
-      const y = this.y(share * this.makespan);
+    const decade = 10 ** Math.floor(Math.log10(this.span / 5));
+    const gap = decade * ([1, 2, 5].find((factor) => factor * decade * 6 > this.span) ?? 10);
+    return Array.from({ length: Math.floor(this.span / gap) + 1 }, (_, index) => index * gap).flatMap((time) => {
+      const y = this.y(time);
       return [
         svg("path", { class: "wb-grid", d: `M${AXIS} ${y}H${this.size[0]}` }),
-        svg("text", { class: "wb-tick", x: AXIS - 5, y: y + 3 }, this.time(share * this.makespan)),
+        svg("text", { class: "wb-tick", x: AXIS - 5, y: y + 3 }, this.time(time)),
       ];
     });
   }
