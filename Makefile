@@ -41,11 +41,14 @@ system:
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/product: pyproject.toml | $(BIN)/pip
+# An editable install holds a copy of the JupyterLab extension.
+INSTALLED := pyproject.toml extensions/jupyterlab/labextension/sources.sha256
+
+.venv/product: $(INSTALLED) | $(BIN)/pip
 	$(BIN)/pip install --editable ".[onnxruntime]"
 	touch $@
 
-.venv/dev: pyproject.toml | $(BIN)/pip
+.venv/dev: $(INSTALLED) | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
 
