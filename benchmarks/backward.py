@@ -9,11 +9,12 @@ from tests.support import models
 
 
 def main() -> None:
-    inputs, graph, module = models.resnet_inputs(), wb.load(models.resnet_path()), models.resnet_module()
-    pixels = torch.from_numpy(inputs["pixel_values"]).requires_grad_()
+    image, module = models.resnet_inputs()["pixel_values"], models.resnet_module()
+    graph = wb.from_torch(module, image)  # An optimised export would have no batch normalisations left to run.
+    pixels = torch.from_numpy(image).requires_grad_()
 
     def ours() -> wb.Trace:
-        trace = wb.run(graph, inputs, backward=True)
+        trace = wb.run(graph, image, backward=True)
         if not trace.ok:
             raise SystemExit(f"A healthy model got a finding: {trace.findings[0]}")
         return trace

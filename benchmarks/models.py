@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx
 from onnx.reference import ReferenceEvaluator
-from threadpoolctl import threadpool_limits
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import workbench as wb
 from benchmarks.timing import Ratio, best_of, best_of_each, print_ratios
@@ -52,6 +52,7 @@ def main() -> None:
         ("DistilGPT-2, 64 tokens", str(models.gpt2_path()), models.gpt2_inputs(64)),
     ]
     with threadpool_limits(1):
+        print(f"BLAS kernels: {', '.join(sorted({pool.get('architecture', '?') for pool in threadpool_info()}))}\n")
         warm, cold, reference = zip(*(measure(*workload) for workload in workloads), strict=True)
         ours, theirs = (
             statistics.geometric_mean(times) for times in zip(*((r.ours, r.theirs) for r in warm), strict=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from workbench.runtime.executor import Executor, Outcome, Shared, node_with_bodi
 from workbench.runtime.finiteness import checked_sequence, count_nonfinite
 from workbench.runtime.job import Job
 from workbench.scheduler.machine import Scheduler
+from workbench.scheduler.memo import Memoised
 from workbench.scheduler.state import Firing
 from workbench.text import byte_size
 from workbench.trace.recording import Recording
@@ -32,8 +34,10 @@ Kept = Mapping[tuple[str, int], Outcome]
 
 
 class Engine:
-    def __init__(self, job: Job, kept: Kept | None = None, outer: Shared | None = None) -> None:
-        """A run inside a node has an `outer`."""
+    def __init__(
+        self, job: Job, kept: Kept | None = None, outer: Shared | None = None, *, straight: bool = False
+    ) -> None:
+        """A run inside a node has an `outer`. A `straight` run goes to its end, and may reuse an earlier schedule."""
         reuse_freed_memory()
         self.job = job
         self.kept = kept or {}
@@ -49,7 +53,8 @@ class Engine:
         self.store = shared.store
         self.recording = Recording(self.plan, sources, job.generated)
         self._diagnose = blame_nonfinite if outer else diagnose  # How healthy gradients are is asked of the whole.
-        self.scheduler = Scheduler(self.plan.program, self.plan.inferred_shapes, self.recording.sources, job.limits)
+        scheduler = partial(Scheduler, self.plan.program, self.plan.inferred_shapes, sources, job.limits)
+        self.scheduler = Memoised(scheduler, self.plan.exchanges) if straight else scheduler()
         self._executor = Executor(self.plan, shared)
         self._passes = iter(self.plan.passes.items())
         self._candidates: dict[Node, tuple[Candidate, ...]] = {}

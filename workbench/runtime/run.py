@@ -45,7 +45,7 @@ def run(
 
 def run_job(job: Job, on_step: Callable[[], object] | None = None) -> Trace:
     with few_collections():
-        engine = Engine(job)
+        engine = Engine(job, straight=True)
         while on_step and engine.upcoming:
             engine.advance(engine.upcoming)
             on_step()

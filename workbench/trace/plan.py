@@ -15,6 +15,7 @@ from workbench.graph.node import Node
 from workbench.limits import Limits
 from workbench.ops.call import Call, Info
 from workbench.ops.definition import Kernel
+from workbench.scheduler.memo import Exchange
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +63,11 @@ class Plan:
     def choices(self) -> dict[Node, tuple[Call, Kernel, tuple[Candidate, ...]]]:
         """Filled as nodes fire: the kernel of each node whose choice needs only the planned shapes."""
         return {}
+
+    @cached_property
+    def exchanges(self) -> list[Exchange]:
+        """What the latest run asked the scheduler, with the answers."""
+        return []
 
     def phase_of(self, node: Node) -> Phase:
         return "forward" if node.name in self.graph.by_name else "backward"
