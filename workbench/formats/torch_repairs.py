@@ -9,53 +9,23 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import onnx
-from onnx.helper import make_attribute, make_node
+from onnx.helper import make_node
 
 from workbench.graph.protos import DETACH
 
 _CALL = "pkg.torch.onnx.fx_node"
 _NO_GRAD = "wrap_with_set_grad_enabled"
-_ITEM = re.compile(r"getitem\]\(args = \([^,]+, (\d+)\)")
 _TRAINING = re.compile(r"aten\._native_batch_norm_legit(_functional)?\.default\]\(args = \(([^,]+, ){5}True")
 _PADDING = re.compile(r"aten\.embedding\.default\]\(args = \([^,]+, [^,]+, (\d+)")
 
 
 def repair(model: onnx.ModelProto, calls: Mapping[str, Mapping[str, Any]]) -> None:
     """In place. `calls` has what PyTorch has noted about each call of the main graph, by its name."""
-    _split_into_tensors(model.graph, calls)
     bodies: list[Any] = [model.graph, *model.functions]
     for body in bodies:
         _replace_nodes(body, [repaired for node in body.node for repaired in _repaired(node)])
         bodies += [attribute.g for node in body.node for attribute in node.attribute if attribute.HasField("g")]
     _detach_regions(model.graph, {name for name, notes in calls.items() if _NO_GRAD in notes.get("torch_fn", ())})
-
-
-def _split_into_tensors(graph: onnx.GraphProto, calls: Mapping[str, Mapping[str, Any]]) -> None:
-    """`split` and `chunk` are written as a sequence, behind which no shape is known before the run."""
-    others = {output.name for output in graph.output}
-    others.update(name for node in graph.node if _item(node) is None for name in _reads(node))
-    nodes, split = [], set()
-    for node in graph.node:
-        if node.op_type == "SplitToSequence" and len(node.input) == 2 and (whole := node.output[0]) not in others:
-            axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), 0)
-            sizes = [part.shape[axis] for part in calls.get(_name(node), {}).get("val", ())]
-            if sizes and all(type(size) is int for size in sizes):
-                split.add(whole)
-                nodes.append(_beside(node, "Constant", [], f"{whole}.sizes", value_ints=sizes))
-                node.op_type, node.input[1] = "Split", f"{whole}.sizes"
-                node.output[:] = [f"{whole}.{index}" for index in range(len(sizes))]
-                node.ClearField("attribute")
-                node.attribute.append(make_attribute("axis", axis))
-        elif (index := _item(node)) is not None and node.input[0] in split:
-            node.op_type, node.input[:] = "Identity", [f"{node.input[0]}.{index}"]
-        nodes.append(node)
-    _replace_nodes(graph, nodes)
-
-
-def _item(node: onnx.NodeProto) -> int | None:
-    """Which tensor of a sequence the node takes."""
-    found = _ITEM.search(_call(node)) if node.op_type == "SequenceAt" else None
-    return int(found[1]) if found else None
 
 
 def _repaired(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:

@@ -1,4 +1,4 @@
-"""`Tensor.split` as slices. The exporter would make a sequence, through which neither shapes nor gradients pass."""
+"""`Tensor.split` as slices. The exporter would make a sequence, behind which no shape is known before the run."""
 
 import importlib
 from collections.abc import Callable, Sequence
