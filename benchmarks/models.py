@@ -1,7 +1,9 @@
 """Real models forward, with every tensor recorded and checked, beside onnxruntime and onnx.reference."""
 
 import statistics
+import tempfile
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import onnx
@@ -11,7 +13,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 import workbench as wb
 from benchmarks.timing import Ratio, best_of, best_of_each, print_ratios
 from tests.support import models
-from tests.support.oracles import onnxruntime_session
+from tests.support.oracles import onnxruntime_session, unoptimised_session, with_every_tensor_an_output
 
 REPEATS = 9
 PEER = "onnxruntime, optimisations off, every tensor an output"
@@ -29,7 +31,11 @@ def measure(name: str, path: str, inputs: dict[str, Any]) -> tuple[Ratio, Ratio,
     graph, session = wb.load(path), onnxruntime_session(path)
     warm = best_of_each([partial(run, graph, inputs), partial(session.run, None, inputs)], REPEATS + 1)
     del session
-    cold = best_of_each([lambda: run(wb.load(path), inputs), lambda: onnxruntime_session(path).run(None, inputs)], 3)
+    with tempfile.TemporaryDirectory() as folder:
+        (exposed := Path(folder) / "model.onnx").write_bytes(with_every_tensor_an_output(path))
+        cold = best_of_each(
+            [lambda: run(wb.load(path), inputs), lambda: unoptimised_session(exposed).run(None, inputs)], 3
+        )
     reference = best_of(partial(ReferenceEvaluator(onnx.load(path)).run, None, inputs), 2)
     return (
         Ratio(name, warm[0], PEER, warm[1], 1.8),

@@ -92,7 +92,8 @@ def test_a_fallback_operator_on_the_backward_path_is_a_finding():
 
 
 def test_an_optional_gives_back_what_it_was_made_from():
-    body = "g (float[2] x) => (float[2] y, bool has) { o = Optional(x) y = OptionalGetElement(o) has = OptionalHasElement(o) }"
+    nodes = "o = Optional(x)  y = OptionalGetElement(o)  has = OptionalHasElement(o)"
+    body = f"g (float[2] x) => (float[2] y, bool has) {{ {nodes} }}"
     outputs = wb.run(parsed(body), {"x": [1, 2]}).outputs
     assert (outputs["y"].tolist(), outputs["has"].item()) == ([1, 2], True)
 
@@ -107,6 +108,16 @@ def test_erf_is_accurate_to_the_last_digits_and_saturates_exactly():
 @pytest.mark.parametrize("op", ["Relu", "LeakyRelu", "Elu", "Erf", "Gelu", "Sigmoid", "Softplus", "Clip", "ReduceMax"])
 def test_a_kernel_does_not_hide_a_nan(op):
     assert np.isnan(run(op, 22, np.float32([np.nan, 1])).value("y0")[0])
+
+
+@pytest.mark.parametrize("length", [1, 7, 1024, 1025])
+@pytest.mark.parametrize("odd", [1e30, np.inf, -np.inf, np.nan])
+def test_short_and_long_rows_reduce_alike(length, odd):
+    x = np.random.default_rng(0).random((3, length), np.float32)
+    x[1, length // 2] = odd
+    for op, oracle in (("ReduceSum", np.sum), ("ReduceMax", np.max)):
+        actual = run(op, 18, x, axes=[-1], keepdims=0).value("y0")
+        np.testing.assert_allclose(actual, oracle(x.astype(np.float64), -1), 1e-6)
 
 
 def test_integer_products_are_exact_past_the_digits_of_a_float():

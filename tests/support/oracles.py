@@ -17,15 +17,25 @@ def onnxruntime_tensors(model, inputs):
 
 def onnxruntime_session(model):
     """On one thread, with optimisations off and every tensor an output."""
+    return unoptimised_session(with_every_tensor_an_output(model))
+
+
+def with_every_tensor_an_output(model):
+    """The bytes of such a model."""
     model = onnx.ModelProto.FromString(model.SerializeToString()) if hasattr(model, "graph") else onnx.load(model)
     names = [name for node in model.graph.node for name in node.output if name]
     del model.graph.output[:]
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    return model.SerializeToString()
+
+
+def unoptimised_session(source):
+    """Of bytes or a path, on one thread."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
     options.intra_op_num_threads = 1
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
 
 
 def as_onnx(graph):

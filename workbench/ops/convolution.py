@@ -41,7 +41,7 @@ def _pieces(window: Window, samples: int, channels: int, filters: int) -> Iterat
 def _columns(x: Array, window: Window, filters: int, group: int) -> Iterator[tuple[Any, Array]]:
     """Pieces of N × group × (a group's channels · window elements) × positions, each with its place."""
     padded, depth = window.pad(x), x.shape[1] // group * math.prod(window.kernel)
-    for samples, rows, positions in _pieces(window, *x.shape[:2], filters // group):
+    for samples, rows, positions in _pieces(window, len(x), x.shape[1], filters // group):
         piece = window.patches(padded[samples], rows)
         yield (samples, ..., positions), piece.reshape(len(piece), group, depth, positions.stop - positions.start)
 
@@ -70,7 +70,7 @@ def _input_gradient(dy: Array, w: Array, shape: tuple[int, ...], group: int = 1,
         return np.reshape(filters @ dy, shape)
     multiply = np.multiply if len(w) == group else np.matmul  # With one filter per group there is nothing to sum.
     padded = window.blank(shape[:2], dy.dtype)
-    for samples, rows, positions in _pieces(window, *shape[:2], len(w) // group):
+    for samples, rows, positions in _pieces(window, shape[0], shape[1], len(w) // group):
         columns = multiply(filters, dy[samples, ..., positions])
         columns = columns.reshape(
             len(columns), shape[1], math.prod(window.kernel), rows.stop - rows.start, *window.output[1:]

@@ -78,8 +78,11 @@ def numpy_kernel(
                     half = value.dtype
         if half is not None:
             values = [v.astype(np.float32) if v is not None and v.dtype in HALF_PRECISION else v for v in values]
-        result = function(*values, **({**call.attributes, "call": call} if takes_call else call.attributes))
-        arrays = [np.asarray(item) for item in result] if isinstance(result, tuple | list) else [np.asarray(result)]
+        if takes_call:
+            result = function(*values, **{**call.attributes, "call": call})
+        else:  # Unpacking even an empty mapping takes as long as a small kernel.
+            result = function(*values, **call.attributes) if call.attributes else function(*values)
+        arrays = [*map(np.asarray, result)] if isinstance(result, (tuple, list)) else [np.asarray(result)]
         return arrays if half is None else _rounded(arrays, call, half)
 
     return Kernel(name, run, refusal, "it takes these dtypes and attributes")
