@@ -36,14 +36,9 @@ def reference(model: bytes) -> object:
 
 def main() -> None:
     short, long, loop = chain(5_000), chain(50_000), onnx.parser.parse_model(HEADER + LOOP).SerializeToString()
-    works = [
-        lambda: ours(short),
-        lambda: reference(short),
-        lambda: ours(long),
-        lambda: ours(loop),
-        lambda: reference(loop),
-    ]
-    on_short, theirs, on_long, on_loop, theirs_on_loop = best_of_each(works, 4)
+    on_short, theirs = best_of_each([lambda: ours(short), lambda: reference(short)], 15)
+    on_long = best_of(lambda: ours(long), 4)
+    on_loop, theirs_on_loop = best_of_each([lambda: ours(loop), lambda: reference(loop)], 4)
     print_ratios(
         "The engine, from a model's bytes to its result",
         [

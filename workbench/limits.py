@@ -14,7 +14,7 @@ MOST_NESTING = 24
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Limits:
-    """Pass as `limits=` to `run`, `debug`, `infer_dims`, `open_trace` and the others to move a limit.
+    """Pass as `limits=` to `run`, or to another function that takes them, to move a limit.
 
     tensor_bytes: the largest tensor that may be allocated. A larger one is a finding.
     firings: how often one node of a loop may fire. A longer loop is a finding.

@@ -184,3 +184,18 @@ def test_the_parts_of_a_split_have_shapes_and_gradients(torch):
     assert wb.infer_dims(graph).shape(graph.outputs[0]) == (2, 2)
     assert_like_pytorch(graph, module, x)
     assert wb.compare(graph, "onnxruntime").ok
+
+
+def test_a_parameter_that_is_changed_in_place_gets_a_warning(torch):
+    def forward(self, x):
+        with torch.no_grad():
+            self.fc.weight.clamp_(-0.2, 0.2)
+        return self.fc(x)
+
+    with pytest.warns(wb.WorkbenchWarning, match=r'changes "fc\.weight" in place'):
+        wb.from_torch(module_of(torch, forward), torch.ones(2, 3))
+
+
+def test_an_export_that_fails_late_is_one_sentence_too(torch):
+    with pytest.raises(wb.WorkbenchError, match="could not export Made"):
+        wb.from_torch(module_of(torch, lambda self, x: self.fc(x).data * self.fc(x)), torch.ones(2, 3))

@@ -5,7 +5,7 @@ import inspect
 import logging
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -19,7 +19,7 @@ from workbench.formats.torch_splits import split_translations
 from workbench.graph.graph import Graph
 from workbench.graph.names import Namespace
 from workbench.graph.order import reachable
-from workbench.text import listing, printable
+from workbench.text import listing, names, printable
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in forward')
 
@@ -67,18 +67,13 @@ def from_torch(module: Any, args: Any, *, kwargs: Mapping[str, Any] | None = Non
                 optimize=False,  # The optimiser would fold parameters into each other, and rename them.
                 verbose=False,
             )
+        _name_weights(program.model.graph, module)
+        model = program.model_proto
     except Exception as error:  # It runs the user's code.
         raise WorkbenchError(f"PyTorch could not export {type(module).__name__}: {_reason(error)}") from error
-    _name_weights(program.model.graph, module)
-    model, calls = program.model_proto, list(program.exported_program.graph.nodes)
-    repair(model, {call.name: call.meta for call in calls})
-    if functions := _custom_functions(calls, torch.autograd.Function):
-        warnings.warn(
-            f"PyTorch exports the forward of {listing(functions)} without the backward. Gradients through it are "
-            "those of the operators in its forward, and may differ from PyTorch's.",
-            WorkbenchWarning,
-            stacklevel=2,
-        )
+    repair(model, {call.name: call.meta for call in program.exported_program.graph.nodes})
+    for loss in _losses(program.exported_program, torch.autograd.Function):
+        warnings.warn(loss, WorkbenchWarning, stacklevel=2)
     graph = load(model)
     parameters = {name for name, p in module.named_parameters(remove_duplicate=False) if p.is_floating_point()}
     return replace(graph, name=type(module).__name__, constants=frozenset(graph.weights).difference(parameters))
@@ -98,7 +93,21 @@ def _name_weights(graph: Any, module: Any) -> None:
             value.name = unused.numbered(value.name)
 
 
-def _custom_functions(calls: list[Any], base: type) -> list[str]:
+def _losses(exported: Any, function_base: type) -> Iterator[str]:
+    """The reasons why gradients will not be PyTorch's."""
+    if functions := _custom_functions(exported.graph.nodes, function_base):
+        yield (
+            f"PyTorch exports the forward of {listing(functions)} without the backward. Gradients through it are "
+            "those of the operators in its forward, and may differ from PyTorch's."
+        )
+    if changed := exported.graph_signature.parameters_to_mutate:
+        yield (
+            f"The forward changes {names(changed.values())} in place. No gradient passes through that change, though "
+            "PyTorch gives one to the new value. Make the change outside forward."
+        )
+
+
+def _custom_functions(calls: Iterable[Any], base: type) -> list[str]:
     """The subclasses of autograd's Function whose forward made one of these calls. Only stack traces tell."""
     frames = {(file, int(line)) for call in calls for file, line in _FRAME.findall(call.meta.get("stack_trace") or "")}
     found = []

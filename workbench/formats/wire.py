@@ -13,7 +13,11 @@ from typing import Any
 import onnx
 from google.protobuf.message import DecodeError
 
+from workbench.graph.nesting import check_limits
+from workbench.limits import MOST_NODES
+
 _WAY_TO_THE_WEIGHTS = (7, 5, 9)  # ModelProto.graph, GraphProto.initializer, TensorProto.raw_data.
+_NODE = 1  # GraphProto.node.
 _LARGE_BYTES = 2**16
 _VARINT, _SIZED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
@@ -33,8 +37,10 @@ def parse_model(content: Any) -> tuple[onnx.ModelProto, dict[str, Span]]:
 
 
 def _without_weights(content: Any, start: int, end: int, level: int, spans: dict[str, Span]) -> bytes:
-    kept = []
+    kept, nodes = [], 0
     for number, field_start, data_start, field_end in _fields(content, start, end):
+        if level == 1 and number == _NODE and (nodes := nodes + 1) > MOST_NODES:
+            check_limits(nodes, 0)  # So that refusing a file takes no longer for a larger one.
         if number != _WAY_TO_THE_WEIGHTS[level] or field_end - data_start < _LARGE_BYTES:
             continue
         kept.append(content[start:field_start])
