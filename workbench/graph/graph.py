@@ -11,7 +11,7 @@ from workbench.display import Displayable
 from workbench.errors import WorkbenchError
 from workbench.graph.dtypes import Array, DType
 from workbench.graph.node import EMPTY, Node
-from workbench.text import count, names, quoted, suggestion
+from workbench.text import byte_size, count, names, quoted, suggestion
 
 T = TypeVar("T")
 _RESULTS_KEPT = 8
@@ -179,9 +179,9 @@ class Graph(Displayable):
         raise WorkbenchError("A graph is not pickled. Write it with wb.save, and open that with wb.load.")
 
     def __repr__(self) -> str:
-        size = sum(self.weights[name].size for name in self.parameters)
+        size = sum(getattr(weight, "nbytes", 0) for weight in self.weights.values())
         return (
-            f"<Graph {quoted(self.name)}: {count(len(self.nodes), 'node')}, {count(size, 'parameter value')}; "
+            f"<Graph {quoted(self.name)}: {count(len(self.nodes), 'node')}, {byte_size(size)} of weights; "
             f"inputs {names(self.inputs) or 'none'}; outputs {names(self.outputs) or 'none'}>"
         )
 

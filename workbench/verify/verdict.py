@@ -18,12 +18,18 @@ _MOST_SHOWN = 3
 _WORTH_RANKING = 80.0  # In dB. Rounding in float32 stays above it.
 
 
+def causes(comparison: "Comparison") -> list[str]:
+    """The first lines of a verdict: what differs, and what is known about why."""
+    first = comparison.first
+    return [*(_first(comparison, first) if first else ()), *comparison.problems, *comparison.notes]
+
+
 def verdict(comparison: "Comparison") -> str:
     rows, first = comparison.rows, comparison.first
     outcome = "ok" if comparison.ok else "not ok"
     if comparison.culprit is not None:
         outcome += f", the culprit is {_node(comparison, comparison.culprit)}"
-    lines = [*(_first(comparison, first) if first else ()), *comparison.problems, *comparison.notes]
+    lines = causes(comparison)
     overflows = [row for row in rows if row.status == "differs" and _overflows(row)]
     if overflows and overflows != [first]:
         lines.append(f"Inf where the reference is finite: {listing(_name(comparison, row) for row in overflows)}.")
@@ -54,7 +60,7 @@ def _first(comparison: "Comparison", row: Row) -> Iterator[str]:
         place = f" at {index_text(error.index)}" if error.index else ""
         what = f"is {_value(error.value)}{place}, and the reference has {_value(error.expected)}"
         if math.isfinite(error.relative) and row.tolerance:
-            what += f" ({_size(error)}; the tolerance is {_tolerance(row)})"
+            what += f" ({_size(error)}; the tolerance is {tolerance_text(row)})"
     node = comparison.trace.graph.by_name.get(row.node or "")
     note = f" {row.note[0].upper()}{row.note[1:]}." if row.note else ""
     yield f"First difference{when}: {row.title} {what}.{note}{node.made_at if node else ''}"
@@ -95,7 +101,7 @@ def _size(error: Difference) -> str:
     return f"relative error {error.relative:.2g}, SQNR {error.sqnr:.1f} dB".replace("inf", "Inf")
 
 
-def _tolerance(row: Row) -> str:
+def tolerance_text(row: Row) -> str:
     return f"{LEAST_SQNR:g} dB" if row.tolerance == 10 ** (-LEAST_SQNR / 20) else f"{row.tolerance:g}"
 
 

@@ -103,6 +103,7 @@ function logScale(boxes: Box[], ...[values, isKnown, combine, format]: Scale): O
   const sizes = boxes.map((box) => combined(paintedNodes(box))).filter((size) => size > 0 && Number.isFinite(size));
   const [least, most] = [Math.min, Math.max].map((pick) => sizes.reduce((a, b) => pick(a, b), sizes[0] ?? 0));
   const colourOf = (value: number) => {
+    if (value === 0) return "var(--paper)";
     const share = clamp(Math.log(value / least) / Math.log(most / least), 0, 1) || 0;
     return Number.isFinite(value) ? `color-mix(in oklab, ${HIGH} ${Math.round(share * 100)}%, ${LOW})` : NONFINITE;
   };

@@ -9,6 +9,7 @@ from workbench.text import number, shape_text
 from workbench.verify.comparison import Comparison
 from workbench.verify.difference import Difference
 from workbench.verify.rows import Place, Row
+from workbench.verify.verdict import causes, tolerance_text
 from workbench.views import statistics
 from workbench.views.numbering import Json
 from workbench.views.subjects.run import Subject
@@ -30,7 +31,7 @@ class ComparisonSubject(Subject):
     def findings(self) -> list[tuple[int, Finding]]:
         comparison = self.comparison
         head, *lines = (line.strip() for line in self.summary.splitlines())
-        text = " ".join([f"{head}.", *(lines if comparison.ok else lines[: 1 + bool(comparison.suspects)])])
+        text = " ".join([f"{head}.", *(lines if comparison.ok else causes(comparison))])
         verdict = Finding("kernel", "info" if comparison.ok else "error", text, comparison.culprit)
         return [(self.last, verdict), *super().findings()]
 
@@ -94,5 +95,5 @@ def _described(row: Row) -> str:
     value, expected = (f"{item:.7g}" if isinstance(item, float) else item for item in (error.value, error.expected))
     return (
         f"Worst at {list(error.index)}: {value} against {expected}. Largest difference {number(error.max_absolute)}, "
-        f"cosine {error.cosine:.6g}, tolerance {number(row.tolerance)}.{note}"
+        f"cosine {error.cosine:.6g}, tolerance {tolerance_text(row)}.{note}"
     )
