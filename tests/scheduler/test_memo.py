@@ -32,9 +32,9 @@ def test_a_run_that_takes_another_turn_is_scheduled_anew(backward):
 
 
 @pytest.mark.parametrize("count", [3, 4, 5])
-def test_the_same_run_again_needs_no_scheduler_and_has_its_own_times(count, monkeypatch):
+def test_the_same_run_a_third_time_needs_no_scheduler_and_has_its_own_times(count, monkeypatch):
     graph = running_sum(count=count)
-    first = wb.run(graph, backward=True)
+    first, _ = wb.run(graph, backward=True), wb.run(graph, backward=True)
     monkeypatch.delattr(Scheduler, "start")
     second = wb.run(graph, backward=True)
     assert (log(second), second.findings) == (log(first), first.findings)

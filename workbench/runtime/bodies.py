@@ -216,7 +216,8 @@ class Bodies:
 
     def _run(self, wiring: Wiring, fed: Mapping[str, Any], asked: Sequence[str]) -> list[Any]:
         """One run of the body. Gives the tensors that were asked for, as they are kept."""
-        run = Engine(Job(wiring.body, fed, (), self._limits, None, EMPTY), None, self._shared).finished()
+        job = Job(wiring.body, fed, (), self._limits, None, EMPTY)
+        run = Engine(job, None, self._shared, straight=True).finished()
         self._runs.append(run)
         self._pass_on(run, len(self._runs) - 1, "forward")
         written = [len(run.written_at(name)) for name in asked]
@@ -236,7 +237,7 @@ class Bodies:
             for number, step in enumerate(earlier.steps)
             if step.firing and step.firing.node.name in body.by_name and (outcome := recorded_outcome(earlier, number))
         }
-        engine = Engine(job, kept, self._shared)
+        engine = Engine(job, kept, self._shared, straight=True)
         backward = engine.plan.backward
         assert backward is not None
         kept |= {(node.name, 0): Outcome([seeds[node.inputs[0]]]) for node in backward.nodes if node.is_own(SEED)}

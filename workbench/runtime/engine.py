@@ -54,7 +54,8 @@ class Engine:
         self.recording = Recording(self.plan, sources, job.generated)
         self._diagnose = blame_nonfinite if outer else diagnose  # How healthy gradients are is asked of the whole.
         scheduler = partial(Scheduler, self.plan.program, self.plan.inferred_shapes, sources, job.limits)
-        self.scheduler = Memoised(scheduler, self.plan.exchanges) if straight else scheduler()
+        repeats = straight and next(self.plan.runs) > 0  # Most plans run once, and keeping answers would slow that.
+        self.scheduler = Memoised(scheduler, self.plan.exchanges) if repeats else scheduler()
         self._executor = Executor(self.plan, shared)
         self._passes = iter(self.plan.passes.items())
         self._candidates: dict[Node, tuple[Candidate, ...]] = {}

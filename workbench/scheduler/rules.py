@@ -42,7 +42,7 @@ def instruction(task: Task) -> Firing:
             reads[port.input] = port.channel.tensor, token if port.channel.is_stream else 0
     writes: list[Value | None] = []
     for output in task.outputs:
-        writes.append(output and (output.tensor, iteration if output.is_stream else 0))
+        writes.append((output.tensor, iteration if output.is_stream else 0) if output else None)
     if task.role is not None:
         last = iteration + 1 == planned_firings(task)
         if task.role == "Memorize" and last:

@@ -1,6 +1,7 @@
 """All that is settled before the first firing."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -63,6 +64,11 @@ class Plan:
     def choices(self) -> dict[Node, tuple[Call, Kernel, tuple[Candidate, ...]]]:
         """Filled as nodes fire: the kernel of each node whose choice needs only the planned shapes."""
         return {}
+
+    @cached_property
+    def runs(self) -> Iterator[int]:
+        """Numbers the runs that go straight to their end."""
+        return itertools.count()
 
     @cached_property
     def exchanges(self) -> list[Exchange]:
