@@ -132,3 +132,11 @@ def test_a_stale_declaration_of_an_output_is_a_warning():
 def test_two_writers_of_one_tensor():
     finding = only_finding(wb.run(from_text("y = Relu(x) y = Neg(x)")))
     assert (finding.kind, finding.node) == ("graph", "Neg_1")
+
+
+def test_a_wrong_size_that_depends_on_data_is_given_as_it_was():
+    b = wb.Builder()
+    target = b.input("target", (None,), "int64")
+    reshaped = b.Reshape(b.input("x", (2, 3)), b.Compress(target, target > 0), name="reshaped")
+    trace = wb.run(b.build(b.MatMul(b.Relu(reshaped, name="relu"), ones(5, 5))), {"x": ones(2, 3), "target": [3, 2]})
+    assert 'The 2 comes from Relu "relu" (axis 1 is 2)' in only_finding(trace).message

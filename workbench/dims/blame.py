@@ -96,8 +96,9 @@ class _Trail:
         if call is None or not call.outputs:
             return
         output = call.node.outputs.index(clue.tensor)
-        self._infos |= zip(call.node.reads, call.inputs, strict=True)
-        self._infos[clue.tensor] = call.outputs[output]
+        # What the faulty node was given comes first: in a run, it has the sizes that depend on data.
+        for name, info in (*zip(call.node.reads, call.inputs, strict=True), (clue.tensor, call.outputs[output])):
+            self._infos.setdefault(name, info)
         if clue.about == "axis":
             yield from _axis_causes(call, output, clue.position)
         elif clue.about == "element":
@@ -119,7 +120,10 @@ class _Trail:
 
     def _axis(self, clue: Clue, info: Info) -> str:
         shape, declared = info.shape or (), self._graph.declared.get(clue.tensor)
-        size = shape_text(shape[clue.position : clue.position + 1])
+        sizes = [size for size in shape[clue.position : clue.position + 1] if isinstance(size, int)]
+        if not sizes:
+            return f"axis {clue.position}, whose size is not known before the run"
+        size = shape_text(sizes)
         for labels in (declared.axes, declared.shape) if declared else ():
             if labels and len(labels) == len(shape) and isinstance(label := labels[clue.position], str):
                 return f"{printable(label)}={size}"
