@@ -133,3 +133,8 @@ def test_a_lane_with_many_gaps_finds_the_first_that_fits(unit):
         assert start == first_idle_moment(busy, ready, duration)
         lane.book(start, start + duration)
         busy.append((start, start + duration))
+
+
+def test_no_task_is_called_none():
+    with pytest.raises(wb.WorkbenchError, match="no task None"):
+        wb.heft({"a": {"cpu": 1}}, {}).why(None)

@@ -7,7 +7,7 @@ import pytest
 import workbench as wb
 from tests.support.examples import from_text, rnn
 from tests.support.oracles import onnxruntime_tensors
-from tests.support.training import deep_mlp, regression, small_cnn
+from tests.support.training import DROPOUT_INSIDE, deep_mlp, dropout_inside, regression, small_cnn
 
 
 def least_squares_gradient(data, w):
@@ -219,3 +219,36 @@ def test_wrong_calls(arguments, words):
 def test_wrong_settings(make):
     with pytest.raises(wb.WorkbenchError):
         make()
+
+
+@pytest.mark.parametrize("name", DROPOUT_INSIDE)
+def test_dropout_inside_a_body_drops_other_units_at_every_step(name):
+    traces = wb.train(dropout_inside(name), steps=3, keep=range(3)).traces.values()
+    assert len({(trace.value("y") == 0).tobytes() for trace in traces}) == 3
+    for trace in traces:
+        np.testing.assert_array_equal(trace.grad("w") == 0, trace.value("y") == 0)
+
+
+def test_a_loader_that_cannot_tell_its_length_is_gone_through_once():
+    graph, data = regression()
+
+    class Loader:  # As PyTorch's DataLoader over an IterableDataset.
+        def __iter__(self):
+            return iter([data] * 3)
+
+        def __len__(self):
+            raise TypeError("object of type 'Stream' has no len()")
+
+    assert len(wb.train(graph, Loader()).losses) == 3
+
+
+@pytest.mark.parametrize("wrong", [True, np.array(2.5), np.array([1, 2.5])], ids=repr)
+@pytest.mark.parametrize("argument", ["steps", "keep"])
+def test_steps_are_whole_numbers(argument, wrong):
+    with pytest.raises(wb.WorkbenchError, match=argument):
+        wb.train(*regression(), **{argument: wrong})
+
+
+def test_steps_may_be_numpy_integers():
+    history = wb.train(*regression(), np.int64(3), keep=np.array(1))
+    assert (len(history.losses), list(history.traces)) == (3, [1])

@@ -3,6 +3,20 @@
 import numpy as np
 
 import workbench as wb
+from tests.support.control import parsed
+
+DROPOUT_INSIDE = {
+    "function": """{ y = local.Drop(w, mode)  loss = ReduceSum(y) }
+        <domain: "local", opset_import: ["" : 18]> Drop (a, m) => (b) { b = Dropout(a, , m) }""",
+    "branch": """{ y = If(yes) <then_branch = t () => (float[16] a) { a = Dropout(w, , mode) },
+        else_branch = e () => (float[16] b) { b = Neg(w) }>  loss = ReduceSum(y) }""",
+}
+
+
+def dropout_inside(name, training=True):
+    """The parameter "w" of ones, its Dropout "y", and the sum of that."""
+    weights = f"<float[16] w = {{{', '.join('1' * 16)}}}, bool mode = {{{training:d}}}, bool yes = {{1}}>"
+    return wb.load(parsed(f"g () => (float[16] y, float[1] loss) {weights} {DROPOUT_INSIDE[name]}"))
 
 
 def regression(dtype="float32"):

@@ -304,3 +304,12 @@ def test_minilm():
     assert len(line(drawn(wb.plot.gradient_flow(trace)), "weights").get_ydata()) == 3 + 6 * 6
     assert len(drawn(wb.plot.histograms(trace)).collections) == 3 + 6 * 6
     assert len(drawn(wb.plot.saliency(trace)).patches) == 16
+
+
+@pytest.mark.parametrize("position", [True, np.array(0.5), np.array([0, 1])], ids=repr)
+def test_a_position_is_a_whole_number(history, position):
+    trace = history.traces[0]
+    with pytest.raises(wb.WorkbenchError, match="no position"):
+        wb.plot.heatmap(trace, trace.graph.inputs[0], at={0: position})
+    with pytest.raises(wb.WorkbenchError, match="no sample"):
+        wb.plot.saliency(trace, sample=position)

@@ -47,6 +47,10 @@ class BackwardPass(NamedTuple):
     seeds: tuple[str, ...] = ()
     wrt: tuple[str, ...] = ()
 
+    def seed_values(self) -> dict[str, Any]:
+        """Tensor → its seed, as the `backward` argument of a run takes them."""
+        return {node.inputs[0]: node.attributes.get("value", 1) for node in self.nodes if node.is_own(SEED)}
+
 
 def backward_pass(shapes: Shapes, request: Request, limits: Limits) -> BackwardPass:
     return _Driver(shapes, request, limits).result()
@@ -170,7 +174,8 @@ class _Driver:
 
     def _visit(self, instance: Instance) -> None:
         """Writes the node that turns the gradients of an instance's outputs into parts for its inputs."""
-        dys = [self._gradients.get(value) if value else None for value in instance.writes]
+        edited = self._request.edited
+        dys = [self._gradients.get(value) if value and value not in edited else None for value in instance.writes]
         if not any(dys):
             return
         node = instance.node

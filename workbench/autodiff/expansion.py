@@ -35,11 +35,15 @@ class Expansion:
     steps: tuple[tuple[Call, Kernel], ...]
 
     def run(self, operands: Sequence[Any]) -> list[Any]:
+        values = self.every_value(operands)
+        return [values[name] for name in self.body.outputs]
+
+    def every_value(self, operands: Sequence[Any]) -> dict[str, Any]:
         values = {"": None, **self.body.weights, **dict(zip(self.body.inputs, operands, strict=True))}
         for call, kernel in self.steps:
             results = kernel.run(call, [values[name] for name in call.node.inputs])
             values.update((name, result) for name, result in zip(call.node.outputs, results, strict=False) if name)
-        return [values[name] for name in self.body.outputs]
+        return values
 
 
 def expand(call: Call, arriving: Sequence[bool], wanted: Sequence[bool], infer: Inference) -> Expansion:
@@ -129,9 +133,8 @@ class _Body:
             constants=frozenset(constants),
         )
         declared = {name: Declaration(*self._infos[name][:2]) for name in graph.inputs}
-        return replace(graph, declared=declared), tuple(
-            (self._calls[node], _kernel(self._calls[node])) for node in nodes
-        )
+        steps = tuple((self._calls[node], _kernel(self._calls[node])) for node in nodes)
+        return replace(graph, declared=declared), steps
 
     def _info(self, tensor: Tensor) -> Info:
         def known(name: str) -> Info:

@@ -18,6 +18,9 @@ from workbench.text import count, listing, quoted, shape_text
 
 NUMPY, ONNXRUNTIME = "numpy", "onnxruntime"
 REAL = (NUMPY, ONNXRUNTIME)
+TRAITS = ("operators", "dtypes", "broadcasts", "max_rank", "latency", "bandwidth")
+"""What describes a backend apart from its name and its costs."""
+
 _SHORTEST = 1e-9
 _LARGEST = 1e100  # Sums of times then stay finite.
 

@@ -10,7 +10,7 @@ from workbench.errors import WorkbenchError
 from workbench.formats.files import reading, replacing, user_path
 from workbench.graph.graph import Graph
 from workbench.limits import DEFAULT_LIMITS, Limits
-from workbench.planning.backend import Backend, add_timing
+from workbench.planning.backend import TRAITS, Backend, add_timing
 from workbench.planning.demand import CostKey, demands
 from workbench.planning.profiling import Profiler, available, require_real
 from workbench.planning.workload import Workload
@@ -19,7 +19,7 @@ from workbench.text import byte_size, names, quoted, suggestion
 
 FORMAT, VERSION = "workbench-costs", 1
 _LARGEST_FILE = 64 * 2**20
-_TRAITS = ("measured", "operators", "dtypes", "broadcasts", "max_rank", "latency", "bandwidth")
+_OPTIONAL_FIELDS = ("measured", *TRAITS)
 
 
 class CostTable(Mapping[str, Backend]):
@@ -92,7 +92,7 @@ def _backend_text(backend: Backend) -> str:
     def text(value: Any) -> str:
         return json.dumps(value, ensure_ascii=False, default=sorted)
 
-    traits = {trait: getattr(backend, trait) for trait in ("name", *_TRAITS)}
+    traits = {trait: getattr(backend, trait) for trait in ("name", *_OPTIONAL_FIELDS)}
     lines = "".join(f'      "{trait}": {text(value)},\n' for trait, value in traits.items() if value is not None)
     rows = ",".join(
         f"\n        {text({**key._asdict(), 'bytes': size, 'seconds': seconds})}"
@@ -141,14 +141,14 @@ def _parsed(document: Any) -> CostTable:
 
 
 def _parsed_backend(entry: Any, position: int) -> Backend:
-    _check_fields(entry, f"Backend {position}", ("name", "costs"), _TRAITS)
+    _check_fields(entry, f"Backend {position}", ("name", "costs"), _OPTIONAL_FIELDS)
     of = f"of the backend {quoted(str(entry['name']))}"
     costs: dict[CostKey, dict[int, float]] = {}
     for at, row in _numbered(entry["costs"], f'"costs" {of}'):
         _check_fields(row, f"Cost {at} {of}", ("op", "dtype", "bytes", "seconds"), ("broadcast",))
         given = row["op"], row["dtype"], row.get("broadcast", False)
         add_timing(costs, given, row["bytes"], row["seconds"], f"in cost {at} {of}")
-    return Backend(entry["name"], costs=costs, **{trait: entry[trait] for trait in _TRAITS if trait in entry})
+    return Backend(entry["name"], costs=costs, **{trait: entry[trait] for trait in _OPTIONAL_FIELDS if trait in entry})
 
 
 def _numbered(items: Any, what: str) -> Iterator[tuple[int, Any]]:

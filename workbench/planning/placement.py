@@ -68,8 +68,10 @@ class Placement(Displayable):
     def why(self, task: Any) -> Decision:
         """The decision about a task or node: every backend's finish time, or its reason for refusing."""
         task = getattr(task, "name", task) if self.graph else task
-        for event in (*(e for e in self.events if e.task == task), *(e for e in self.events if e.node == task)):
-            return event
+        by_task = [event for event in self.events if event.task == task]
+        by_node = [event for event in self.events if event.node is not None and event.node == task]
+        if decisions := by_task or by_node:
+            return decisions[0]
         for finding in self.findings:
             if str(task) in (finding.node, *finding.waiting) and finding.severity == "error":
                 raise WorkbenchError(f"Nothing was decided about {quoted(str(task))}. {finding.message}")

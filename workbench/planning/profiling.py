@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from statistics import fmean
 
 from workbench.errors import WorkbenchError
-from workbench.planning.backend import NUMPY, ONNXRUNTIME, REAL, Backend
+from workbench.planning.backend import NUMPY, ONNXRUNTIME, REAL, TRAITS, Backend
 from workbench.planning.demand import CostKey, Demand
 from workbench.planning.sessions import Refused, Sessions, is_installed
 from workbench.planning.workload import Work, Workload
@@ -34,7 +34,7 @@ class Profiler:
     def __init__(self, workload: Workload, demands: Mapping[Work, Demand]) -> None:
         self._workload = workload
         self._demands = demands
-        self.sessions = Sessions(workload.plan)
+        self._sessions = Sessions(workload.plan)
         self._trials: dict[tuple[str, Work], float | str] = {}
 
     def refusal(self, backend: str, work: Work) -> str | None:
@@ -53,14 +53,13 @@ class Profiler:
                 best = min(trial for trial in trials if not isinstance(trial, str))
                 samples.setdefault(demand.key, {}).setdefault(demand.bytes, []).append(best)
         costs = {key: {size: fmean(times) for size, times in sizes.items()} for key, sizes in samples.items()}
-        traits = ("operators", "dtypes", "broadcasts", "max_rank", "latency", "bandwidth")
-        return Backend(backend, costs=costs, measured=True, **{trait: getattr(described, trait) for trait in traits})
+        return Backend(backend, costs=costs, measured=True, **{trait: getattr(described, trait) for trait in TRAITS})
 
     def _try(self, backend: str, work: Work) -> float | str:
         operands = self._workload.operands(work)
         if backend == ONNXRUNTIME:
             try:
-                return self.sessions.run(work.node, operands)[1]
+                return self._sessions.run(work.node, operands)[1]
             except Refused as refused:
                 return str(refused)
         outcome = self._workload.execute(work, operands)

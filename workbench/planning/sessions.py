@@ -14,7 +14,8 @@ from workbench.graph.names import Namespace
 from workbench.graph.node import GRADIENT_DOMAIN, OWN_DOMAIN, Node
 from workbench.graph.protos import node_proto, type_proto
 from workbench.ops.call import Call, Info
-from workbench.planning.traits import has_user_kernel, may_draw, with_parts
+from workbench.planning.traits import has_user_kernel, with_parts
+from workbench.runtime.seeds import may_draw
 from workbench.text import shape_text
 from workbench.trace.plan import Plan
 

@@ -24,7 +24,6 @@ _ELEMENTWISE = (
     | {(OWN_DOMAIN, "WherePositive")}
 )
 _HANDING_ON = _standard("Dropout Cast CastLike") | {(OWN_DOMAIN, "Pop"), (OWN_DOMAIN, "Memorize")}
-_RANDOM = _standard("RandomNormal RandomNormalLike RandomUniform RandomUniformLike Bernoulli Multinomial")
 
 
 def with_parts(node: Node) -> list[Node]:
@@ -47,12 +46,6 @@ def can_broadcast(node: Node) -> bool:
 
 def is_constant(node: Node) -> bool:
     return (node.domain, node.op) == ("", "Constant") and not has_user_kernel(node)
-
-
-def may_draw(node: Node) -> bool:
-    """Whether it can use random numbers. A Dropout needs its third input, training_mode, for that."""
-    key = node.domain, node.op
-    return key in _RANDOM or (key == ("", "Dropout") and any(node.inputs[2:]))
 
 
 def hides_tensors(node: Node) -> bool:

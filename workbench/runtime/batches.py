@@ -1,7 +1,7 @@
 """The `data` of a training, as the inputs of one step after another."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import count as counting
 from itertools import islice, repeat
 from numbers import Number
@@ -9,6 +9,7 @@ from typing import Any
 
 from workbench.errors import WorkbenchError
 from workbench.graph.graph import Graph
+from workbench.runtime.arguments import is_whole
 from workbench.runtime.inputs import fed_inputs
 from workbench.text import count, names
 
@@ -19,8 +20,8 @@ _MOST_AXES = 64
 def step_count(graph: Graph, data: Any, steps: Any) -> int | None:
     """None for one pass over batches whose number is not known."""
     if steps is None:
-        return _USUAL_STEPS if not _is_batches(graph, data) else len(data) if isinstance(data, Sized) else None
-    if not hasattr(steps, "__index__") or steps < 1:
+        return _length(data) if _is_batches(graph, data) else _USUAL_STEPS
+    if not is_whole(steps) or steps < 1:
         raise WorkbenchError(f"steps must be a whole number, 1 or more, not {steps!r}.")
     return int(steps)
 
@@ -34,6 +35,13 @@ def batches(graph: Graph, data: Any, steps: int | None) -> Iterator[Any]:
     else:
         given = repeat(None if data is None else fed_inputs(graph, _by_name(graph, data)))
     return (_by_name(graph, batch) for batch in islice(given, steps))
+
+
+def _length(data: Any) -> int | None:
+    try:
+        return len(data)
+    except TypeError:  # A PyTorch loader has `__len__` even if its data set has none.
+        return None
 
 
 def _is_batches(graph: Graph, data: Any) -> bool:

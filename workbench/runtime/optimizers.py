@@ -83,3 +83,6 @@ def _require(name: str, value: object, below: float = math.inf) -> None:
     if not (isinstance(value, Real) and 0 <= float(value) < below):
         bound = "" if below == math.inf else f" and below {below}"
         raise WorkbenchError(f"{name} must be a number, 0 or more{bound}, not {value!r}.")
+
+
+PLAIN_SGD = SGD()

@@ -9,13 +9,13 @@ from workbench.display import in_notebook, live_plot
 from workbench.errors import WorkbenchError, WorkbenchWarning
 from workbench.graph.graph import Graph, require_graph
 from workbench.limits import DEFAULT_LIMITS, Limits
+from workbench.runtime.arguments import is_whole, one_or_several
 from workbench.runtime.batches import batches, step_count
 from workbench.runtime.history import History
-from workbench.runtime.optimizers import SGD, Optimizer
+from workbench.runtime.optimizers import PLAIN_SGD, Optimizer
 from workbench.runtime.train_steps import TrainingStep, training_steps
 from workbench.text import number
 
-_PLAIN_SGD = SGD()
 _LAST = -1
 
 
@@ -23,7 +23,7 @@ def train(
     graph: Graph,
     data: Any = None,
     steps: int | None = None,
-    optimizer: Optimizer = _PLAIN_SGD,
+    optimizer: Optimizer = PLAIN_SGD,
     *,
     loss: Any = None,
     wrt: Any = None,
@@ -110,10 +110,9 @@ def _follow(losses: Iterator[float], history: History, total: int | None, progre
 
 
 def _steps_to_keep(keep: Any, total: int | None) -> set[int]:
-    steps = [] if keep is None else keep if isinstance(keep, Iterable) and not isinstance(keep, str) else [keep]
     kept = set()
-    for step in steps:
-        if isinstance(step, bool) or not hasattr(step, "__index__") or step < _LAST or (total and step >= total):
+    for step in () if keep is None else one_or_several(keep):
+        if not is_whole(step) or step < _LAST or (total and step >= total):
             last = f" to {total - 1:,}" if total else ""
             raise WorkbenchError(f"keep takes steps from 0{last}, and -1 for the last one. It holds {step!r}.")
         kept.add(int(step))

@@ -1,9 +1,7 @@
 """Training, one step at a time: run forward and backward, then move each weight against its gradient."""
 
-import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,13 +13,13 @@ from workbench.findings import Finding
 from workbench.graph.dtypes import FLOAT32, Array, read_only
 from workbench.graph.graph import Graph
 from workbench.graph.learning import learned_weights, running_statistics
-from workbench.graph.node import Node
-from workbench.graph.schemas import schema_of
 from workbench.limits import DEFAULT_LIMITS, Limits
+from workbench.runtime.arguments import one_or_several
 from workbench.runtime.finiteness import count_nonfinite
 from workbench.runtime.job import Job
 from workbench.runtime.optimizers import SGD, Adam, Optimizer
 from workbench.runtime.run import run_job
+from workbench.runtime.seeds import may_draw, reseeded
 from workbench.text import names, number, quoted, shape_text
 from workbench.trace.gradients import computed_gradient
 from workbench.trace.trace import Trace
@@ -80,12 +78,13 @@ class _Trainer:
         # An update is often smaller than the last digit of a half-precision weight, so the sum is kept wider.
         self._precise = {name: _widened(graph.weights[name]) for name in self._trained}
         self._descents = {name: optimizer._descent() for name in self._trained}
-        self._random = {node for node in graph.nodes if _draws(node)}
+        self._draws = any(map(may_draw, graph.nodes))
         self._steps = 0
         self.has_failed = False
 
     def step(self, batch: Any) -> TrainingStep:
-        graph = self._with_new_seeds()
+        # Dropout must drop other units at every step.
+        graph = reseeded(self._graph, str(self._steps)) if self._draws and self._steps else self._graph
         if self._loss is None:
             self._loss = _only_loss(Job.of(graph, batch, False, None, None, self._limits).plan().shapes)
         job = Job.of(graph, batch, self._loss, self._trained, None, self._limits)
@@ -116,23 +115,6 @@ class _Trainer:
         self._weights = self._weights | weights
         return []
 
-    def _with_new_seeds(self) -> Graph:
-        """A random node gives the same numbers in every run, and Dropout must drop other units at every step."""
-
-        def reseeded(node: Node) -> Node:
-            seed = zlib.crc32(f"{node.attributes.get('seed', node.name)!r} {self._steps}".encode()) % 2**24
-            seed_as_declared = seed if node.op == "Dropout" else float(seed)
-            return replace(node, attributes=MappingProxyType({**node.attributes, "seed": seed_as_declared}))
-
-        if not (self._random and self._steps):
-            return self._graph
-        return replace(self._graph, nodes=tuple(reseeded(n) if n in self._random else n for n in self._graph.nodes))
-
-
-def _draws(node: Node) -> bool:
-    schema = schema_of(node)
-    return schema is not None and "seed" in schema.onnx.attributes and (node.op != "Dropout" or any(node.inputs[2:]))
-
 
 def _widened(array: Array) -> Array:
     return array if array.itemsize >= FLOAT32.itemsize else array.astype(FLOAT32)
@@ -143,8 +125,7 @@ def _trained(graph: Graph, wrt: Any) -> tuple[str, ...]:
         if not (learned := learned_weights(graph)):
             raise WorkbenchError("This graph has no parameter to train. Add one with b.parameter, or name one in wrt.")
         return learned
-    listed = wrt if isinstance(wrt, Iterable) and not isinstance(wrt, str) else [wrt]
-    chosen = tuple(dict.fromkeys(map(graph.tensor, listed)))
+    chosen = tuple(dict.fromkeys(map(graph.tensor, one_or_several(wrt))))
     if others := [name for name in chosen if name not in graph.weights]:
         raise WorkbenchError(f"Only weights can be trained, and wrt also names {names(others)}.")
     return chosen

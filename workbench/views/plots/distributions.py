@@ -1,8 +1,9 @@
 """Histograms side by side: one for each layer, or for each step of one tensor."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from matplotlib.ticker import NullLocator
 
 from workbench.errors import WorkbenchError
 from workbench.graph.dtypes import Array
+from workbench.runtime.arguments import one_or_several
 from workbench.runtime.history import History
 from workbench.text import quoted
 from workbench.trace.trace import Trace
@@ -31,8 +33,8 @@ class _Column:
     """One tensor. It is read again to be counted, so that only one is in memory at a time."""
 
     def __init__(self, trace: Trace, tensor: str, gradient: bool, iteration: int | None = None) -> None:
-        self._source = trace, tensor, gradient, iteration
-        values = sources.numbers(*self._source)
+        self._load, self._is_gradient = partial(sources.numbers, trace, tensor, gradient, iteration), gradient
+        values = self._load()
         points, finite = self.points(values), np.count_nonzero(np.isfinite(values))
         self.range = (float(points.min()), float(points.max())) if points.size else None
         self.reach = max(map(abs, self.range or [0]))
@@ -42,8 +44,8 @@ class _Column:
 
     def points(self, values: Array | None = None) -> Array:
         """What the scale has a place for."""
-        values = sources.numbers(*self._source) if values is None else values
-        if self._source[2]:
+        values = self._load() if values is None else values
+        if self._is_gradient:
             return np.asarray(np.abs(values[np.isfinite(values) & (values != 0)]))
         return np.asarray(values[np.abs(values) < canvas.MASKED])
 
@@ -61,9 +63,8 @@ class _Scale:
         is_wide = not gradient and max(reaches) > _MOST_LINEAR_RATIO * min(reaches)
         self._is_log, self._linear_reach = gradient, max(min(reaches) / 4, 1 / canvas.MASKED) if is_wide else None
         low, high = self._heights(np.array([min(low for low, _ in ranges), max(high for _, high in ranges)]))
-        if high - low <= _CONSTANT * max(
-            abs(low), abs(high), 1 if gradient else 1 / canvas.FARTHEST
-        ):  # A constant gets the middle of a bin.
+        magnitude = max(abs(low), abs(high), 1 if gradient else 1 / canvas.FARTHEST)
+        if high - low <= _CONSTANT * magnitude:  # A constant gets the middle of a bin.
             half = 1 if gradient else max(abs(low), 1 / canvas.MASKED) / 2 if low else 1
             low, high = low - half * (1 + 1 / _BINS), low + half * (1 - 1 / _BINS)
         self._range = low, high
@@ -128,8 +129,7 @@ def histograms(
 
     For a training, one tensor gets a histogram for each kept step, and several get a panel for each.
     """
-    listed = isinstance(tensors, Iterable) and not isinstance(tensors, str)
-    chosen = list(tensors) if listed else None if tensors is None else [tensors]
+    chosen = None if tensors is None else list(one_or_several(tensors))
     over_steps = isinstance(source, History) and chosen is not None and len(chosen) == 1
     traces = sources.traces(source, _MOST_STEPS if over_steps else _MOST_PANELS)
     first = next(iter(traces.values()))

@@ -7,10 +7,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from workbench.autodiff.operators import SEED
 from workbench.errors import WorkbenchError
 from workbench.graph.dtypes import Array, is_float
 from workbench.graph.order import children, reachable
+from workbench.runtime.arguments import is_whole
 from workbench.runtime.history import History
 from workbench.runtime.job import Job
 from workbench.runtime.run import run_job
@@ -62,7 +62,7 @@ def _saliency(trace: Trace, name: str, sample: Any) -> maps.Plane:
         return maps.Plane(np.zeros((0, 0)), ["", ""])
     batch = labels.index("N") if "N" in labels and x.ndim > 1 else 0
     samples = x.shape[batch] if x.ndim > 1 else 1
-    if not (hasattr(sample, "__index__") and -samples <= sample < samples):
+    if not (is_whole(sample) and -samples <= sample < samples):
         raise WorkbenchError(f"{quoted(name)} holds {count(samples, 'sample')}, so no sample {sample!r}.")
     if x.ndim > 1:
         x, sizes = x.take(sample, batch), sizes.take(sample, batch)
@@ -81,7 +81,7 @@ def _gradient(trace: Trace, tensor: str) -> Array:
     backward = trace._plan.backward
     assert backward is not None
     if (tensor, 0) not in backward.gradients:
-        seeds = {node.inputs[0]: node.attributes.get("value", 1) for node in backward.nodes if node.is_own(SEED)}
+        seeds = backward.seed_values()
         fed = {name: trace.value(name) for name in trace._recording.sources if name not in trace.graph.constants}
         again = run_job(Job.of(trace.graph, fed, seeds, tensor, None, trace._plan.limits))
         results = ((sources.numbers(again, name, False), sources.numbers(trace, name, False)) for name in seeds)

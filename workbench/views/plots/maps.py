@@ -14,6 +14,7 @@ from matplotlib.ticker import MaxNLocator, NullLocator
 
 from workbench.errors import WorkbenchError
 from workbench.graph.dtypes import Array
+from workbench.runtime.arguments import is_whole
 from workbench.runtime.history import History
 from workbench.text import listing, number, quoted, shape_text
 from workbench.trace.trace import Trace
@@ -62,7 +63,7 @@ def _plane(trace: Trace, tensor: Any, gradient: bool, axes: Any, at: Any) -> Pla
     def find(axis: Any) -> int:
         if isinstance(axis, str) and axis in names:
             return names.index(axis)
-        if hasattr(axis, "__index__") and -array.ndim <= axis < array.ndim:
+        if is_whole(axis) and -array.ndim <= axis < array.ndim:
             return operator.index(axis) % array.ndim
         raise WorkbenchError(
             f"The tensor is {shape_text(array.shape)} ({', '.join(labels)}), and has no axis {axis!r}."
@@ -72,7 +73,7 @@ def _plane(trace: Trace, tensor: Any, gradient: bool, axes: Any, at: Any) -> Pla
         raise WorkbenchError(f"at maps axes to positions, as in {{'N': 0}}. It is not {at!r}.")
     fixed = {find(axis): position for axis, position in (at or {}).items()}
     for axis, position in fixed.items():
-        if not (hasattr(position, "__index__") and -array.shape[axis] <= position < array.shape[axis]):
+        if not (is_whole(position) and -array.shape[axis] <= position < array.shape[axis]):
             raise WorkbenchError(f"{labels[axis]} has the size {array.shape[axis]}, and no position {position!r}.")
     free = [axis for axis in range(array.ndim) if axis not in fixed]
     shown = free[-2:] if axes is None else [find(axis) for axis in (axes if isinstance(axes, list | tuple) else [axes])]
