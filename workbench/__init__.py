@@ -33,7 +33,7 @@ from workbench.trace.file.reading import open_trace
 from workbench.trace.trace import Trace
 from workbench.verify.compare import assert_agrees, compare
 from workbench.verify.comparison import Comparison
-from workbench.verify.golden import save_golden
+from workbench.verify.golden_recording import save_golden
 from workbench.verify.gradient_check import GradientCheck, check_gradients
 from workbench.verify.precision import with_precision
 from workbench.verify.reproduction import save_reproduction

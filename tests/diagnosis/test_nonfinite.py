@@ -233,3 +233,12 @@ def test_a_domain_error_is_found_wherever_it_lies_in_a_chain(seed):
     assert finding.node == finding.path[0] == f"log{at}"
     assert f"NaN at [0, {element}]" in finding.message
     assert len(finding.path) == 4 + 6 * (11 - at)
+
+
+def test_a_guarded_nan_does_not_hide_a_later_one_that_is_absorbed():
+    b = wb.Builder()
+    x = b.input("x", (2,))
+    guarded, absorbed = b.Sqrt(x), b.Log(x, name="log")
+    both = guarded + absorbed
+    graph = b.build(b.Where(b.IsNaN(both), x, both), b.Greater(b.Neg(absorbed), x))
+    assert [(found.severity, found.node) for found in wb.run(graph, [-1, 1]).findings] == [("warning", "log")]

@@ -9,6 +9,7 @@ import workbench as wb
 from tests.support.examples import LOOP_INPUTS, cnn, from_text, mlp, rnn, running_sum, without_its_source
 from tests.support.faults import with_node, with_weight
 from tests.support.oracles import as_onnx, onnxruntime_tensors
+from tests.support.training import DROPOUT_INSIDE, dropout_inside
 
 X = {"x": np.random.default_rng(1).normal(size=(4, 6)).astype(np.float32)}
 
@@ -223,7 +224,7 @@ def test_a_side_that_does_not_finish_is_not_ok():
     comparison = wb.compare(broken, mlp(), X)
     assert (comparison.ok, comparison.culprit) == (False, "relu2")
     assert reasons(comparison)["fc3"] == "the subject never computed it"
-    assert "The reference did not run to its end" in repr(wb.compare(mlp(), broken, X))
+    assert "The reference has a fault" in repr(wb.compare(mlp(), broken, X))
     assert wb.compare(without_its_source(), "onnxruntime").culprit == "relu0"
     debugger = wb.debug(mlp(), X)
     debugger.step()
@@ -258,6 +259,26 @@ def test_random_numbers_are_skipped_and_what_follows_is_checked():
     comparison = wb.compare(graph, "onnxruntime")
     assert (comparison.ok, reasons(comparison)) == (True, {"r": "it depends on random numbers"})
     assert wb.compare(with_node(graph, "add", op="Sub"), {"r": [1.0, 1.0], "y": [2.0, 2.0]}, [1, 1]).culprit == "add"
+
+
+@pytest.mark.parametrize("name", DROPOUT_INSIDE)
+def test_random_numbers_inside_a_body_are_skipped_only_if_they_were_drawn(name):
+    reference = {"y": np.tile(np.float32([0, 2]), 8), "loss": np.float32([16])}
+    comparison = wb.compare(dropout_inside(name), reference)
+    assert (comparison.ok, reasons(comparison)) == (True, {"y": "it depends on random numbers"})
+    assert wb.compare(dropout_inside(name, training=False), reference).culprit == "y"
+
+
+def test_an_operator_is_not_excused_for_having_random_in_its_name():
+    wb.register("RandomForest", kernel=lambda x: x)
+    b = wb.Builder()
+    graph = b.build(b.Neg(b.RandomForest(b.input("x", (2,)), name="forest"), name="y"))
+    assert wb.compare(graph, {"forest": [5.0, 5.0], "y": [-5.0, -5.0]}, [1, 1]).culprit == "forest"
+
+
+def test_a_dump_may_hold_one_tensor_with_a_nan_under_two_names():
+    graph, root = from_text("[root] y = Sqrt(x)"), np.float32([np.nan, 2])
+    assert wb.compare(graph, {"root": root, "y": root}, [-1, 4]).ok
 
 
 def test_each_turn_of_a_loop():

@@ -4,6 +4,7 @@ It is exact for elementwise nodes and for those that only move data. For any oth
 depend on all of every operand, which can add a suspect and never loses one.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,8 @@ from workbench.scheduler.state import Firing
 from workbench.trace.recording import Recording
 from workbench.trace.sequences import FiniteSequence
 
+Index = tuple[int, ...]
+
 _ALSO_ELEMENTWISE = frozenset({"Cast", "Clip", "Where", "Identity", "Dropout", "Memorize", "Sum"})
 
 
@@ -26,6 +29,19 @@ class Spread(NamedTuple):
 
     inherited: Array
     causes: dict[Value, Array]
+
+
+def index_in(array: Array, position: int) -> Index:
+    """From a position in the flattened array."""
+    return tuple(map(int, np.unravel_index(position, array.shape)))
+
+
+def first_index(mask: Array) -> Index:
+    return index_in(mask, int(np.argmax(mask)))
+
+
+def index_text(index: Sequence[int]) -> str:
+    return f"[{', '.join(map(str, index))}]"
 
 
 def nonfinite_elements(recording: Recording, value: Value) -> Array | None:

@@ -8,7 +8,8 @@ from itertools import islice
 
 import numpy as np
 
-from workbench.diagnosis.health_flow import Flow, drifts
+from workbench.diagnosis.health_drift import drifts
+from workbench.diagnosis.health_flow import Flow
 from workbench.diagnosis.health_parameters import constant_sum, starved_parameters
 from workbench.diagnosis.health_units import dead_units
 from workbench.findings import Finding
@@ -21,6 +22,8 @@ def gradient_health(trace: Trace) -> list[Finding]:
     backward = trace._plan.backward
     spoiled = any(finding.severity == "error" and finding.phase != "backward" for finding in trace.findings)
     if backward is None or spoiled or trace.graph.nested:  # One run of a body shows only a part of a gradient.
+        return []
+    if any(name in trace.graph.writer for name in trace.edited):  # An edit cuts the gradient on purpose.
         return []
     flow = Flow(trace, backward)
     with np.errstate(all="ignore"):

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-import ml_dtypes
 import numpy as np
 
 from workbench.autodiff.operators import SEED, ZERO_FILL
 from workbench.autodiff.request import may_be_float
 from workbench.diagnosis.health_flow import Flow, is_pointwise_activation, warning
 from workbench.findings import Finding
-from workbench.graph.dtypes import Array, is_float
+from workbench.graph.dtypes import Array, float_limits, is_float
 from workbench.graph.learning import is_exported, learned_weights
 from workbench.graph.node import GRADIENT_DOMAIN, Node
 from workbench.graph.order import needed_for, reachable
@@ -102,7 +101,7 @@ class _Causes:
         if loser is None or runs_inside(node := flow.origin(loser)):  # A branch that was not taken is no fault.
             return _NOWHERE
         dy = flow.array(flow.arriving(loser) or "")
-        if dy is not None and np.abs(dy).max() < ml_dtypes.finfo(dy.dtype).tiny:  # type: ignore[no-untyped-call]
+        if dy is not None and np.abs(dy).max() < float_limits(dy.dtype).tiny:
             return node, f"it underflows in {dy.dtype} at {node.title}. Scale the loss up, or use a wider dtype."
         is_activation = is_pointwise_activation(node)
         operands = [] if is_activation else [other for other in node.inputs if other not in ("", name)]

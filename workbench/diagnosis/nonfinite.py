@@ -9,9 +9,9 @@ from functools import cached_property
 
 import numpy as np
 
-from workbench.diagnosis.elements import nonfinite_elements, spread
+from workbench.diagnosis.elements import index_text, nonfinite_elements, spread
 from workbench.diagnosis.origins import Origin, Walk, fault_among, fault_inside, maker, step_of, was_edited
-from workbench.diagnosis.reasons import index_text, reason_for
+from workbench.diagnosis.reasons import reason_for
 from workbench.findings import Finding, Phase, Severity
 from workbench.graph.loops import Value
 from workbench.graph.node import Node
@@ -48,9 +48,10 @@ class _Blame:
         if phase == "backward" and (backward := self._plan.backward):
             wrt = set(backward.wrt)
             results = tuple(name for value, name in backward.gradients.items() if value[0] in wrt)
-        values = [(name, at) for name in results for at in range(len(self._recording.written_at(name)))]
-        self._results = values
-        self._walk = Walk(self._recording, values)
+        self._results = [(name, at) for name in results for at in range(len(self._recording.written_at(name)))]
+        self._walk = Walk(self._recording, self._results)
+        # Whether it is an overflow → the values after which no node absorbs such a fault unnoticed.
+        self._harmless = {True: set[Value](), False: set[Value]()}
 
     def error(self) -> Iterator[Finding]:
         walk = self._walk
@@ -80,9 +81,9 @@ class _Blame:
                 continue
             born = nonfinite_elements(recording, value)
             assert born is not None
-            origin = fault_among(
-                recording, value, born & ~spread(recording, firing, value, born).inherited if firing else born
-            )
+            if firing:
+                born = born & ~spread(recording, firing, value, born).inherited
+            origin = fault_among(recording, value, born)
             if origin and (culprit := self._node(origin) or value) not in seen and (finding := self._absorbed(origin)):
                 seen.add(culprit)
                 found.append(finding)
@@ -105,15 +106,18 @@ class _Blame:
         # The logarithm of 0 and 1 is a common way to build a mask. Gradients of Relu and Where discard by design.
         if not overflow and (made == -np.inf or self._phase == "backward"):
             return None
-        for path, absorber in self._absorbers(origin.value):
+        for path, absorber in self._absorbers(origin.value, self._harmless[overflow]):
             if overflow or not (absorber.op in _GUARDS or registry.find(absorber).moves):
                 absorber = self._plan.graph.by_name.get(absorber.origin or "", absorber)
                 text = f"{self._what_happened(origin)} {absorber.title} absorbs it, so the results may be wrong"
                 return self._finding("warning", origin, f"{text} though they are finite.", path)
         return None
 
-    def _absorbers(self, start: Value) -> Iterator[tuple[list[Value], Node]]:
-        """The nodes at which a non-finite value ends, nearest first, each with the way there."""
+    def _absorbers(self, start: Value, searched: set[Value]) -> Iterator[tuple[list[Value], Node]]:
+        """The nodes at which a non-finite value ends, nearest first, each with the way there.
+
+        A search that runs to its end adds its values to `searched`, so that the next need not pass them again.
+        """
         before: dict[Value, Value | None] = {start: None}
         queue = [start]
         for value in queue:
@@ -125,9 +129,10 @@ class _Blame:
                     while earlier := before[path[-1]]:
                         path.append(earlier)
                     yield path[::-1], firing.node
-                fresh = [write for write in spoiled if write not in before]
+                fresh = [write for write in spoiled if write not in before and write not in searched]
                 before |= dict.fromkeys(fresh, value)
                 queue += fresh
+        searched.update(queue)
 
     @cached_property
     def _spoiled(self) -> set[Value]:
@@ -172,7 +177,7 @@ class _Blame:
         """For a forward value that was absorbed, and that a gradient rule reads all the same."""
         if origin.firing is None or self._plan.phase_of(origin.firing.node) == "backward":
             return ""
-        for _, absorber in self._absorbers(origin.value):
+        for _, absorber in self._absorbers(origin.value, set()):
             if absorber.op == "Where":
                 return (
                     f" That is in the branch not taken by {absorber.title}, so the output is fine, but the backward "

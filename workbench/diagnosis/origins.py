@@ -3,15 +3,17 @@
 import heapq
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from workbench.diagnosis.elements import lines_up, nonfinite_elements, spread
+from workbench.diagnosis.elements import Index, first_index, lines_up, nonfinite_elements, spread
 from workbench.events import Edited
 from workbench.findings import Finding
 from workbench.graph.control import place_inside, seen_from_outside
 from workbench.graph.dtypes import Array, float_limits, is_float
+from workbench.graph.graph import Graph
 from workbench.graph.loops import Value
 from workbench.scheduler.state import Firing
 from workbench.trace.recording import Recording
@@ -22,9 +24,8 @@ class Origin:
     """Some elements of a value that were not inherited as they are. `firing` is None for a value that was given."""
 
     value: Value
-    step: int
     firing: Firing | None
-    index: tuple[int, ...]  # The first of them.
+    index: Index  # The first of them.
     elements: int
 
 
@@ -127,8 +128,7 @@ def fault_among(recording: Recording, value: Value, born: Array) -> Origin | Non
 
 
 def _origin(recording: Recording, value: Value, mask: Array) -> Origin:
-    index = tuple(map(int, np.unravel_index(np.argmax(mask), mask.shape)))
-    return Origin(value, step_of(recording, value), maker(recording, value), index, int(np.count_nonzero(mask)))
+    return Origin(value, maker(recording, value), first_index(mask), int(np.count_nonzero(mask)))
 
 
 def _deliberate(recording: Recording, value: Value, born: Array) -> Any:
@@ -167,9 +167,12 @@ def _overflowed_mask(recording: Recording, firing: Firing, born: Array) -> Any:
             masked = masked | (np.abs(operand) == float_limits(operand.dtype).max)
     if firing.node.op == "Cast" and is_float(operands[0].dtype):
         graph = recording.plan.graph
-        stored = [*graph.weights.values(), *(node.attributes.get("value") for node in graph.nodes if not node.reads)]
-        scalars = [
-            item.item() for item in stored if isinstance(item, np.ndarray) and item.size == 1 and is_float(item.dtype)
-        ]
-        masked = masked | np.isin(np.abs(operands[0].astype(np.float64)), np.abs(scalars))
+        scalars = graph.remember("scalar magnitudes", partial(_scalar_magnitudes, graph))
+        masked = masked | np.isin(np.abs(operands[0].astype(np.float64)), scalars)
     return masked
+
+
+def _scalar_magnitudes(graph: Graph) -> Array:
+    stored = [*graph.weights.values(), *(node.attributes.get("value") for node in graph.nodes if not node.reads)]
+    scalars = (item for item in stored if isinstance(item, np.ndarray) and item.size == 1 and is_float(item.dtype))
+    return np.unique([abs(float(item.item())) for item in scalars])

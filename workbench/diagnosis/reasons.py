@@ -7,7 +7,7 @@ import numpy as np
 
 from workbench.autodiff.expansion import Expansion
 from workbench.autodiff.operators import SEED
-from workbench.diagnosis.elements import is_elementwise, lines_up
+from workbench.diagnosis.elements import Index, first_index, is_elementwise, lines_up
 from workbench.diagnosis.origins import Origin
 from workbench.graph.dtypes import Array, float_limits, is_float
 from workbench.graph.node import Node
@@ -15,17 +15,12 @@ from workbench.ops import registry
 from workbench.text import listing, number, printable, quoted
 from workbench.trace.recording import Recording
 
-Index = tuple[int, ...]
 _SIGNS = {"Add": "+", "Sum": "+", "Sub": "-", "Mul": "×", "Div": "/", "Pow": "^", "Mod": "mod"}
 
 
 class Reason(NamedTuple):
     text: str
     overflow: bool = False
-
-
-def index_text(index: Sequence[int]) -> str:
-    return f"[{', '.join(map(str, index))}]"
 
 
 def reason_for(recording: Recording, origin: Origin) -> Reason:
@@ -47,23 +42,20 @@ def reason_for(recording: Recording, origin: Origin) -> Reason:
 
 
 def _within_rule(rule: Expansion, operands: Sequence[Any], result: Array, index: Index | None) -> Reason | None:
-    """Runs a gradient rule again, for the last of its steps that made a value worse than its operands."""
-    values = {"": None, **rule.body.weights, **dict(zip(rule.body.inputs, operands, strict=True))}
-    reason = None
-    for call, kernel in rule.steps:
-        inputs = [values[name] for name in call.node.inputs]
-        outputs = kernel.run(call, inputs)
-        values.update((name, output) for name, output in zip(call.node.outputs, outputs, strict=False) if name)
-        output = outputs[0]
+    """Runs a gradient rule again, for the first of its steps that made a value worse than its operands."""
+    values = rule.every_value(operands)
+    for call, _ in rule.steps:
+        inputs, output = [values[name] for name in call.node.inputs], values[call.node.outputs[0]]
         if not is_float(output.dtype) or np.isfinite(output).all():
             continue
         at = index if index is not None and output.shape == result.shape else None
-        at = tuple(map(int, np.argwhere(~np.isfinite(output))[0])) if at is None else at
+        at = first_index(~np.isfinite(output)) if at is None else at
         aligned = is_elementwise(call.node)
         seen = [_at(item, output, at) if aligned else item for item in inputs if item is not None]
-        if _badness(output[at]) > max(map(_badness, seen), default=0) and reason is None:
+        if _badness(output[at]) > max(map(_badness, seen), default=0):
             reason = _explain(call.node, inputs, output, at if aligned else None, at)
-    return reason and reason._replace(text=f"in its rule, {reason.text}")
+            return reason._replace(text=f"in its rule, {reason.text}")
+    return None
 
 
 def _badness(values: Any) -> int:

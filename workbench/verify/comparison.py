@@ -8,6 +8,7 @@ from typing import Any
 from workbench.display import Displayable
 from workbench.errors import WorkbenchError
 from workbench.graph.dtypes import Array
+from workbench.runtime.arguments import is_whole
 from workbench.trace.trace import Trace
 from workbench.verify.rows import Row, Skipped
 from workbench.verify.verdict import verdict
@@ -57,7 +58,7 @@ class Comparison(Displayable):
 
     def worst(self, count: int = 10) -> list[Row]:
         """The rows whose nodes lose the most by themselves: the lowest isolated SQNR first."""
-        if not hasattr(count, "__index__") or count < 0:
+        if not is_whole(count) or count < 0:
             raise WorkbenchError(f"worst takes how many rows to give, not {count!r}.")
         counted = (row for row in self.rows if row.status == "differs" or not row.note)  # A note excuses the error.
         lossy = [row for row in counted if row.isolated and row.isolated.relative]

@@ -43,6 +43,7 @@ def conclude(judge: Judge, rows: Sequence[Row], skipped: Sequence[Skipped], prob
         notes=(
             *(_hints(judge, first, rows) if first else ()),
             *reference.notes,
+            *([f"In the subject, {names(trace.edited)} was set by hand."] if trace.edited else ()),
             *_reshaping(judge),
             *_coverage(judge, rows),
         ),
@@ -54,7 +55,8 @@ def _hints(judge: Judge, first: Row, rows: Sequence[Row]) -> list[str]:
     trace, other, hints = judge.trace, judge.reference.trace, list[str]()
     if other and first.node and first.phase == "forward":
         hints += what_changed(trace, other, first.node, first.counterpart, {row.counterpart for row in rows})
-    outputs = [row for row in rows if row.kind == "output" and row.tensor in trace.graph.output_tensors]
+    output_tensors = set(trace.graph.output_tensors)
+    outputs = [row for row in rows if row.kind == "output" and row.tensor in output_tensors]
     if first.kind == "output" and outputs and all(row.status == "agrees" for row in outputs):
         hints.append("The outputs agree all the same: the error is absorbed, or the two sides mean different tensors.")
     return hints
@@ -62,11 +64,12 @@ def _hints(judge: Judge, first: Row, rows: Sequence[Row]) -> list[str]:
 
 def _reshaping(judge: Judge) -> list[str]:
     reference = judge.reference
-    for value, array in reference.reshaped.items():
-        counterpart = reference.counterparts[value]
-        example = f"{quoted(counterpart.name)} from {shape_text(array.shape)} to {shape_text(counterpart.load().shape)}"
-        return [f"Reshaped {count(len(reference.reshaped), 'tensor')} of the reference to fit, such as {example}."]
-    return []
+    if not reference.reshaped:
+        return []
+    value, array = next(iter(reference.reshaped.items()))
+    counterpart = reference.counterparts[value]
+    example = f"{quoted(counterpart.name)} from {shape_text(array.shape)} to {shape_text(counterpart.load().shape)}"
+    return [f"Reshaped {count(len(reference.reshaped), 'tensor')} of the reference to fit, such as {example}."]
 
 
 def _coverage(judge: Judge, rows: Sequence[Row]) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench.diagnosis.elements import index_in
 from workbench.graph.dtypes import Array, is_float
 
 MASKED = -9e3
@@ -54,7 +55,7 @@ def measure(actual: Array, expected: Array, *, narrowed: bool = False, slack: An
         if "O" in (actual.dtype.kind, expected.dtype.kind) or expected.dtype.kind in "US":
             return _unbounded(actual, expected, unequal)
         ours, theirs = _flat(actual, expected)
-        if not (ours.real.min() > MASKED < theirs.real.min() and ours.real.max() < np.inf > theirs.real.max()):
+        if not (_is_plain(ours) and _is_plain(theirs)):
             alike = ~unequal | (np.isnan(ours) & np.isnan(theirs))
             alike |= (np.minimum(ours, theirs) == -np.inf) & (np.maximum(ours, theirs) == _LOWEST)
             if narrowed:
@@ -70,6 +71,17 @@ def measure(actual: Array, expected: Array, *, narrowed: bool = False, slack: An
         if not numbers[0] and not is_float(actual.dtype):  # Integers past 2**53 that are the same float.
             return _unbounded(actual, expected, unequal)
         return Difference(*numbers, *_element(actual, expected, worst))
+
+
+def same_elements(first: Any, second: Any) -> bool:
+    """Whatever their shapes. NaN equals NaN."""
+    first, second = np.ravel(first), np.ravel(second)
+    return np.array_equal(first, second, equal_nan=is_float(first.dtype) and is_float(second.dtype))
+
+
+def _is_plain(array: Array) -> bool:
+    """Whether it holds no mask, NaN or Inf."""
+    return bool(array.real.min() > MASKED and array.real.max() < np.inf)
 
 
 def _flat(actual: Array, expected: Array) -> tuple[Array, Array]:
@@ -117,5 +129,5 @@ def _unbounded(actual: Array, expected: Array, wrong: Array) -> Difference:
 
 
 def _element(actual: Array, expected: Array, position: int) -> tuple[tuple[int, ...], Any, Any]:
-    index = tuple(map(int, np.unravel_index(position, actual.shape)))
+    index = index_in(actual, position)
     return index, actual.item(index), expected.item(index)

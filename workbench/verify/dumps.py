@@ -11,6 +11,7 @@ from workbench.graph.graph import Graph
 from workbench.graph.loops import Value
 from workbench.text import quoted, suggestion
 from workbench.trace.trace import Trace
+from workbench.verify.difference import same_elements
 from workbench.verify.reference import Counterpart, Reference
 from workbench.verify.rows import RowKind, Skipped
 
@@ -66,7 +67,7 @@ def add_counterpart(reference: Reference, subject: Trace, value: Value, name: st
         raise WorkbenchError(f"The reference's {quoted(name)} is None. Leave out a tensor that you do not have.")
     if isinstance(ours, np.ndarray) and isinstance(array, list):  # The rows of a tensor, and no sequence.
         array = converted(array, None, f"The reference's {quoted(name)}")
-    if (earlier := reference.counterparts.get(value)) and not np.array_equal(np.ravel(earlier.load()), np.ravel(array)):
+    if (earlier := reference.counterparts.get(value)) and not same_elements(earlier.load(), array):
         raise WorkbenchError(
             f"The reference holds two different arrays for one tensor: {quoted(earlier.name)} and {quoted(name)}."
         )
@@ -76,7 +77,8 @@ def add_counterpart(reference: Reference, subject: Trace, value: Value, name: st
 
 
 def add_unknown(reference: Reference, graph: Graph, name: str, kind: RowKind = "output") -> None:
-    if len(reference.notes) < _MOST_SUGGESTIONS > len(reference.unused) and (hint := suggestion(name, graph.writer)):
+    is_among_the_first = max(len(reference.notes), len(reference.unused)) < _MOST_SUGGESTIONS
+    if is_among_the_first and (hint := suggestion(name, graph.writer)):
         reference.notes.append(f"The graph has no tensor {quoted(name)}.{hint}")
     reference.unused.append(Skipped(node=None, tensor=name, kind=kind, reason="the graph has no tensor of that name"))
 

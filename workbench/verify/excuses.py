@@ -4,15 +4,19 @@ from typing import Any
 
 import numpy as np
 
+from workbench.diagnosis.origins import step_of
 from workbench.graph.dtypes import Array, DType, float_limits, is_float
 from workbench.graph.loops import Value
+from workbench.graph.nesting import bodies_of
 from workbench.graph.node import Node
 from workbench.graph.order import reachable
 from workbench.ops import registry
+from workbench.runtime.seeds import may_draw
 from workbench.scheduler.state import Firing
+from workbench.trace.recording import Recording
 from workbench.trace.trace import Trace
 from workbench.verify import tolerance as rules
-from workbench.verify.difference import measure, typical
+from workbench.verify.difference import measure, same_elements, typical
 from workbench.verify.isolation import Isolation
 from workbench.verify.reference import Reference
 
@@ -37,11 +41,19 @@ def why_not_comparable(actual: Any, expected: Any) -> str:
     return ""
 
 
-def draws_random_numbers(trace: Trace, firing: Firing) -> bool:
-    node = trace.graph.by_name.get(firing.node.origin or "", firing.node)
+def draws_random_numbers(recording: Recording, firing: Firing) -> bool:
+    """Whether it did in this run: a Dropout may be switched off, and a branch not taken."""
+    node = recording.plan.graph.by_name.get(firing.node.origin or "", firing.node)
+    if not may_draw(node):
+        return False
+    if bodies_of(node):
+        written = [value for value in firing.writes if value and len(recording.written_at(value[0])) > value[1]]
+        runs = recording.inside.get(step_of(recording, written[0]), ()) if written else ()
+        return any(draws_random_numbers(run, inner) for run in runs for inner, _ in run.steps if inner)
     if node.op == "Dropout":
-        return len(node.inputs) > 2 and bool(node.inputs[2]) and bool(trace.value(node.inputs[2]).any())
-    return node.op.startswith("Random") or node.op in ("Bernoulli", "Multinomial")
+        training_mode = node.inputs[2]
+        return bool(recording.load((training_mode, len(recording.written_at(training_mode)) - 1)).any())
+    return True
 
 
 def within_rounding(
@@ -95,7 +107,7 @@ def overwriter(trace: Trace, reference: Reference, value: Value, tolerance: floa
     def shares_memory(name: str) -> bool:
         other = reference.counterparts.get((name, value[1]))
         if other is not None:
-            return bool(np.array_equal(np.ravel(other.load()), held, equal_nan=is_float(held.dtype)))
+            return same_elements(other.load(), held)
         return trace.iterations(name) > value[1] and np.size(trace.value(name, value[1])) == held.size
 
     def followers(name: str) -> list[str]:
@@ -121,4 +133,4 @@ def shares_its_gradient(trace: Trace, reference: Reference, gradient: Value, lat
     name = backward.gradients.get((later.outputs[0], backward.primals[gradient[0]][1]), "")
     other = reference.counterparts.get((name, 0))
     held = reference.counterparts[gradient].load()
-    return other is not None and np.array_equal(np.ravel(other.load()), np.ravel(held))
+    return other is not None and same_elements(other.load(), held)

@@ -1,95 +1,36 @@
-"""Recording a few iterations of training, and checking a training against such a record."""
+"""Checking a training against a golden file."""
 
-import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from workbench.errors import WorkbenchError
-from workbench.formats.files import user_path
-from workbench.graph.dtypes import Array, converted, is_float
-from workbench.graph.graph import Graph, require_graph
+from workbench.graph.dtypes import Array, converted
+from workbench.graph.graph import Graph
 from workbench.limits import Limits
-from workbench.runtime.batches import batches, step_count
 from workbench.runtime.inputs import fed_inputs
-from workbench.runtime.job import Job
-from workbench.runtime.optimizers import SGD, Optimizer
-from workbench.runtime.run import run_job
-from workbench.runtime.train_steps import TrainingStep, training_steps
+from workbench.runtime.train_steps import training_steps
 from workbench.text import names, quoted, shape_text
-from workbench.trace.gradients import computed_gradient
 from workbench.trace.trace import Trace
 from workbench.verify.comparison import Comparison
 from workbench.verify.concluding import conclude
+from workbench.verify.difference import same_elements
 from workbench.verify.dumps import add_counterpart, add_unknown, shaped_like, tensor_named
-from workbench.verify.golden_file import SETTINGS, Golden, Iteration, settings_array
+from workbench.verify.golden_file import Golden, Iteration
+from workbench.verify.golden_recording import loss_of, with_gradients_of
 from workbench.verify.judging import Judge
-from workbench.verify.npz import write_npz
 from workbench.verify.reference import Reference
 from workbench.verify.rows import Row, RowKind, Skipped
 from workbench.verify.updates import Updates
-
-_PLAIN_SGD = SGD()
-
-
-def save_golden(
-    graph: Graph,
-    path: str | os.PathLike[str],
-    data: Any = None,
-    steps: int = 3,
-    optimizer: Optimizer = _PLAIN_SGD,
-    *,
-    loss: Any = None,
-    wrt: Any = None,
-) -> None:
-    """Train for a few steps, and write every output, gradient, updated weight and loss to a .npz golden file.
-
-    data, steps, optimizer, loss and wrt are as in `wb.train`. `wb.compare(graph, path)` checks against the file.
-    A training that is not ok raises WorkbenchError, and a file that was there stays as it was.
-    """
-    require_graph(graph, "save_golden")
-    target, total = user_path(path, "save_golden"), step_count(graph, data, steps)
-    if target.suffix.lower() != ".npz":
-        raise WorkbenchError(f"The name of a golden file ends in .npz, and {quoted(target.name)} does not.")
-
-    def entries() -> Iterator[tuple[str, Array]]:
-        done = 0
-        for done, step in enumerate(training_steps(graph, batches(graph, data, total), optimizer, loss, wrt), 1):
-            if not step.ok:
-                raise WorkbenchError(f"No golden file was written: in iteration {done - 1}, {step.findings[0]}")
-            if done == 1:
-                yield SETTINGS, settings_array(optimizer, _loss_of(step.trace), step.trained)
-                yield from ((f"initial/{name}", graph.weights[name]) for name in step.weights)
-            yield from ((f"{done - 1}/{key}", array) for key, array in _recorded(step))
-        if done < (total or 1):
-            raise WorkbenchError(
-                f"No golden file was written: the data ran out after {done:,} of {total or 1:,} steps."
-            )
-
-    write_npz(target, entries())
-
-
-def _recorded(step: TrainingStep) -> Iterator[tuple[str, Array]]:
-    trace, graph = step.trace, step.trace.graph
-    if (fuller := _with_gradients_of(trace, graph.inputs)).ok:  # A label or a mask need not have one.
-        trace = fuller
-    computed = [name for name in graph.writer if trace.iterations(name) and isinstance(trace.value(name), np.ndarray)]
-    yield from ((f"input/{name}", array) for name, array in trace.inputs.items())
-    yield from ((f"output/{name}", trace.value(name)) for name in computed)
-    yield "loss", trace.value(_loss_of(trace))
-    for name in (*graph.inputs, *computed, *step.trained):
-        if (gradient := computed_gradient(trace, name, trace.iterations(name) - 1)) is not None:
-            yield f"gradient/{name}", gradient
-    yield from ((f"weight/{name}", array) for name, array in step.weights.items())
 
 
 def compare_golden(
     graph: Graph, golden: Golden, inputs: Any, title: str, tolerance: float | None, limits: Limits
 ) -> Comparison:
     start = _weights(graph, golden.initial, "initial")
-    changed = [name for name, array in start.items() if not np.array_equal(array, graph.weights[name])]
+    changed = [name for name, array in start.items() if not same_elements(array, graph.weights[name])]
     graph = replace(graph, weights={**graph.weights, **start})
     steps = training_steps(graph, _inputs(graph, golden, inputs), golden.optimizer, golden.loss, golden.trained, limits)
     updates = Updates(graph, golden.optimizer, tolerance)
@@ -99,11 +40,11 @@ def compare_golden(
     has_differed = False
     for number, (step, iteration) in enumerate(zip(steps, golden.iterations, strict=False)):
         wanted = (tensor_named(graph, name) for name in iteration.parts["gradient"])
-        trace = _with_gradients_of(step.trace, [name for name in wanted if name])
+        trace = with_gradients_of(step.trace, [name for name in wanted if name])
         reference = _reference(trace, iteration, title)
         if changed:
             reference.notes.append(f"Training started from the file's {names(changed, most=3)}, and not the graph's.")
-        judge = Judge(trace, reference, tolerance, number, theirs, _loss_of(trace))
+        judge = Judge(trace, reference, tolerance, number, theirs, loss_of(trace))
         theirs = _weights(graph, iteration.parts["weight"], f"{number}/weight")
         updated, not_updated = updates.check(judge, step, theirs, number)
         rows += [*judge.rows, *updated]
@@ -115,22 +56,6 @@ def compare_golden(
         has_differed |= any(row.status == "differs" for row in (*judge.rows, *updated))
     assert chosen is not None
     return conclude(chosen, rows, skipped, problems)
-
-
-def _loss_of(trace: Trace) -> str:
-    assert trace._plan.backward is not None
-    return trace._plan.backward.seeds[0]
-
-
-def _with_gradients_of(trace: Trace, tensors: Iterable[str]) -> Trace:
-    """Training needs only the weights' gradients, and so leaves out the first layer's input gradient."""
-    backward, limits = trace._plan.backward, trace._plan.limits
-    assert backward is not None
-    floats = [name for name in tensors if trace.iterations(name) and is_float(trace._plan.info(name).dtype)]
-    if not (missing := [name for name in floats if (name, 0) not in backward.gradients]):
-        return trace
-    job = Job.of(trace.graph, trace.inputs, _loss_of(trace), [*backward.wrt, *missing], None, limits)
-    return run_job(replace(job, fed={**trace._recording.sources}))
 
 
 def _inputs(graph: Graph, golden: Golden, given: Any) -> Sequence[Mapping[str, Any]]:
@@ -178,7 +103,7 @@ def _reference(trace: Trace, iteration: Iteration, title: str) -> Reference:
                 value = backward.gradients[value], trace.iterations(backward.gradients[value]) - 1
             if value[1] >= 0:
                 add_counterpart(reference, trace, value, f"{part}/{name}", array)
-    loss = _loss_of(trace), trace.iterations(_loss_of(trace)) - 1
+    loss = loss_of(trace), trace.iterations(loss_of(trace)) - 1
     if iteration.loss is not None and loss[1] >= 0:
         # If the file has the loss twice, the copy that differs is the one to show.
         own, earlier = trace._recording.load(loss), reference.counterparts.pop(loss, None)

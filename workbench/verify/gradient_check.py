@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.diagnosis.reasons import index_text
+from workbench.diagnosis.elements import index_text
 from workbench.findings import Finding
 from workbench.graph.dtypes import FLOAT32
 from workbench.graph.graph import Graph

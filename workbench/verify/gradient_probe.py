@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from workbench.autodiff.request import Request
+from workbench.diagnosis.elements import index_in
 from workbench.graph.dtypes import Array, is_float, read_only
 from workbench.graph.graph import Graph
 from workbench.graph.node import EMPTY, Node
@@ -48,13 +49,16 @@ class Probe:
         weights = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
         self._fed = {name: value for name, value in values.items() if name not in weights}
         self._graph = replace(
-            graph.subgraph([]),
+            graph,
             nodes=(node,),
             inputs=(tensor, *self._fed),
             outputs=self._outputs,
             weights=MappingProxyType(weights),
             constants=frozenset(weights),
             declared=EMPTY,
+            aliases=EMPTY,
+            unreadable=EMPTY,
+            cuts=EMPTY,
         )
         self.first_run = self._run(self.x, None)
         self._like = self._results(self.first_run)
@@ -91,10 +95,6 @@ class Probe:
         if not all(isinstance(result, np.ndarray) and is_float(result.dtype) for result in results):
             raise CannotProbe("it gives no float tensor when its input is moved")
         return results  # type: ignore[return-value]
-
-
-def index_in(array: Array, position: int) -> tuple[int, ...]:
-    return tuple(map(int, np.unravel_index(position, array.shape)))
 
 
 def _end_to_end(arrays: Sequence[Array]) -> Array:

@@ -10,8 +10,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from workbench.diagnosis.elements import index_in
 from workbench.graph.dtypes import Array
-from workbench.verify.gradient_probe import Probe, index_in
+from workbench.verify.gradient_probe import Probe
 
 
 class _Precision(NamedTuple):

@@ -61,7 +61,7 @@ class Judge:
             self._judge_input((name, 0))
         for firing in rules.firings(trace):
             self.isolation.run(firing)
-            is_random = draws_random_numbers(trace, firing) or not self._random.isdisjoint(firing.reads)
+            is_random = draws_random_numbers(trace._recording, firing) or not self._random.isdisjoint(firing.reads)
             for value in filter(None, firing.writes):
                 self._judge(firing, value, is_random)
         self.skipped += [*self._never_computed(), *(replace(each, iteration=iteration) for each in reference.unused)]
@@ -176,12 +176,9 @@ class Judge:
         """Errors that are each within tolerance can add up to an output that is plainly wrong."""
         others = (each.grain for each in self.reference.counterparts.values())
         is_coarse = rules.is_narrow(rules.coarsest([*rules.grains(self.trace, ()).values(), *others]))
+        outputs = set(self.trace.graph.output_tensors)
         for row in self.rows:
-            if (
-                row.kind in ("output", "loss")
-                and row.tensor in self.trace.graph.output_tensors
-                and _drifts(row, is_coarse)
-            ):
+            if row.kind in ("output", "loss") and row.tensor in outputs and _drifts(row, is_coarse):
                 self._blame_drift(row)
                 return
 

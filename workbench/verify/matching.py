@@ -142,14 +142,16 @@ class _Matching:
         mine, others = (
             dict(zip(s.graph.outputs, s.graph.output_tensors, strict=True)) for s in (self._ours, self._theirs)
         )
-        for label in mine.keys() & others.keys() if len(mine) > 1 or len(others) > 1 else ():
-            self._pair(mine[label], others[label], "name")
         if len(mine) == len(others) == 1:
             ((label, name),), ((other_label, other),) = mine.items(), others.items()
             # A graph that was cut short ends in a tensor that the other has in its middle.
             renamed = other not in self._ours.graph.writer and name not in self._theirs.graph.writer
             if label == other_label or renamed or (_NUMBERED.search(name) and _NUMBERED.search(other)):
                 self._pair(name, other, "name" if label == other_label else "structure")
+            return
+        for label, name in mine.items():
+            if label in others:
+                self._pair(name, others[label], "name")
 
     def _linked(self, node: Node) -> list[str | None]:
         """Their roots of the node's operands: "" for one that is stored, and None for one that is not matched."""

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from workbench.autodiff.operators import SEED
-from workbench.diagnosis.reasons import index_text
+from workbench.diagnosis.elements import index_text
 from workbench.errors import WorkbenchError
 from workbench.graph.graph import Graph
 from workbench.graph.loops import Value
@@ -53,9 +52,7 @@ def run_like(graph: Graph, model: Trace, inputs: Any, limits: Limits) -> Trace:
         labels = dict(zip(model.graph.output_tensors, model.graph.outputs, strict=True))
         if len(labels) == len(graph.outputs) == 1:
             labels = dict(zip(labels, graph.outputs, strict=True))
-        for node in backward.nodes:
-            if node.is_own(SEED):
-                seeds[labels.get(node.inputs[0], node.inputs[0])] = node.attributes.get("value", 1)
+        seeds = {labels.get(name, name): seed for name, seed in backward.seed_values().items()}
         renamed = {other: name for name, other in paired_inputs(graph, model.graph).items()}
         wanted = (renamed.get(name, name) for name in backward.wrt)
         wrt = [name for name in wanted if name in graph.sources or name in graph.writer]

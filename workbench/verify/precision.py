@@ -1,5 +1,6 @@
 """`wb.with_precision`: a float32 graph in half precision, to see what that would lose."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from types import MappingProxyType
@@ -20,6 +21,7 @@ from workbench.graph.node import OWN_DOMAIN, Node
 from workbench.graph.order import topological
 from workbench.graph.schemas import find_schema, schema_of
 from workbench.ops.call import Info, Mismatch
+from workbench.runtime.arguments import one_or_several
 from workbench.verify.isolation import rounded
 
 _CAST_TAKES_BFLOAT16 = 13
@@ -39,7 +41,7 @@ def with_precision(graph: Graph, dtype: Any = "float16", *, keep: Iterable[str] 
     if narrow is None:
         raise WorkbenchError(f'with_precision takes "float16" or "bfloat16", not {dtype!r}.')
     operators = {node.op for node in graph.nodes}
-    listed = keep if isinstance(keep, Iterable) and not isinstance(keep, str) else [keep]
+    listed = one_or_several(keep)
     kept = {name if isinstance(name, str) and name in operators else graph.node(name).name for name in listed}
     return _Narrowing(graph, narrow, kept).result()
 
@@ -53,6 +55,7 @@ class _Narrowing:
         self._nodes: dict[Node, Node] = {}  # Those that compute in the narrow type.
         self._wants: dict[Node, list[DType | None]] = {}  # For each input that was float32, what it has to be now.
         self._narrowed: set[str] = set()
+        self._narrow_readers = Counter[str]()  # How many nodes read a tensor in the narrow type only.
         captured = {name for node in graph.nodes for name in node.captures}  # A body reads these by name.
         for node in reversed(topological(graph)):  # A constant is narrowed only if all its readers are.
             if {node.name, node.op} & kept or not captured.isdisjoint(node.outputs):
@@ -78,13 +81,7 @@ class _Narrowing:
         )
 
     def _all_want_narrow(self, name: str) -> bool:
-        readers = self._graph.readers.get(name, ())
-        return bool(readers) and all(
-            node in self._wants and want == self._narrow
-            for node in readers
-            for read, want in zip(node.reads, self._wants.get(node) or [None] * len(node.reads), strict=True)
-            if read == name
-        )
+        return 0 < self._narrow_readers[name] == len(self._graph.readers.get(name, ()))
 
     def _narrow_node(self, node: Node) -> None:
         infos = [self._info(name) if name else None for name in node.reads]
@@ -109,6 +106,8 @@ class _Narrowing:
             except Mismatch:
                 continue
             self._nodes[node], self._wants[node] = changed, wants
+            wide = {name for name, want in zip(node.reads, wants, strict=True) if want != self._narrow}
+            self._narrow_readers.update(set(node.reads) - wide)
             for name, result in zip(node.outputs, results, strict=True):
                 # A loop's state is typed by its first value, and inference leaves some outputs open.
                 if name and self._info(name).dtype == FLOAT32 and result.dtype in (self._narrow, None):

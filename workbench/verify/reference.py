@@ -55,5 +55,5 @@ def unfinished(trace: Trace, side: str) -> list[str]:
     """A sentence on why a run did not reach its end, or none. NaN is a value like any other here."""
     errors = [finding for finding in trace.findings if finding.severity == "error"]
     if faults := [finding for finding in errors if finding.kind not in ("nonfinite", "gradient")]:
-        return [f"The {side} did not run to its end: {faults[0].message}"]
+        return [f"The {side} has a fault: {faults[0].message}"]
     return [f"The {side} is paused at step {trace.step}. Resume its debugger first."] if trace.paused else []

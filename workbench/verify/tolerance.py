@@ -71,9 +71,10 @@ def firings(trace: Trace) -> Iterator[Firing]:
     """Those that gave their results, in order."""
     recording = trace._recording
     for step, (firing, _) in enumerate(recording.steps[: trace.step + 1]):
-        written = [value for value in firing.writes if value] if firing else []
-        if firing and written and recording.written_at(written[0][0])[written[0][1] :][:1] == [step]:
-            yield firing
+        if firing and (first := next(filter(None, firing.writes), None)):
+            name, turn = first
+            if recording.written_at(name)[turn : turn + 1] == [step]:
+                yield firing
 
 
 def grains(trace: Trace, matched: Container[Value]) -> dict[Value, DType | None]:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from workbench.diagnosis.reasons import index_text
+from workbench.diagnosis.elements import index_text
 from workbench.text import count, listing, number, printable, quoted, shape_text
 from workbench.verify.difference import Difference
 from workbench.verify.rows import Row, Status
@@ -27,6 +27,8 @@ def causes(comparison: "Comparison") -> list[str]:
 def verdict(comparison: "Comparison") -> str:
     rows, first = comparison.rows, comparison.first
     outcome = "ok" if comparison.ok else "not ok"
+    if comparison.ok and not comparison.trace.ok:
+        outcome = "they agree, but both have a fault"
     if comparison.culprit is not None:
         outcome += f", the culprit is {_node(comparison, comparison.culprit)}"
     lines = causes(comparison)
