@@ -54,6 +54,11 @@ def test_a_faulty_run_is_saved_and_exported_too():
     assert "renderPage" in Path("run.html").read_text("utf-8")
 
 
+def test_two_runs_that_agree_on_a_nan_are_not_clean():
+    result = call("compare nan.onnx --inputs inputs.npz")
+    assert (result.exit_code, "they agree, but both have a fault" in result.output) == (1, True)
+
+
 def test_compare_gives_its_verdict():
     assert call("compare good.onnx --dim n=3").exit_code == 0
     result = call("compare good.onnx other.onnx --inputs inputs.npz --html diff.html")

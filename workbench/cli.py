@@ -127,7 +127,7 @@ def compare(
     click.echo(json.dumps(comparison.to_dict(), indent=2) if as_json else repr(comparison))
     if html:
         wb.export_html(comparison, html)
-    sys.exit(0 if comparison.ok else 1)
+    sys.exit(0 if comparison.ok and comparison.trace.ok else 1)
 
 
 @main.command(context_settings={"ignore_unknown_options": True})

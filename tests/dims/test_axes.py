@@ -84,6 +84,13 @@ def test_adding_nhwc_to_nchw_runs_and_warns_once_with_the_permutation():
     assert 'Transpose "b" with perm=[0, 3, 1, 2], or "a" with perm=[0, 2, 3, 1]' in finding.message
 
 
+def test_a_forgotten_keepdims_is_named():
+    b = wb.Builder()
+    x = b.input("x", (3, 3), axes=("N", "C"))
+    finding = only_finding(wb.infer_dims(b.build(x - b.ReduceMean(x, axes=[1], keepdims=0))))
+    assert "a missing keepdims" in finding.message
+
+
 def test_feeding_nhwc_to_a_conv_warns_and_the_permutation_cures_it():
     def convolved(perm):
         b = wb.Builder()

@@ -88,3 +88,9 @@ def test_a_kernel_or_rule_that_breaks_its_contract_is_a_finding(parts, text):
 def test_a_shape_rule_makes_dims_known():
     wb.register("Twice", kernel=lambda x: np.tile(x, 2), shape=lambda x: (2 * x[0],))
     assert wb.infer_dims(applied("Twice")).shape("y") == (4,)
+
+
+def test_a_result_for_which_there_is_no_output_is_not_dropped():
+    wb.register("Pair", lambda x: (x, x * 9))
+    b = wb.Builder()
+    assert "2 results for 1 output" in wb.run(b.build(b.Pair(b.input("x", (2,))))).findings[0].message

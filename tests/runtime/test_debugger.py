@@ -4,7 +4,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import workbench as wb
-from tests.support.examples import LOOP_INPUTS, ONE_TO_FIFTY, diamond, running_sum, without_its_source
+from tests.support.examples import (
+    LOOP_INPUTS,
+    ONE_TO_FIFTY,
+    conv_then_fc,
+    diamond,
+    from_text,
+    running_sum,
+    without_its_source,
+)
 from tests.support.random_graphs import wirings, wirings_and_parts
 from workbench import events
 from workbench.scheduler.machine import Scheduler
@@ -111,9 +119,81 @@ def test_an_edit_discards_only_what_depended_on_it():
     assert dbg.trace.order() == ["a", "b", "d"]
     dbg.resume()
     np.testing.assert_allclose(dbg.trace.outputs["add"], np.tanh(fed) - [5, 6])
-    np.testing.assert_allclose(dbg.trace.grad("x"), 1 - np.tanh(fed) ** 2 - [5, 6], rtol=1e-6)
+    np.testing.assert_allclose(dbg.trace.grad("x"), 1 - np.tanh(fed) ** 2 - np.exp(fed), rtol=1e-6)
     np.testing.assert_allclose(before.outputs["add"], np.tanh(fed) - np.exp(fed))
     assert (len(calls), fed.flags.writeable, seen) == (1, True, list(dbg.trace.events))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "h = Sqrt(x)",
+        "h = Pow(x, half)",
+        "h = If (yes) <then_branch = a () => (float[2] r) { r = Sqrt(x) }, "
+        "else_branch = b () => (float[2] r) { r = Neg(x) }>",
+    ],
+)
+def test_the_gradient_through_an_edit_does_not_depend_on_how_a_rule_is_written(body):
+    signature = "(float[2] x) => (float[2] y) <float half = {0.5}, bool yes = {1}>"
+    dbg = wb.debug(from_text(f"{body} y = Mul(h, h)", signature), [1, 4], backward=True)
+    dbg.set_value("h", [0, 10])
+    dbg.resume()
+    assert dbg.trace.grad("x").tolist() == [0, 5]  # 2h, by hand, times 1 / (2√x).
+
+
+def test_an_edited_run_says_so(tmp_path):
+    dbg = wb.debug(diamond(), {"x": [1, 2]})
+    dbg.set_value("b", [5, 6])
+    dbg.resume()
+    dbg.trace.save(tmp_path / "edited.wbtrace")
+    trace = wb.open_trace(tmp_path / "edited.wbtrace")
+    assert trace.edited == ("b",)
+    assert all("set by hand" in text for text in (repr(trace), trace.why("b"), repr(wb.compare(trace, diamond()))))
+
+
+@pytest.mark.parametrize("value", [5, [[1], [2], [3]]])
+def test_a_computed_tensor_keeps_its_shape(value):
+    with pytest.raises(wb.WorkbenchError, match="must keep its shape"):
+        wb.debug(diamond()).set_value("b", value)
+
+
+def test_a_shape_fault_can_be_passed_by_hand():
+    dbg = wb.debug(conv_then_fc(), np.ones((1, 3, 18, 18)))
+    dbg.resume()
+    dbg.set_value("flat", np.ones((1, 196)))
+    dbg.resume()
+    assert (dbg.trace.findings, dbg.trace.value("fc").tolist()) == ([], [[196] * 10])
+
+
+@pytest.mark.parametrize("steps", [1, 3, 20])
+def test_registering_again_discards_what_the_old_kernel_and_rule_gave(steps):
+    wb.register("Scale", lambda x: x * 2, lambda dy, x: dy * 2)
+    b = wb.Builder()
+    dbg = wb.debug(b.build(y=b.Neg(b.Scale(b.input("x", (2,))))), [1, 2], backward=True)
+    dbg.seek(steps)
+    wb.register("Scale", lambda x: x * 3, lambda dy, x: dy * 3)
+    dbg.resume()
+    assert (dbg.trace.outputs["y"].tolist(), dbg.trace.grad("x").tolist()) == ([-3, -6], [-3, -3])
+    wb.register("Scale", gradient=lambda dy, x: dy * 7)
+    dbg.resume()
+    assert (dbg.trace.outputs["y"].tolist(), dbg.trace.grad("x").tolist()) == ([-3, -6], [-7, -7])
+
+
+def test_a_condition_skips_empty_tensors_and_names_the_node_on_which_it_raises():
+    b = wb.Builder()
+    x = b.input("x", (2,))
+    dbg = wb.debug(b.build(b.Relu(x[0:0]), b.Neg(x, name="neg")))
+    dbg.break_at(when=lambda y: y.max() > y[5])
+    with pytest.raises(wb.WorkbenchError, match='IndexError on the result of Neg "neg"'):
+        dbg.resume()
+
+
+def test_running_to_a_node_that_has_fired_goes_nowhere():
+    dbg = wb.debug(diamond())
+    dbg.run_to("c")
+    with pytest.raises(wb.WorkbenchError, match="is past"):
+        dbg.run_to("a")
+    assert dbg.next_node == "c"
 
 
 def test_an_edit_further_up_discards_an_earlier_edit():

@@ -90,6 +90,12 @@ def test_a_loop_whose_lengths_differ_has_one_root(graph, node, text):
     assert text in finding.message
 
 
+def test_the_remedy_and_why_agree_with_the_stall():
+    assert 'Set its steps to 3, or give "pop" more rows' in the_stall(wb.run(running_sum(4, 5))).message
+    unread = wb.run(running_sum(steps=2, count=3))
+    assert unread.why("add") == the_stall(unread).message
+
+
 def test_a_loop_past_the_firing_limit_is_refused_at_once():
     b = wb.Builder()
     state = b.memorize(b.input("z", (1,)), steps=10**9, name="state")

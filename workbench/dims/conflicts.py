@@ -57,6 +57,8 @@ def _between_operands(names: AxisNames, node: Node) -> Iterator[tuple[Finding, l
         if order is None and not all(name.authority == "given" for name in (ours[0], theirs[0])):
             continue
         remedy = "If they are the same axis, give it one name."
+        if len(names.of(first) or ()) != len(names.of(second) or ()):
+            remedy = "Broadcasting aligns axes from the right, so look for a missing keepdims or Unsqueeze."
         if order is not None:
             theirs_fixed, ours_fixed = (_perm(names, pairs, side, order) for side in (1, 0))
             remedy = f"Transpose {quoted(second)} with perm={theirs_fixed}, or {quoted(first)} with perm={ours_fixed}."

@@ -1,12 +1,14 @@
 """Looking up an operator's definition, and choosing among its kernels."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from workbench.events import Candidate
 from workbench.graph.node import Node
 from workbench.ops.call import Call
 from workbench.ops.definition import Family, Kernel, Operator, Supports, numpy_kernel
+
+Revision: TypeAlias = tuple[tuple[tuple[str, str], Operator], ...]
 
 ANY_OP = "*"
 UNDEFINED = Operator()
@@ -49,9 +51,19 @@ def find(node: Node) -> Operator:
     return overrides.get((node.domain, node.op)) or find_built_in(node)
 
 
-def revision() -> tuple[Operator, ...]:
+def revision() -> Revision:
     """Changes whenever the user registers something, for caches to key on."""
-    return tuple(overrides.values())
+    return tuple(overrides.items())
+
+
+def redefined_since(earlier: Revision, part: str) -> set[tuple[str, str]]:
+    """The operators whose "kernels" or "gradient" is not what it was."""
+    then = dict(earlier)
+
+    def as_defined(key: tuple[str, str], added: dict[tuple[str, str], Operator]) -> Any:
+        return getattr(added.get(key) or built_in.get(key, UNDEFINED), part)
+
+    return {key for key in (*then, *overrides) if as_defined(key, then) != as_defined(key, overrides)}
 
 
 def choose(call: Call, kernels: tuple[Kernel, ...]) -> tuple[Kernel | None, tuple[Candidate, ...]]:

@@ -4,12 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from workbench.errors import WorkbenchError
 from workbench.graph.node import GRADIENT_DOMAIN, Node
 from workbench.scheduler.state import Firing
 from workbench.text import printable, quoted, suggestion
+from workbench.trace.changes import change_table
 from workbench.trace.plan import Plan
 from workbench.trace.recording import Recording
+from workbench.trace.trace import Trace
 
 NONFINITE = "nonfinite"
 
@@ -70,8 +74,20 @@ def stops_after(point: Breakpoint, recording: Recording, step: int) -> bool:
     written = [value for value in firing.writes if value and value[1] < len(recording.written_at(value[0]))]
     if isinstance(point.when, str):
         return not recording.nonfinite.isdisjoint(written)
-    answers = (point.when(recording.load(value)) for value in written)
-    return any(answer.any() if hasattr(answer, "any") else answer for answer in answers)
+    results = (result for result in map(recording.load, written) if getattr(result, "size", 1))
+    try:
+        return any(np.any(point.when(result)) for result in results)
+    except Exception as error:  # It is the user's function.
+        raise WorkbenchError(
+            f"The condition of a breakpoint raised {type(error).__name__} on the result of {firing.node.title}: {error}"
+        ) from error
+
+
+def is_passed(point: Breakpoint, trace: Trace) -> bool:
+    """Whether all the nodes that it is about have fired for the last time."""
+    nodes = (node for node in trace._plan.program.nodes if _is_about(point, trace._plan, node))
+    table = change_table(trace._recording)
+    return all(table.at(node.name, "state", trace.step) in ("done", "failed") for node in nodes)
 
 
 def _is_about(point: Breakpoint, plan: Plan, node: Node) -> bool:

@@ -19,7 +19,7 @@ from workbench.graph.graph import Graph
 from workbench.graph.loops import Value
 from workbench.limits import DEFAULT_LIMITS, Limits
 from workbench.ops import registry
-from workbench.runtime.breakpoints import Breakpoint, checked_breakpoint, stops_after, stops_before
+from workbench.runtime.breakpoints import Breakpoint, checked_breakpoint, is_passed, stops_after, stops_before
 from workbench.runtime.engine import Engine
 from workbench.runtime.job import Job
 from workbench.runtime.replay import replayed
@@ -65,8 +65,9 @@ class Debugger(Displayable):
 
     def step_back(self) -> bool:
         """Undo the latest firing. Returns False if there is none."""
-        moves = self._step > 0
-        self.seek(self._step - moves)
+        with self._command():
+            moves = self._step > 0
+            self.seek(self._step - moves)
         return moves
 
     def seek(self, step: int) -> None:
@@ -89,6 +90,8 @@ class Debugger(Displayable):
         """As `resume`, with one more breakpoint before this node. With phase="backward", before its gradient."""
         target = checked_breakpoint(self._engine.plan, node, None, phase, None)
         with self._command():
+            if is_passed(target, self.trace):
+                raise WorkbenchError(f"The run is past the {target!r}. To get there, step back or seek.")
             return self._run([target, *self._breakpoints])
 
     def break_at(
@@ -102,7 +105,8 @@ class Debugger(Displayable):
 
         node, op: a node's name, or an operator. With phase="backward" they stand for their gradients.
         phase: "forward" or "backward". On its own it stops where that pass begins.
-        when: "nonfinite" for an output that holds NaN or Inf, or a function that is given each output array.
+        when: "nonfinite" for an output that holds NaN or Inf, or a function that is given each output array
+            that is not empty.
         """
         point = checked_breakpoint(self._engine.plan, node, op, phase, when)
         with self._command():
@@ -120,7 +124,8 @@ class Debugger(Displayable):
         """Give a tensor another value, and undo the firings that depended on the old one. The array is copied.
 
         It may be an input, a weight, a gradient, or a tensor that is yet to be computed. In a loop the latest value is
-        set, unless `iteration` picks another.
+        set, unless `iteration` picks another. A computed tensor keeps its shape. Its gradient passes back through
+        its node as if the difference had been added after it.
         """
         with self._command():
             plan, trace = self._engine.plan, self.trace
@@ -128,10 +133,10 @@ class Debugger(Displayable):
             info, have = plan.info(name), trace.iterations(name)
             dtype = getattr(trace.value(name), "dtype", None) if have else info.dtype
             content = converted(array, dtype, f"The new value of {quoted(name)}")
-            if (name in plan.streams or plan.primal(name) != name) and contradicts(content.shape, info.shape):
+            if contradicts(content.shape, info.shape) and not self._may_change_shape(name):
                 raise WorkbenchError(
                     f"{quoted(name)} is {shape_text(info.shape)}, and the new value is {shape_text(content.shape)}. "
-                    "A gradient, or a tensor in a loop, must keep its shape."
+                    "A computed tensor must keep its shape, except to get a forward run past a shape finding."
                 )
             value = name, trace._iteration(name, iteration) if have or iteration else 0
             self._restart(self._engine.job.edited(value, content, plan), value)
@@ -165,6 +170,13 @@ class Debugger(Displayable):
         finally:  # Also after an interrupt, so that a viewer shows where the run stopped.
             for watcher in list(self._watchers):
                 watcher()
+
+    def _may_change_shape(self, name: str) -> bool:
+        plan = self._engine.plan
+        if name in plan.streams or plan.primal(name) != name:
+            return False
+        blamed = (tensor for finding in self.trace.findings if finding.kind == "shape" for tensor in finding.path)
+        return name not in plan.graph.writer or (name in blamed and not plan.backward)
 
     def _next_firing(self) -> Firing | None:
         steps = self._engine.recording.steps

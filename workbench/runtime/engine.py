@@ -14,7 +14,8 @@ from workbench.dims.inference import Inference
 from workbench.events import Candidate, Event
 from workbench.findings import Finding
 from workbench.graph.graph import Shape
-from workbench.graph.node import Node
+from workbench.graph.loops import Value
+from workbench.graph.node import GRADIENT_DOMAIN, Node
 from workbench.graph.order import behind
 from workbench.ops import registry
 from workbench.ops.allocator import reuse_freed_memory
@@ -127,9 +128,27 @@ class Engine:
             return kept._replace(results=kept.results and [*map(loaded, kept.results)])
         recording = self.recording
         values = [value and recording.load(value) for value in firing.reads]
-        return self._executor.execute(
-            firing, values, edits, () if forward_step is None else recording.inside[forward_step]
-        )
+        runs = () if forward_step is None else recording.inside[forward_step]
+        if edits and (unedited := self._unedited_origin(firing)):
+            results, runs = unedited
+            values = [results.get(value, content) for value, content in zip(firing.reads, values, strict=True)]
+        return self._executor.execute(firing, values, edits, runs)
+
+    def _unedited_origin(self, firing: Firing) -> tuple[dict[Value | None, Any], Sequence[Recording]] | None:
+        """For the gradient of a node whose result was set by hand: what that node would have given, and run inside.
+
+        Some rules are written in a node's result and some in its operands, and an edit must not tell them apart.
+        """
+        recording, node = self.recording, firing.node
+        for value in firing.reads if node.domain == GRADIENT_DOMAIN else ():
+            if value is not None and value in self.job.edits:
+                forward = recording.steps[recording.written_at(value[0])[value[1]]].firing
+                if forward and forward.node.name == node.origin:
+                    outcome = self._executor.execute(forward, [r and recording.load(r) for r in forward.reads], ())
+                    if outcome.results is not None:
+                        pairs = zip(forward.writes, outcome.results, strict=True)
+                        return {written: result for written, result in pairs if written}, outcome.inside
+        return None
 
     def _out_of_room(self, node: Node, error: OSError) -> Finding:
         message = (

@@ -20,6 +20,7 @@ from workbench.ops import registry
 from workbench.ops.backward import NoGradient
 from workbench.ops.call import Call, Info, Mismatch, Unknown
 from workbench.ops.control import runs_inside
+from workbench.ops.custom import USER_DOMAIN
 from workbench.ops.definition import Kernel
 from workbench.ops.fallback import Fallback
 from workbench.scheduler.state import Firing
@@ -150,7 +151,10 @@ class Executor:
 
     def _disagreement(self, firing: Firing, results: Sequence[Any], edited: Collection[Value]) -> str | None:
         """Later nodes were planned for the inferred shapes, so a result of another shape must not pass."""
-        if len(results) < len(firing.writes):
+        # One of ONNX's operators may have optional outputs that a node leaves out.
+        if len(results) < len(firing.writes) or (
+            len(results) > len(firing.writes) and firing.node.domain == USER_DOMAIN
+        ):
             return f"{count(len(results), 'result')} for {count(len(firing.writes), 'output')}"
         for index, value in enumerate(firing.writes):
             if value is not None and isinstance(result := results[index], np.ndarray) and value not in edited:

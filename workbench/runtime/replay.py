@@ -1,10 +1,14 @@
 """Starting a run again without losing its work: after an edit, a new kernel, or an interrupt."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import replace
 
 from workbench.events import Fired, Found, KernelChosen
 from workbench.graph.loops import Value
+from workbench.graph.nesting import bodies_of
+from workbench.graph.node import GRADIENT_DOMAIN, Node
+from workbench.graph.order import reachable
+from workbench.ops import registry
 from workbench.runtime.engine import Engine
 from workbench.runtime.executor import Outcome
 from workbench.runtime.job import Job
@@ -13,12 +17,13 @@ from workbench.trace.recording import Recording
 
 
 def replayed(old: Engine, job: Job, step: int, changed: Value | None = None) -> Engine:
-    """A new engine that has taken the old one's first `step` steps, except those that depend on `changed`.
+    """A new engine that has taken the old one's first `step` steps, except those that are no longer true.
 
-    No kernel runs for a result that is kept. An earlier edit goes with the firing that it was made to. The old
-    recording is left as it is, so earlier traces stay true.
+    Those depend on `changed`, or on a kernel or gradient rule that has since been replaced. No kernel runs for a result
+    that is kept. An earlier edit goes with the firing that it was made to. The old recording is left as it is, so
+    earlier traces stay true.
     """
-    stale: set[Value | str | None] = {changed} if changed else set()
+    stale: set[Value | str | None] = {*_redefined_nodes(old), *filter(None, [changed])}
     survivors = list(_survivors(old.recording, step, stale))
     job = replace(
         job, edits={value: array for value, array in job.edits.items() if value == changed or value not in stale}
@@ -38,6 +43,19 @@ def replayed(old: Engine, job: Job, step: int, changed: Value | None = None) -> 
         if key[0] not in engine.plan.graph.by_name or changed is None:
             del kept[key]
     return engine
+
+
+def _redefined_nodes(old: Engine) -> Iterator[str]:
+    def uses(node: Node, operators: Set[tuple[str, str]]) -> bool:
+        inner = reachable([node], lambda outer: [each for body in bodies_of(outer) for each in body.nodes])
+        return any((each.domain, each.op) in operators for each in inner)
+
+    graph = old.plan.graph
+    if kernels := registry.redefined_since(old.revision, "kernels"):
+        yield from (node.name for node in graph.nodes if uses(node, kernels))
+    if rules := registry.redefined_since(old.revision, "gradient"):
+        gradients = (node for node in old.plan.program.nodes if node.domain == GRADIENT_DOMAIN)
+        yield from (node.name for node in gradients if uses(graph.by_name[str(node.origin)], rules))
 
 
 def _survivors(

@@ -173,10 +173,11 @@ def _why_dry(root: Port, victim: Task) -> str:
     if not channel.is_stream:
         return f"{writer.node.title} is outside any loop and fires once. Stack a tensor of a loop, or set count=1."
     cause = f"{_length(writer)}, so that tensor is emitted {times(given)}"
+    longer = f"give {quoted(writer.node.name)} more {'rows' if writer.role == 'Pop' else 'steps'}"
     if victim.role not in ("Stack", "Memorize"):
-        return f"{cause}. Make the loop longer."
+        return f"{cause}. To go on, {longer}."
     key = "count" if victim.role == "Stack" else "steps"
-    return f"{cause}, but {_length(victim)}. Set its {key} to {given}, or make the loop longer."
+    return f"{cause}, but {_length(victim)}. Set its {key} to {given}, or {longer}."
 
 
 def _why_unread(port: Port, limit: Task) -> str:

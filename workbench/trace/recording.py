@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from workbench.events import Event, Found
+from workbench.events import Edited, Event, Found
 from workbench.findings import Finding, root_cause_first
 from workbench.graph.loops import Value
 from workbench.graph.node import Node
@@ -31,6 +31,7 @@ class Recording:
         self.generated = generated
         self.steps: list[Step] = []
         self.found: list[Found] = []
+        self.edits: list[Edited] = []
         self.end: int | None = None
         self.nonfinite: set[Value] = set()  # The computed values that hold NaN or Inf.
         self.inside: dict[int, Sequence[Recording]] = {}
@@ -67,6 +68,8 @@ class Recording:
         for event in events:
             if type(event) is Found:
                 self.found.append(event)
+            elif type(event) is Edited:
+                self.edits.append(event)
 
     def log(self, events: list[Event]) -> None:
         """Adds to the latest step."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from workbench.events import Finished, Fired, Stalled, Started
 from workbench.findings import Phase
-from workbench.text import count, listing, quoted, shape_text
+from workbench.text import count, listing, names, quoted, shape_text
 
 if TYPE_CHECKING:
     from workbench.trace.trace import Trace
@@ -22,6 +22,8 @@ def summary(trace: "Trace") -> str:
         lines.append(f"  {phase}: {progress} after {count(firings, 'firing')}, {seconds * 1000:,.1f} ms in kernels")
     if trace.generated:
         lines.append(f"  generated inputs: {listing(_described(name, trace.value(name)) for name in trace.generated)}")
+    if trace.edited:
+        lines.append(f"  set by hand: {names(trace.edited)}")
     if outputs := trace.outputs:
         lines.append(f"  outputs: {listing(_described(*output) for output in outputs.items())}")
     lines += map(str, findings[:_MOST_FINDINGS_SHOWN])

@@ -57,6 +57,11 @@ class Trace(Displayable):
         return self.step != self._recording.end
 
     @property
+    def edited(self) -> tuple[str, ...]:
+        """The tensors that hold a value from a debugger's `set_value`."""
+        return tuple(dict.fromkeys(edit.tensor for edit in self._recording.edits if edit.step <= self.step))
+
+    @property
     def inputs(self) -> dict[str, Any]:
         """Name → array, for the inputs that were fed or generated."""
         return {name: self._recording.sources[name] for name in self.graph.inputs if name in self._recording.sources}

@@ -58,6 +58,8 @@ class _Inquiry:
         subject = f"{node.title} {past}. It" if past else node.title
         if state == "done":
             text = f"{node.title} {past or 'never fires: its loop has no iterations'}."
+        elif state == "stalled" and self._leaves_values_unread(node):
+            text = self._message(node)
         elif state == "failed":
             text = f"{subject} failed. {self._message(node)}"
         elif state == "ready":
@@ -75,6 +77,9 @@ class _Inquiry:
             text = self._message(node)
         else:
             text = f"{node.title} waits for the {self._plan.phase_of(node)} pass to start."
+        edits = (edit for edit in self._recording.edits if edit.step <= self._step)
+        if edited := dict.fromkeys(edit.tensor for edit in edits if edit.tensor in node.outputs):
+            text += f" Its output {names(edited)} was set by hand."
         answer = Why(text)
         vars(answer).update(facts)
         return answer
@@ -93,6 +98,10 @@ class _Inquiry:
             and (finding.phase == "backward") == (phase == "backward")
         )
         return next(about, "")
+
+    def _leaves_values_unread(self, node: Node) -> bool:
+        counters = self._table.counters(node, self._step)
+        return any(each.satisfied and self._table.at((node.name, each.input), "stuck", self._step) for each in counters)
 
     def _ready_before(self, node: Node) -> tuple[str, ...]:
         nodes = self._plan.passes[self._plan.phase_of(node)]

@@ -2,6 +2,7 @@
 
 from workbench.graph.graph import Graph
 from workbench.graph.node import Node
+from workbench.graph.regions import ASSEMBLE, VIEW
 from workbench.text import number
 
 _LONGEST = 90
@@ -13,6 +14,7 @@ _INFIX = {
     "Div": ("/", _PRODUCT),
     "MatMul": ("@", _PRODUCT),
 }
+_BOOKKEEPING = (ASSEMBLE, VIEW, "ConstantOfShape")  # Their meaning lies in attributes, which a formula leaves out.
 _Term = tuple[str, int]
 
 
@@ -32,6 +34,8 @@ def _term(node: Node, operands: list[_Term]) -> _Term:
         text, binding = operands[index]
         return text if binding >= least else f"({text})"
 
+    if node.op in _BOOKKEEPING:
+        return "…" * (_LONGEST + 1), _ATOM
     if node.op in _INFIX and len(operands) == 2:
         symbol, binding = _INFIX[node.op]
         return f"{at(0, binding)} {symbol} {at(1, binding + 1)}", binding

@@ -36,7 +36,10 @@ def narrate(plan: Plan, log: Sequence[Event]) -> str:
         elif isinstance(event, events.Stalled):
             sentences.append(f"The {event.phase} pass stalls: no node is ready, and work is left.")
     if ready := [event.node for event in log if isinstance(event, events.Ready)]:
-        sentences.append(f"Now {_names(ready)} {'is' if len(ready) == 1 else 'are'} ready.")
+        begins = any(isinstance(event, events.Started) and event.phase == "backward" for event in log)
+        sentences.append(
+            f"{'For the backward pass,' if begins else 'Now'} {_names(ready)} {'is' if len(ready) == 1 else 'are'} ready."
+        )
     return " ".join(sentences)
 
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Literal
 
+from workbench.autodiff.driver import BackwardPass
 from workbench.graph.graph import Graph
 from workbench.graph.node import GRADIENT_DOMAIN, Node
 from workbench.graph.order import topological
@@ -63,6 +64,8 @@ class _Sketch:
         for label, tensor in zip(graph.outputs, graph.output_tensors, strict=True):
             self.drawing.boxes.append(Box("output", tensor, short_name(label)))
             self._connect(tensor, self.drawing.boxes[-1], None)
+        if plan.backward and graph is plan.program:
+            self._add_results_of(plan.backward)
         self.drawing.boxes[:0] = self._inputs.values()
         hosts = dict(self._boxes)
         for node in reversed(order):
@@ -71,6 +74,12 @@ class _Sketch:
                 if host := next(readers, None):
                     hosts[node] = host
                     host.members.append(node)
+
+    def _add_results_of(self, backward: BackwardPass) -> None:
+        for name in backward.wrt:
+            if (gradient := backward.gradients.get((name, 0))) and gradient not in self._graph.readers:
+                self.drawing.boxes.append(Box("output", gradient, short_name(gradient), family="gradient"))
+                self._connect(gradient, self.drawing.boxes[-1], None)
 
     def _parts(self, nodes: Sequence[Node]) -> Sequence[Node | Group]:
         if len(nodes) <= _MOST_NODES_LEFT_UNGROUPED or self._graph is not self._plan.graph:
