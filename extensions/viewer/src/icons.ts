@@ -20,6 +20,7 @@ export const ICONS = {
   running: "M8 3.5a4.5 4.5 0 1 0 .01 0z",
   done: "M3.5 8.5l3 3 6-7",
   stalled: "M5.5 4v8M10.5 4v8",
+  blamed: "M8 3v6M8 12.5v.01",
   failed: "M4 4l8 8M12 4l-8 8",
 };
 

@@ -65,6 +65,7 @@ export class BoxView {
       marked !== null &&
       hasNodes &&
       ![...box.members, ...projection.backwardNodes[index]].some((node) => marked.has(node));
+    const isBlamed = focus.severities.get(index) === "error";
     const paint = hasNodes ? overlay?.paint(paintedNodes(box)) : null;
     setAttributes(this.element, {
       "data-state": hasNodes && shown,
@@ -78,7 +79,7 @@ export class BoxView {
       "data-painted": hasNodes && overlay && (paint ? "yes" : "no"),
       style: paint && `--paint: ${paint.colour}`,
     });
-    setAttributes(this.mark, { d: run.cursor < 0 ? "" : ICONS[shown] });
+    setAttributes(this.mark, { d: run.cursor < 0 ? "" : ICONS[shown === "done" && isBlamed ? "blamed" : shown] });
     if (this.progress) setAttributes(this.progress, { width: done * (box.frame[2] - 22) });
     const fired = box.kind === "node" ? run.now.fired[box.members[0]] : 0;
     const firings = fired > 1 || (fired && run.now.state[box.members[0]] !== "done") ? `×${fired}` : "";

@@ -1,6 +1,6 @@
 // One tensor on its way to one reader: its line, its shape, its counter, and the token that travels along it.
 import { prefersStillness, setAttributes, setText, svg } from "../dom";
-import { formatNumber } from "../format";
+import { formatNumber, formatPair } from "../format";
 import type { Edge } from "../scene";
 import type { Store } from "../store";
 import { pairs } from "./arrangement";
@@ -92,7 +92,12 @@ export class EdgeView {
     if (port < 0) return [`P ${elements}`, Math.min(tokens, 1)];
     const { consumed, required, satisfied } = run.counter(port);
     if (run.isSpent(port)) return [`C ${consumed[0]} of P ${elements}`, 1];
-    const text = `C ${consumed[0]} + R ${required[0]} ${satisfied ? "≤" : ">"} P ${elements}`;
+    if (satisfied && run.now.stuck[port]) return [`C ${consumed[0]} of P ${elements}: unread`, consumed[0] / elements];
+    // With no elements to wait for, only the tokens tell.
+    const [c, r, p] = [consumed, required, run.now.produced[tensor]].map((pair) =>
+      required[0] ? pair[0] : formatPair(pair),
+    );
+    const text = `C ${c} + R ${r} ${satisfied ? "≤" : ">"} P ${p}`;
     return [text, satisfied ? 1 : elements / (consumed[0] + required[0] || 1)];
   }
 }

@@ -19,7 +19,11 @@ export class Minimap {
     // Networks are far taller than wide, so the two directions are scaled apart.
     const attributes = { viewBox: `0 0 ${drawing.width} ${drawing.height}`, preserveAspectRatio: "none" };
     const map = svg("svg", attributes, svg("path", { d: outline }), this.window);
-    this.element = html("div", { class: "wb-minimap", "aria-hidden": "true" }, map);
+    this.element = html(
+      "div",
+      { class: "wb-minimap", "aria-hidden": "true", "data-wide": drawing.width > drawing.height },
+      map,
+    );
     onDrag(map, (event) => {
       const { left, top, width, height } = map.getBoundingClientRect();
       camera.moveTo(

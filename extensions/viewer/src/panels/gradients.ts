@@ -57,10 +57,12 @@ export class GradientsPanel implements Part {
       .sort((a, b) => a.writer - b.writer)
       .flatMap(({ tensor, index, writer }) => {
         const { name } = nodes[writer]?.outputs.length === 1 ? nodes[writer] : tensor;
-        return run.gradientsOf[index].toReversed().map((gradient) => ({
-          name: tensor.stream ? `${name}[${tensors[gradient].iteration}]` : name,
-          gradient,
-        }));
+        return run.gradientsOf[index]
+          .toSorted((a, b) => (tensors[a].iteration ?? 0) - (tensors[b].iteration ?? 0))
+          .map((gradient) => ({
+            name: tensor.stream ? `${name}[${tensors[gradient].iteration}]` : name,
+            gradient,
+          }));
       });
     this.stepsSeen = 0;
     setAttributes(this.overview, {

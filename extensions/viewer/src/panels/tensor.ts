@@ -114,7 +114,7 @@ export class TensorView {
 export function indexField(label: string, value: number, size: number, set: (value: number) => void): Child {
   const oninput = () => input.value !== "" && input.validity.valid && set(input.valueAsNumber);
   const input: HTMLInputElement = html("input", { type: "number", min: 0, max: size - 1, value, oninput });
-  return size > 1 && html("label", {}, label, input, html("span", { class: "wb-muted" }, `of ${size}`));
+  return size > 1 && html("label", {}, label, input, html("span", { class: "wb-muted" }, `of 0–${size - 1}`));
 }
 
 function facts(statistics: Statistics): HTMLElement {
