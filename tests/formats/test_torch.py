@@ -199,3 +199,14 @@ def test_a_parameter_that_is_changed_in_place_gets_a_warning(torch):
 def test_an_export_that_fails_late_is_one_sentence_too(torch):
     with pytest.raises(wb.WorkbenchError, match="could not export Made"):
         wb.from_torch(module_of(torch, lambda self, x: self.fc(x).data * self.fc(x)), torch.ones(2, 3))
+
+
+def test_a_module_that_exports_only_with_gradients_off_opens_with_a_warning(torch):
+    import transformers
+
+    config = transformers.T5Config(d_model=16, d_kv=4, d_ff=8, num_layers=1, num_heads=4, vocab_size=50)
+    module, ids = transformers.T5EncoderModel(config).eval(), torch.arange(6)[None]
+    with pytest.warns(wb.WorkbenchWarning, match="gradients off"):
+        graph = wb.from_torch(module, ids)
+    (output,) = wb.run(graph, ids).outputs.values()
+    np.testing.assert_allclose(output, module(ids)[0].detach(), atol=1e-5)

@@ -22,6 +22,9 @@ from workbench.graph.order import reachable
 from workbench.text import listing, names, printable
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in forward')
+_ONLY_WITHOUT_GRADIENTS = (
+    "PyTorch exports this module only with gradients off. Gradients will pass through any no_grad block in its forward."
+)
 
 
 def from_torch(module: Any, args: Any, *, kwargs: Mapping[str, Any] | None = None, dynamic_shapes: Any = None) -> Graph:
@@ -55,9 +58,9 @@ def from_torch(module: Any, args: Any, *, kwargs: Mapping[str, Any] | None = Non
             return {name: example(item) for name, item in value.items()}
         return value.detach().clone() if isinstance(value, torch.Tensor) else value
 
-    try:
-        with _quietly(), torch.enable_grad():  # Else the module's own no_grad would leave no mark.
-            program: Any = torch.onnx.export(
+    def export(*, with_gradients: bool) -> Any:
+        with _quietly(), torch.set_grad_enabled(with_gradients):
+            return torch.onnx.export(
                 module,
                 example(tuple(args) if isinstance(args, tuple) else (args,)),
                 kwargs=example(kwargs or {}),
@@ -67,12 +70,20 @@ def from_torch(module: Any, args: Any, *, kwargs: Mapping[str, Any] | None = Non
                 optimize=False,  # The optimiser would fold parameters into each other, and rename them.
                 verbose=False,
             )
+
+    losses = []
+    try:
+        try:
+            program = export(with_gradients=True)  # Else the module's own no_grad would leave no mark.
+        except torch.onnx.OnnxExporterError:  # Some attention layers export only without.
+            program = export(with_gradients=False)
+            losses.append(_ONLY_WITHOUT_GRADIENTS)
         _name_weights(program.model.graph, module)
         model = program.model_proto
     except Exception as error:  # It runs the user's code.
         raise WorkbenchError(f"PyTorch could not export {type(module).__name__}: {_reason(error)}") from error
     repair(model, {call.name: call.meta for call in program.exported_program.graph.nodes})
-    for loss in _losses(program.exported_program, torch.autograd.Function):
+    for loss in (*losses, *_losses(program.exported_program, torch.autograd.Function)):
         warnings.warn(loss, WorkbenchWarning, stacklevel=2)
     graph = load(model)
     parameters = {name for name, p in module.named_parameters(remove_duplicate=False) if p.is_floating_point()}

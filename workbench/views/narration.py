@@ -37,9 +37,8 @@ def narrate(plan: Plan, log: Sequence[Event]) -> str:
             sentences.append(f"The {event.phase} pass stalls: no node is ready, and work is left.")
     if ready := [event.node for event in log if isinstance(event, events.Ready)]:
         begins = any(isinstance(event, events.Started) and event.phase == "backward" for event in log)
-        sentences.append(
-            f"{'For the backward pass,' if begins else 'Now'} {_names(ready)} {'is' if len(ready) == 1 else 'are'} ready."
-        )
+        when = "For the backward pass," if begins else "Now"
+        sentences.append(f"{when} {_names(ready)} {'is' if len(ready) == 1 else 'are'} ready.")
     return " ".join(sentences)
 
 
