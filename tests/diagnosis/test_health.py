@@ -115,6 +115,14 @@ def test_dead_units(dead):
     assert finding.node == "relu" and f"Dead units: {dead} of the 32 units" in finding.message
 
 
+def test_a_sparse_layer_is_not_dead():
+    b = wb.Builder()
+    random = np.random.default_rng(0)
+    w = b.parameter("w", random.normal(size=(4, 512)).astype("float32") / 20)
+    h = b.Relu(b.input("x", (1, 8, 4)) @ w + random.normal(-2, 1, 512).astype("float32"))
+    assert findings(b.build(h), None) == []
+
+
 def test_only_the_first_dead_layer_is_named():
     assert only_warning(deep_mlp("Relu", bias=-10)).node == "act1"
 

@@ -71,4 +71,6 @@ def _are_too_many_off(units: _Units) -> bool:
     if living.size <= (1 - _NEARLY_ALL) * heights.size and units.samples >= _ENOUGH_SAMPLES:
         return True
     far = 3 if living.size >= _ENOUGH_VALUES else 10 if living.size >= 4 else np.inf  # A few may be low by chance.
-    return bool((heights < -far * np.sqrt(np.mean(living**2))).mean() >= _MANY)
+    far_below = np.count_nonzero(heights < -far * np.sqrt(np.mean(living**2)))
+    # A sparse layer, such as T5's, has many units far below too, and most of the rest just below.
+    return bool(far_below >= _MANY * heights.size and 2 * living.size >= heights.size - far_below)
