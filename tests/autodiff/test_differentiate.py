@@ -175,3 +175,8 @@ def test_a_users_rule_has_no_second_derivative_and_says_so():
 def test_wrong_calls(wrong, words):
     with pytest.raises(wb.WorkbenchError, match=words):
         wrong()
+
+
+def test_an_array_is_no_iteration():
+    with pytest.raises(wb.WorkbenchError, match="no gradient in iteration"):
+        wb.differentiate(rnn()).gradient_of("u", np.array([0, 1]))

@@ -147,3 +147,19 @@ def test_a_model_that_onnxruntime_has_quantised(form, tmp_path):
     comparison = wb.compare(graph, spoiled, inputs)
     assert "fc2" in (comparison.culprit, *comparison.suspects), comparison
     assert form == "QOperator" or not {"fc1", "fc3"} & {comparison.culprit, *comparison.suspects}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_siblings_that_are_renamed_and_reordered_are_told_apart_by_their_weights(dtype):
+    weights = np.random.default_rng(0).normal(size=(20, 4, 4)).astype("float32")
+
+    def experts(prefix, order):
+        b = wb.Builder()
+        x = b.input("x", (2, 4))
+        made = {n: b.MatMul(x, b.parameter(f"{prefix}{n}w", weights[n]), name=f"{prefix}{n}y") for n in order}
+        return b.build(b.Concat(*(made[n] for n in range(20)), axis=0, name="all"))
+
+    subject = experts("a", range(20))
+    subject = subject if dtype == "float32" else wb.with_precision(subject, dtype)
+    counterparts = {row.tensor: row.counterpart for row in wb.compare(subject, experts("b", range(19, -1, -1))).rows}
+    assert [counterparts[f"a{n}y"] for n in range(20)] == [f"b{n}y" for n in range(20)]

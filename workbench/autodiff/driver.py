@@ -174,8 +174,7 @@ class _Driver:
 
     def _visit(self, instance: Instance) -> None:
         """Writes the node that turns the gradients of an instance's outputs into parts for its inputs."""
-        edited = self._request.edited
-        dys = [self._gradients.get(value) if value and value not in edited else None for value in instance.writes]
+        dys = [self._gradients.get(value) if value else None for value in instance.writes]
         if not any(dys):
             return
         node = instance.node

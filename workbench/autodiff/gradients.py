@@ -1,8 +1,8 @@
 """`wb.differentiate`: the backward pass as a graph of its own."""
 
-import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from workbench.autodiff.driver import BackwardPass, backward_pass
@@ -65,9 +65,9 @@ class Gradients:
             )
         gradients = self._iterations[name]
         chosen = max(gradients) if iteration is None else iteration
-        if not hasattr(chosen, "__index__") or chosen not in gradients:
+        if not isinstance(chosen, Integral) or chosen not in gradients:
             raise WorkbenchError(f"{quoted(name)} has no gradient in iteration {iteration!r}.")
-        gradient = gradients[operator.index(chosen)]
+        gradient = gradients[int(chosen)]
         writer = self._writers[gradient]
         start = self._writers.get(writer.inputs[0], writer) if "regions" in writer.attributes else writer
         return Gradient(gradient, start.is_own(ZERO_FILL), writer.op in ("Sum", SUM_SLICES))

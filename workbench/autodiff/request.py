@@ -7,14 +7,12 @@ from workbench.dims.shapes import Shapes, contradicts
 from workbench.errors import WorkbenchError
 from workbench.graph.dtypes import Array, converted, is_float
 from workbench.graph.emitter import Tensor
-from workbench.graph.loops import Value
 from workbench.text import quoted, shape_text
 
 
 class Request(NamedTuple):
     seeds: Mapping[str, Array | None]  # None stands for ones.
     wrt: tuple[str, ...]
-    edited: frozenset[Value] = frozenset()  # They no longer depend on what their nodes read.
 
 
 def parse_request(shapes: Shapes, backward: Any, wrt: Any, argument: str = "backward") -> Request | None:

@@ -3,6 +3,7 @@
 By name first, then through conversions, then by structure. A tensor that none of these settles stays unmatched.
 """
 
+import math
 import re
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from workbench.graph.node import Node
 from workbench.graph.order import topological
 from workbench.trace.trace import Trace
 from workbench.verify import tolerance as rules
-from workbench.verify.difference import measure
+from workbench.verify.difference import MASKED, measure
 from workbench.verify.excuses import why_not_comparable
 from workbench.verify.rows import Match
 
@@ -59,6 +60,7 @@ class _Side:
         self.nodes = topological(self.graph)
         self.stored = set(self.graph.weights)
         self._roots: dict[str, str] = {}
+        self._glances: dict[str, tuple[float, float]] = {}
         for node in self.nodes:
             if self.stored.issuperset(filter(None, node.reads)):
                 self.stored.update(node.outputs)
@@ -73,6 +75,14 @@ class _Side:
 
     def is_float(self, name: str) -> bool:
         return is_float(getattr(self.value(name), "dtype", None))
+
+    def glance(self, name: str) -> tuple[float, float]:
+        """A tensor's first element, and how far it may be from that of a close one. NaN where that cannot be told."""
+        if name not in self._glances:
+            array, self._glances[name] = self.value(name), (math.nan, math.nan)
+            if self.is_float(name) and array.size and (peak := float(np.abs(array).max())) < -MASKED:
+                self._glances[name] = float(array.flat[0]), 2 * peak * rules.relative_tolerance(rules.grain_of(array))
+        return self._glances[name]
 
     def maker(self, name: str) -> Node | None:
         return self.graph.writer.get(self.root(name))
@@ -220,9 +230,15 @@ class _Matching:
         mine, others = self._stored(ours, node), self._stored(theirs, twin)
         return (
             (node.op, len(node.reads), len(mine)) == (twin.op, len(twin.reads), len(others))
+            and not any(map(self._differ_at_a_glance, mine, others))
             and not changed_attributes(node, twin)
             and all(_close(ours.value(name), theirs.value(other)) for name, other in zip(mine, others, strict=True))
         )
+
+    def _differ_at_a_glance(self, name: str, other: str) -> bool:
+        """Each of a hundred experts is tried against all of the other side's, so most must be refused quickly."""
+        (ours, our_leeway), (theirs, their_leeway) = self._ours.glance(name), self._theirs.glance(other)
+        return abs(ours - theirs) > 2 * (our_leeway + their_leeway)  # Twice, as the two peaks may differ a little.
 
     @staticmethod
     def _stored(side: _Side, node: Node) -> list[str]:
