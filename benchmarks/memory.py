@@ -20,6 +20,7 @@ from benchmarks.timing import Ratio, mebibytes, print_ratios, print_table, secon
 from tests.support import models
 from workbench.runtime.engine import Engine
 from workbench.runtime.job import Job
+from workbench.trace.store import Store
 
 GIB = 2**30
 
@@ -46,9 +47,14 @@ def measure(path: str, inputs: Mapping[str, Any], budget: float) -> Usage:
     engine = Engine(Job.of(graph, inputs, False, None, None, wb.Limits(memory_bytes=budget)))
     trace = wb.Trace(engine.finished(), engine.recording.head)
     assert trace.ok
+    peak, elapsed = high_water() - before, time.perf_counter() - started
     weights, store = sum(array.nbytes for array in graph.weights.values()), engine.store
-    sizes = after_loading, high_water() - before, weights, store.bytes_in_memory, store.bytes_on_disk
-    return Usage(*sizes, time.perf_counter() - started, trace.value(graph.outputs[0]))
+    if not store.bytes_in_memory:  # A run that is sure to fit its budget counts nothing.
+        store = Store(budget, engine.recording.sources.values())
+        for name in graph.writer:
+            store.keep(trace.value(name))
+    sizes = after_loading, peak, weights, store.bytes_in_memory, store.bytes_on_disk
+    return Usage(*sizes, elapsed, trace.value(graph.outputs[0]))
 
 
 def usage(path: Any, inputs: Mapping[str, Any], budget: float = 64 * GIB) -> Usage:

@@ -46,7 +46,9 @@ class Engine:
         self.torn = False  # An interrupt came in the middle of the bookkeeping.
         self.plan = job.plan()
         sources: Mapping[str, Any] = job.sources
-        shared = outer or Shared(Store(job.limits.memory_bytes, sources.values()), Inference())
+        # Half, since a kernel's result may be a view of a larger buffer.
+        budget = None if self.plan.most_bytes < job.limits.memory_bytes / 2 else job.limits.memory_bytes
+        shared = outer or Shared(Store(budget, sources.values()), Inference())
         if outer:  # Its inputs are tensors of the run around it, and must be free to go to disk.
             sources = LazyMapping(
                 {**as_kept(job.graph.weights), **{name: outer.store.keep(job.fed[name]) for name in job.fed}}
