@@ -23,8 +23,6 @@ def gradient_health(trace: Trace) -> list[Finding]:
     spoiled = any(finding.severity == "error" and finding.phase != "backward" for finding in trace.findings)
     if backward is None or spoiled or trace.graph.nested:  # One run of a body shows only a part of a gradient.
         return []
-    if any(name in trace.graph.writer for name in trace.edited):  # An edit cuts the gradient on purpose.
-        return []
     flow = Flow(trace, backward)
     with np.errstate(all="ignore"):
         if finding := constant_sum(flow):
