@@ -14,6 +14,8 @@ import numpy as np
 
 from workbench.errors import WorkbenchError, WorkbenchWarning
 from workbench.formats.onnx_in import load
+from workbench.formats.torch_edges import edge_translations
+from workbench.formats.torch_frames import keeping_helpers
 from workbench.formats.torch_repairs import repair
 from workbench.formats.torch_splits import split_translations
 from workbench.graph.graph import Graph
@@ -59,14 +61,14 @@ def from_torch(module: Any, args: Any, *, kwargs: Mapping[str, Any] | None = Non
         return value.detach().clone() if isinstance(value, torch.Tensor) else value
 
     def export(*, with_gradients: bool) -> Any:
-        with _quietly(), torch.set_grad_enabled(with_gradients):
+        with _quietly(), keeping_helpers(torch), torch.set_grad_enabled(with_gradients):
             return torch.onnx.export(
                 module,
                 example(tuple(args) if isinstance(args, tuple) else (args,)),
                 kwargs=example(kwargs or {}),
                 dynamic_shapes=dynamic_shapes,
                 dynamo=True,
-                custom_translation_table=split_translations(torch.ops.aten),
+                custom_translation_table=split_translations(torch.ops.aten) | edge_translations(torch.ops.aten),
                 optimize=False,  # The optimiser would fold parameters into each other, and rename them.
                 verbose=False,
             )

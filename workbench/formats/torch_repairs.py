@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import onnx
-from onnx.helper import make_node
+from onnx.helper import make_node, make_tensor
 
 from workbench.graph.protos import DETACH
 
@@ -37,6 +37,9 @@ def _repaired(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
             if attribute.name == "training_mode" and not attribute.i:
                 attribute.i = 1
                 node.output[1:] = [f"{node.output[0]}.running_{part}" for part in ("mean", "var")]
+    elif node.op_type == "Dropout" and "aten.scaled_dot_product_attention." in call and len(node.input) == 2:
+        node.input.append(f"{node.output[0]}.training")  # Without this input it drops nothing.
+        yield _beside(node, "Constant", [], node.input[2], value=make_tensor("", onnx.TensorProto.BOOL, [], [True]))
     yield node
     if node.op_type == "Gather" and (padding := _PADDING.search(call)):
         yield from _sparing_the_padding(node, int(padding[1]))
