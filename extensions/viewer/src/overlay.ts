@@ -4,7 +4,8 @@ import { clamp, formatBytes, formatNumber, formatSeconds } from "./format";
 import type { Run } from "./run";
 import type { Box, Portable, Scene } from "./scene";
 
-export type Colouring = "state" | "time" | "memory" | "value range" | "gradient norm" | "error" | "backend";
+export type Colouring =
+  "state" | "time" | "memory" | "value range" | "gradient norm" | "isolated error" | "accumulated error" | "backend";
 
 export interface Overlay {
   paint(nodes: number[]): { colour: string; text: string } | null;
@@ -31,7 +32,7 @@ export function colourings({ planned, placement, comparison }: Scene): Colouring
   if (planned.forward === undefined) return ["state"];
   const ofRuns: Colouring[] = ["state", "time", "memory", "value range"];
   return [
-    ...(comparison ? (["error"] as const) : []),
+    ...(comparison ? (["isolated error", "accumulated error"] as const) : []),
     ...ofRuns,
     ...(planned.backward ? (["gradient norm"] as const) : []),
   ];
@@ -56,8 +57,10 @@ export function overlayOf(run: Run, colouring: Colouring, measured: Values, boxe
       return scaled(measured, hasFired, sum, formatBytes);
     case "value range":
       return scaled(measured, hasFired, Math.max, (value) => (Number.isFinite(value) ? "±" : "") + formatNumber(value));
-    case "error":
-      return scaled(errors(run), hasFired, Math.max, formatNumber);
+    case "isolated error":
+      return scaled(errors(run, "isolated"), hasFired, Math.max, formatNumber);
+    case "accumulated error":
+      return scaled(errors(run, "accumulated"), hasFired, Math.max, formatNumber);
     case "gradient norm": {
       const gradientsOf = (node: number) => run.scene.nodes[node].outputs.flatMap((tensor) => run.gradientsOf[tensor]);
       const isKnown = (node: number) => run.latestNorm(gradientsOf(node)) !== null;
@@ -70,10 +73,11 @@ function sum(a: number, b: number): number {
   return a + b;
 }
 
-function errors(run: Run): Values {
+function errors(run: Run, kind: "isolated" | "accumulated"): Values {
   const values: (number | null)[] = run.scene.nodes.map(() => null);
-  for (const { node, accumulated, status } of run.scene.comparison?.rows ?? []) {
-    if (node >= 0 && status !== "overwritten") values[node] = Math.max(values[node] ?? 0, Number(accumulated));
+  for (const { node, status, [kind]: error } of run.scene.comparison?.rows ?? []) {
+    if (node >= 0 && status !== "overwritten" && error !== null)
+      values[node] = Math.max(values[node] ?? 0, Number(error));
   }
   return values;
 }

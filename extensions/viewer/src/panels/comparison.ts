@@ -9,8 +9,8 @@ import { List, nameCell } from "./list";
 const COLUMNS = {
   tensor: "In the order in which they were computed",
   isolated: "The relative error that this node adds, when run on the reference's operands",
-  accumulated: "The relative error with each side on its own values",
   sqnr: "The ratio of signal to the error that this node adds, in dB",
+  accumulated: "The relative error with each side on its own values",
 };
 type Column = keyof typeof COLUMNS;
 
@@ -148,8 +148,8 @@ export class ComparisonPanel implements Part {
       },
       nameCell(label),
       html("span", {}, `${status === "differs" ? "✖ " : ""}${isolated === null ? "–" : formatNumber(isolated)}`),
-      html("span", {}, status === "overwritten" ? status : formatNumber(accumulated)),
       html("span", {}, formatNumber(sqnr)),
+      html("span", {}, status === "overwritten" ? status : formatNumber(accumulated)),
     );
   }
 }

@@ -88,7 +88,7 @@ export class MemoryPanel implements Part {
       size / bytes,
     ];
     const style = `left: ${left * 100}%; width: ${width * 100}%; bottom: ${bottom * 100}%; height: ${height * 100}%`;
-    const { name } = this.store.run.scene.tensors[members[0][0]];
+    const name = members.map(([tensor]) => this.store.run.scene.tensors[tensor].name).join(" → ");
     return width >= 0.08 && height >= 0.08 && html("span", { class: "wb-block-name", style }, name);
   }
 
