@@ -140,3 +140,13 @@ def test_a_wrong_size_that_depends_on_data_is_given_as_it_was():
     reshaped = b.Reshape(b.input("x", (2, 3)), b.Compress(target, target > 0), name="reshaped")
     trace = wb.run(b.build(b.MatMul(b.Relu(reshaped, name="relu"), ones(5, 5))), {"x": ones(2, 3), "target": [3, 2]})
     assert 'The 2 comes from Relu "relu" (axis 1 is 2)' in only_finding(trace).message
+
+
+def test_a_batch_size_that_is_baked_in_beside_a_minus_one_is_blamed():
+    b = wb.Builder()
+    flat = b.Reshape(b.input("x", ("N", 3, 4)), [1, -1], name="flat")
+    graph = b.build(b.MatMul(flat, b.parameter("w", np.ones((12, 2), np.float32)), name="fc"))
+    assert wb.infer_dims(graph, {"x": (1, 3, 4)}).ok
+    (finding,) = wb.infer_dims(graph, {"x": (2, 3, 4)}).findings
+    assert "N=2" in finding.message
+    assert "the value [1, -1] that is baked into" in finding.message

@@ -78,8 +78,10 @@ class _Trail:
             return found
 
         visited = reachable(clues, causes)
-        # What the user fed is what they can change, so weights are left out when an input plays a part.
-        origins = [clue for clue in origins if clue.tensor in self._graph.inputs] or origins or visited[-1:]
+        # What the user fed is what they can change, so the sizes of weights are left out when an input plays a part.
+        if any(clue.tensor in self._graph.inputs for clue in origins):
+            origins = [clue for clue in origins if clue.tensor in self._graph.inputs or clue.about == "element"]
+        origins = origins or visited[-1:]
         way = reachable(origins, lambda clue: effects.get(clue, ()))
         tensors = list(dict.fromkeys(clue.tensor for clue in way))
         by_tensor: dict[str, list[Clue]] = {}
@@ -138,7 +140,8 @@ def _axis_causes(call: Call, output: int, axis: int) -> Iterator[Clue]:
     given = [link for link in links if link.relation is Relation.GIVEN]
     for link in given or links:
         slots = link.inputs[:1] if link.relation is Relation.SAME else link.inputs
-        yield from (Clue(reads[index], "element" if given else "axis", position) for index, position in slots)
+        is_element = link.relation in (Relation.GIVEN, Relation.LEFT_OVER)
+        yield from (Clue(reads[index], "element" if is_element else "axis", position) for index, position in slots)
 
 
 def _element_causes(call: Call, output: int, element: int) -> Iterator[Clue]:

@@ -21,6 +21,7 @@ class Relation(Enum):
     REGROUPED = auto()  # The same elements, merged or split into other axes.
     SIZED = auto()  # The size comes from these input axes and the name does not.
     GIVEN = auto()  # The size is an element of an input: the slots hold that element in place of an axis.
+    LEFT_OVER = auto()  # The size is what such elements leave of the whole, as for a -1 in a shape.
 
 
 class Link(NamedTuple):

@@ -89,9 +89,11 @@ def _reshape_axes(call: Call) -> Iterator[Link]:
     yield from groups
     if (target := call.info(1).value) is not None:
         kept = {group.outputs[0][1] for group in groups if group.relation is Relation.SAME}
-        for axis, size in enumerate(integers(target)):
-            if size not in (0, -1) and axis not in kept:
-                yield link(axis, axis, Relation.GIVEN, input=1)
+        changed = {axis: size for axis, size in enumerate(integers(target)) if size != 0 and axis not in kept}
+        given = [axis for axis, size in changed.items() if size != -1]
+        yield from (link(axis, axis, Relation.GIVEN, input=1) for axis in given)
+        for rest in changed.keys() - given:
+            yield from (link(axis, rest, Relation.LEFT_OVER, input=1) for axis in given)
 
 
 define("Reshape", "shape", _reshape, moves="first", infer=_reshape_info, axes=_reshape_axes, gradient=_reshape_back)
