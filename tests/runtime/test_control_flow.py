@@ -254,3 +254,17 @@ def test_a_nan_that_a_loop_appends_is_blamed_inside_it():
     (finding,) = wb.run(wb.load(parsed(text.replace("Sin", "Log"))), inputs).findings
     assert finding.node == "h"
     assert 'Log "new" made NaN' in finding.message
+
+
+def test_each_iteration_draws_other_random_numbers_and_the_gradient_uses_them():
+    graph = load("""g (float[64] x) => (float[3,2,64] y) <int64 three = {3}, int64 two = {2}, float half = {0.5}> {
+        y = Loop(three, "") <body = outer (int64 i, bool a) => (bool a, float[2,64] q) {
+            q = Loop(two, "") <body = inner (int64 j, bool b) => (bool b, float[64] s) {
+                s = Dropout(x, half, b) }> }> }""")
+    ones = {"x": np.ones(64, np.float32)}
+    trace = wb.run(graph, ones, backward=True)
+    rows = trace.value("y").reshape(6, 64)
+    assert len(np.unique(rows, axis=0)) == 6
+    np.testing.assert_array_equal(trace.grad("x"), rows.sum(0))
+    np.testing.assert_array_equal(wb.run(graph, ones).value("y"), trace.value("y"))
+    assert only(wb.run(graph, ones, limits=wb.Limits(firings=5))).kind == "stall"

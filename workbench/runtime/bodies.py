@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from time import perf_counter
 from typing import Any
@@ -26,6 +26,7 @@ from workbench.runtime.engine import Engine
 from workbench.runtime.executor import Outcome, Shared
 from workbench.runtime.job import Job
 from workbench.runtime.replay import recorded_outcome
+from workbench.runtime.seeds import may_draw, reseeded
 from workbench.text import quoted, shape_text
 from workbench.trace.recording import Recording
 from workbench.trace.store import loaded
@@ -43,8 +44,9 @@ class Bodies:
     def __init__(self, node: Node, shared: Shared, limits: Limits) -> None:
         self._node = node
         self._limits = limits
+        self._draws = may_draw(node)
         # The limit is on all iterations of a Loop, so that loops within loops cannot multiply it.
-        self._iterations: Counter[Node] = Counter() if shared.iterations is None else shared.iterations
+        self._iterations: Counter[Hashable] = Counter() if shared.iterations is None else shared.iterations
         self._shared = shared._replace(iterations=self._iterations)
         self._runs: list[Recording] = []
         self._findings: dict[object, Finding] = {}  # A fault that comes up on every iteration is reported once.
@@ -146,11 +148,11 @@ class Bodies:
         return max(0, int(trips.item())), None if condition is None else bool(condition)
 
     def _count_iteration(self, certain: int | None, iteration: int) -> None:
-        spent, limit = self._iterations, self._limits.firings
-        spent[self._node] += 1
-        if max(spent[self._node], certain or 0) > limit:
+        loop, limit = (self._node.name, self._node.outputs), self._limits.firings  # A reseeded copy is the same loop.
+        self._iterations[loop] = spent = self._iterations[loop] + 1
+        if max(spent, certain or 0) > limit:
             what = f"would run {certain:,} times" if certain and certain > limit else f"has run {int(limit):,} times"
-            what += " in all" if spent[self._node] > iteration + 1 else ""
+            what += " in all" if spent > iteration + 1 else ""
             self._report(
                 "stall",
                 "error",
@@ -216,7 +218,8 @@ class Bodies:
 
     def _run(self, wiring: Wiring, fed: Mapping[str, Any], asked: Sequence[str]) -> list[Any]:
         """One run of the body. Gives the tensors that were asked for, as they are kept."""
-        job = Job(wiring.body, fed, (), self._limits, None, EMPTY)
+        body = reseeded(wiring.body, f"iteration {len(self._runs)}") if self._runs and self._draws else wiring.body
+        job = Job(body, fed, (), self._limits, None, EMPTY)
         run = Engine(job, None, self._shared, straight=True).finished()
         self._runs.append(run)
         self._pass_on(run, len(self._runs) - 1, "forward")

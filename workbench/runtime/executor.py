@@ -46,7 +46,7 @@ class Shared(NamedTuple):
 
     store: Store
     infer: Inference
-    iterations: Counter[Node] | None = None  # How often each loop has gone round. None in the outermost run.
+    iterations: Counter[Hashable] | None = None  # How often each loop has gone round. None in the outermost run.
 
 
 def node_with_bodies(node: Node) -> Node | None:
