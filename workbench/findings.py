@@ -44,3 +44,7 @@ class Finding:
 def root_cause_first(findings: Iterable[Finding]) -> list[Finding]:
     """Errors before warnings; among equals, the order in which they were found."""
     return sorted(findings, key=lambda finding: _SEVERITIES.index(finding.severity))
+
+
+def no_errors(findings: Iterable[Finding]) -> bool:
+    return all(finding.severity != "error" for finding in findings)

@@ -126,6 +126,7 @@ def test_a_weight_or_an_input_is_blamed_itself(bad):
     finding = only(run(lambda b, x: b.MatMul(x, b.parameter("w", floats([1, 2], [bad, 3])), name="y"), [[1, 1]]))
     assert (finding.node, finding.tensor, finding.path) == (None, "w", ("w", "y"))
     assert 'weight "w"' in finding.message
+    assert "It is read by " in finding.message
     assert "[1, 0]" in finding.message
     for build in (lambda b, x: x, lambda b, x: b.Transpose(x) * 2):
         assert only(run(build, [1, bad])).tensor == "x"

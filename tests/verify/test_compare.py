@@ -343,3 +343,13 @@ def test_json_and_the_assertion():
 def test_a_wrong_call(call, message):
     with pytest.raises(wb.WorkbenchError, match=message):
         call()
+
+
+def test_an_infinite_tolerance_is_refused_since_it_would_pass_any_shape():
+    with pytest.raises(wb.WorkbenchError, match="finite"):
+        wb.compare(mlp(), mlp(), tolerance=np.inf)
+
+
+def test_the_verdict_says_that_the_sides_drew_other_numbers():
+    comparison = wb.compare(from_text("n = RandomNormalLike(x)  y = Add(x, n)"), "onnxruntime")
+    assert "ok node by node, but the two sides drew different random numbers" in repr(comparison)

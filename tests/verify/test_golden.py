@@ -104,6 +104,7 @@ def test_another_optimizer_shows_in_the_update(arrays, optimizer, iteration):
     comparison = wb.compare(mlp(), with_settings(arrays, optimizer=optimizer))
     assert where(comparison)[:2] == (iteration, "update")
     assert {row.phase for row in comparison.rows if row.status == "differs"} == {"update"}
+    assert "check the optimiser" in repr(comparison)
 
 
 def test_an_update_far_smaller_than_its_weight_is_checked(path):

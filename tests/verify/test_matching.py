@@ -101,6 +101,45 @@ def test_a_part_against_the_whole():
     assert (comparison.ok, [row.tensor for row in comparison.rows]) == (True, ["relu1", "fc2"])
 
 
+def test_an_output_that_one_side_lacks_is_said():
+    short = from_text("y = Relu(x)")
+    long = from_text("y = Relu(x)  z = Softmax(y)", "(float[2] x) => (float[2] z)")
+    for comparison in wb.compare(short, long), wb.compare(long, short):
+        assert repr(comparison).partition("\n")[0].endswith("ok in the part that was compared")
+        assert [skipped.tensor for skipped in comparison.skipped] == ["z"]
+        assert '"z"' in comparison.notes[0]
+
+
+def residual_cnn(prefix="", spelled=False, folded=1.0):
+    """With `spelled`, attributes are written out at their defaults, and the pooling is another operator."""
+    random, b = np.random.default_rng(0), wb.Builder()
+    defaults = {"dilations": [1, 1], "group": 1, "auto_pad": "NOTSET", "kernel_shape": [3, 3]} if spelled else {}
+    h = b.input("x", (2, 4, 8, 8))
+    for n in range(3):
+        w = b.parameter(f"{prefix}w{n}", (random.normal(0, 0.2, (4, 4, 3, 3)) * folded).astype(np.float32))
+        conv = b.Conv(h, w, pads=[1] * 4, name=f"{prefix}conv_{n}", **defaults)
+        conv = conv if folded == 1 else b.Div(conv, folded, name=f"{prefix}unfold{n}")
+        h = b.Relu(b.Add(conv, h, name=f"{prefix}add{n}"), name=f"{prefix}relu_{n}")
+    return b.build(b.Tanh(b.ReduceMean(h, [2, 3]) if spelled else b.GlobalAveragePool(h), name="last"))
+
+
+def test_attributes_at_their_defaults_equal_those_left_out():
+    comparison = wb.compare(residual_cnn(), residual_cnn("other/", spelled=True))
+    assert (comparison.ok, comparison.skipped) == (True, ())
+
+
+def test_a_changed_weight_is_found_where_the_exports_end_differently():
+    faulty = with_weight(with_node(residual_cnn(), "last", op="Sin"), "w1", lambda w: w * 1.1)
+    comparison = wb.compare(faulty, residual_cnn("other/", spelled=True))
+    assert (comparison.culprit, comparison.suspects) == ("conv_1", ())
+    assert "attribute" not in repr(comparison)
+
+
+def test_weights_that_differ_by_a_folded_node_are_no_fault():
+    comparison = wb.compare(with_node(residual_cnn(), "last", op="Sin"), residual_cnn("other/", folded=2.0))
+    assert differing(comparison) == ["last"]
+
+
 def test_outputs_that_cannot_be_told_apart_are_not_ok():
     ours = from_text("a = Sin(x)  b = Cos(x)", "(float[2] x) => (float[2] a, float[2] b)")
     theirs = from_text("c = Tan(x)  d = Exp(x)", "(float[2] x) => (float[2] c, float[2] d)")
@@ -146,7 +185,20 @@ def test_a_model_that_onnxruntime_has_quantised(form, tmp_path):
     spoiled = with_weight(quantised, "w2_quantized", lambda w: w[::-1])
     comparison = wb.compare(graph, spoiled, inputs)
     assert "fc2" in (comparison.culprit, *comparison.suspects), comparison
-    assert form == "QOperator" or not {"fc1", "fc3"} & {comparison.culprit, *comparison.suspects}
+    assert not {"fc1", "fc3"} & {comparison.culprit, *comparison.suspects}
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+def test_a_relu_that_the_quantiser_drops_after_an_add(form, tmp_path):
+    graph, inputs = residual_cnn(), {"x": np.random.default_rng(0).normal(size=(2, 4, 8, 8)).astype(np.float32)}
+    quantised = quantised_by_onnxruntime(graph, tmp_path, form, inputs)
+    assert "Relu" not in {node.op for node in quantised.nodes}
+    for comparison in wb.compare(quantised, graph, inputs), wb.compare(graph, quantised, inputs):
+        assert comparison.ok, comparison
+        compared = {name for row in comparison.rows for name in (row.tensor, row.counterpart)}
+        assert {"conv_0", "relu_0", "conv_2", "relu_2"} <= compared
+    comparison = wb.compare(with_weight(quantised, "w1_quantized", lambda w: w[::-1]), graph, inputs)
+    assert comparison.first.counterpart == "conv_1"
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])

@@ -149,3 +149,24 @@ def test_onnxruntime_runs_the_saved_copy(tmp_path):
 def test_a_wrong_call(call, message):
     with pytest.raises(wb.WorkbenchError, match=message):
         call()
+
+
+def guarded_norm():
+    b = wb.Builder()
+    x = b.input("x", (2, 2))
+    total = b.Add(b.ReduceSum(b.Mul(x, x, name="square"), [1]), 1e-12, name="guard")
+    return b.build(b.Div(x, b.Sqrt(total), name="y"))
+
+
+@pytest.mark.parametrize(("small", "culprit"), [(0, "guard"), (1e-4, "square")])
+def test_an_underflow_that_ends_in_a_division_by_zero_is_the_culprit(small, culprit):
+    comparison = wb.compare(wb.with_precision(guarded_norm(), "float16"), guarded_norm(), {"x": [[small, 0], [1, 2]]})
+    assert comparison.culprit == culprit
+    assert "underflows to 0" in repr(comparison)
+
+
+def test_an_overflow_that_onnxruntime_hides_is_blamed_where_it_happens():
+    b = wb.Builder()
+    x = b.input("x", (4,), dtype="float16")
+    graph = b.build(b.Div(x, b.Sqrt(b.ReduceMean(b.Mul(x, x, name="square")))))
+    assert wb.compare(graph, "onnxruntime", {"x": [300, 1, 1, 1]}).culprit == "square"

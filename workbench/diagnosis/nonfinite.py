@@ -164,7 +164,9 @@ class _Blame:
         if was_edited(recording, origin.value):
             return f"{quoted(name)} was set by hand, and holds {made}{place}."
         if origin.firing is None:
-            return f"The {self._plan.graph.source_title(name)} holds {made}{place}."
+            readers = listing((node.title for node in self._plan.graph.readers.get(name, ())), most=3)
+            read = f" It is read by {readers}." if readers and name in self._plan.graph.weights else ""
+            return f"The {self._plan.graph.source_title(name)} holds {made}{place}.{read}"
         if inside := fault_inside(recording, origin.value):
             return inside.message + "." * (not inside.message.endswith("."))
         node = self._node(origin)

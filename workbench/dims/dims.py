@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
+from workbench.arguments import is_whole
 from workbench.dims.axes import AxisNames
 from workbench.dims.buffers import buffer_warnings
 from workbench.dims.conflicts import conflicts
@@ -13,7 +14,7 @@ from workbench.dims.waves import dims_events, without_stand_ins
 from workbench.display import Displayable
 from workbench.errors import WorkbenchError
 from workbench.events import Event
-from workbench.findings import Finding, root_cause_first
+from workbench.findings import Finding, no_errors, root_cause_first
 from workbench.graph.checks import loose_ends
 from workbench.graph.dtypes import DType
 from workbench.graph.graph import Declaration, Dim, Graph, Shape, parsed_shape, require_graph
@@ -55,7 +56,7 @@ class Dims(Displayable):
     @property
     def ok(self) -> bool:
         """Whether there is no finding of severity "error"."""
-        return all(finding.severity != "error" for finding in self._findings)
+        return no_errors(self._findings)
 
     @cached_property
     def events(self) -> Sequence[Event]:
@@ -90,7 +91,7 @@ def infer_dims(
     checked_extent(graph)
     if not isinstance(shapes, Mapping | None):
         raise WorkbenchError(f"shapes maps input names to shapes, as in {{'x': (1, 3)}}. It is not {shapes!r}.")
-    sizes = {name: size for name, size in (shapes or {}).items() if hasattr(size, "__index__")}
+    sizes = {name: size for name, size in (shapes or {}).items() if is_whole(size)}
     bound = axis_sizes(graph, sizes)
     given = {name: declared_info(graph, name, bound) for name in graph.inputs if bound}
     for name, shape in (shapes or {}).items():
@@ -121,7 +122,7 @@ def axis_sizes(graph: Graph, sizes: Mapping[str, object]) -> dict[str, int]:
         if name not in dynamic:
             have = f"Its dynamic axes are {names(dynamic, most=30)}." if dynamic else "It has no named dynamic axes."
             raise WorkbenchError(f"The model has no dynamic axis {quoted(str(name))}. {have}")
-        if not hasattr(size, "__index__") or operator.index(size) < 0:
+        if not is_whole(size) or operator.index(size) < 0:
             raise WorkbenchError(f"The size of {quoted(name)} must be a whole number, 0 or more, not {size!r}.")
     return {name: operator.index(size) for name, size in sizes.items()}  # type: ignore[arg-type]
 

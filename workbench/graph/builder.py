@@ -9,6 +9,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+from workbench.arguments import is_whole
 from workbench.errors import WorkbenchError
 from workbench.graph import dtypes
 from workbench.graph.buffer import Buffer, as_it_is_now
@@ -162,7 +163,7 @@ class Builder(Emitter):
 
 
 def _at_least(least: int, name: str, value: int) -> int:
-    if not hasattr(value, "__index__") or value < least:
+    if not is_whole(value) or value < least:
         raise WorkbenchError(f"{name} must be a whole number, {least} or more, not {value!r}.")
     return operator.index(value)
 

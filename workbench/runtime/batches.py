@@ -7,9 +7,9 @@ from itertools import islice, repeat
 from numbers import Number
 from typing import Any
 
+from workbench.arguments import is_whole
 from workbench.errors import WorkbenchError
 from workbench.graph.graph import Graph
-from workbench.runtime.arguments import is_whole
 from workbench.runtime.inputs import fed_inputs
 from workbench.text import count, names
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from itertools import zip_longest
 from typing import Any
 
+from workbench.arguments import is_whole
 from workbench.dims.shapes import contradicts
 from workbench.display import Displayable
 from workbench.errors import WorkbenchError
@@ -72,7 +73,7 @@ class Debugger(Displayable):
 
     def seek(self, step: int) -> None:
         """Go back or on to the state after `step` firings, or as far as the run goes. Breakpoints are passed."""
-        if not hasattr(step, "__index__") or step < 0:
+        if not is_whole(step) or step < 0:
             raise WorkbenchError(f"A step is a whole number, 0 or more, not {step!r}.")
         with self._command():
             if step < self._step:

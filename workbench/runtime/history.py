@@ -6,7 +6,7 @@ from types import MappingProxyType
 
 import numpy as np
 
-from workbench.findings import Finding
+from workbench.findings import Finding, no_errors
 from workbench.graph.dtypes import Array
 from workbench.graph.graph import Graph
 from workbench.runtime.train_steps import TrainingStep
@@ -34,7 +34,7 @@ class History:
     @property
     def ok(self) -> bool:
         """False if training stopped at an error. `findings` and the last of `traces` then say why."""
-        return all(finding.severity != "error" for finding in self.findings)
+        return no_errors(self.findings)
 
     @property
     def graph(self) -> Graph:

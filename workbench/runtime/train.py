@@ -5,11 +5,11 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from workbench.arguments import is_whole, one_or_several
 from workbench.display import in_notebook, live_plot
 from workbench.errors import WorkbenchError, WorkbenchWarning
 from workbench.graph.graph import Graph, require_graph
 from workbench.limits import DEFAULT_LIMITS, Limits
-from workbench.runtime.arguments import is_whole, one_or_several
 from workbench.runtime.batches import batches, step_count
 from workbench.runtime.history import History
 from workbench.runtime.optimizers import PLAIN_SGD, Optimizer

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from workbench.arguments import one_or_several
 from workbench.autodiff.request import may_be_float
 from workbench.dims.shapes import Shapes
 from workbench.errors import WorkbenchError
-from workbench.findings import Finding
+from workbench.findings import Finding, no_errors
 from workbench.graph.dtypes import FLOAT32, Array, read_only
 from workbench.graph.graph import Graph
 from workbench.graph.learning import learned_weights, running_statistics
 from workbench.limits import DEFAULT_LIMITS, Limits
-from workbench.runtime.arguments import one_or_several
 from workbench.runtime.finiteness import count_nonfinite
 from workbench.runtime.job import Job
 from workbench.runtime.optimizers import SGD, Adam, Optimizer
@@ -43,7 +43,7 @@ class TrainingStep(NamedTuple):
 
     @property
     def ok(self) -> bool:
-        return all(finding.severity != "error" for finding in self.findings)
+        return no_errors(self.findings)
 
 
 def training_steps(

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, NoReturn
 
+from workbench.arguments import is_whole
 from workbench.dims.dims import Dims
 from workbench.display import Displayable
 from workbench.errors import WorkbenchError
 from workbench.events import Candidate, Counter, Event, Fired, KernelChosen
-from workbench.findings import Finding
+from workbench.findings import Finding, no_errors
 from workbench.graph.checks import why_absent
 from workbench.graph.dtypes import is_float
 from workbench.graph.graph import Graph
@@ -49,7 +50,7 @@ class Trace(Displayable):
     @property
     def ok(self) -> bool:
         """Whether there is no finding of severity "error"."""
-        return all(finding.severity != "error" for finding in self.findings)
+        return no_errors(self.findings)
 
     @property
     def paused(self) -> bool:
@@ -120,7 +121,7 @@ class Trace(Displayable):
         if not runs:
             why_not = f" {self.why(found.name)}" if bodies_of(found) else " It has no graph inside."
             raise WorkbenchError(f"Nothing ran inside {found.title}.{why_not}")
-        if not (hasattr(iteration, "__index__") and -len(runs) <= iteration < len(runs)):
+        if not (is_whole(iteration) and -len(runs) <= iteration < len(runs)):
             raise WorkbenchError(f"{found.title} ran {times(len(runs))}, so it has no iteration {iteration!r}.")
         siblings, index = runs[iteration]
         run = siblings[index]
@@ -187,13 +188,13 @@ class Trace(Displayable):
         return [event for event in self._run_events() if isinstance(event, Fired) and event.phase == phase]
 
     def _checked(self, step: int | None) -> int:
-        if step is not None and not (hasattr(step, "__index__") and 0 <= step <= self.step):
+        if step is not None and not (is_whole(step) and 0 <= step <= self.step):
             raise WorkbenchError(f"This trace has the steps 0 to {self.step}, and no step {step!r}.")
         return self.step if step is None else operator.index(step)
 
     def _iteration(self, tensor: str, iteration: int | None) -> int:
         have = self.iterations(tensor)
-        if iteration is not None and not (hasattr(iteration, "__index__") and -have <= iteration < have):
+        if iteration is not None and not (is_whole(iteration) and -have <= iteration < have):
             raise WorkbenchError(f"{quoted(tensor)} has {count(have, 'value')}, so no iteration {iteration!r}.")
         return have - 1 if iteration is None else operator.index(iteration) % have
 

@@ -1,5 +1,6 @@
 """`wb.compare`, and the assertion that makes a test of it."""
 
+import math
 import os
 from collections.abc import Mapping
 from numbers import Real
@@ -57,8 +58,8 @@ def compare(
         )
     if isinstance(subject, Trace) and inputs is not None:
         raise WorkbenchError("A trace has its own inputs. Leave out inputs, or pass trace.graph as the subject.")
-    if tolerance is not None and not (isinstance(tolerance, Real) and tolerance >= 0):
-        raise WorkbenchError(f"tolerance must be a number, 0 or more, not {tolerance!r}.")
+    if tolerance is not None and not (isinstance(tolerance, Real) and 0 <= float(tolerance) < math.inf):
+        raise WorkbenchError(f"tolerance must be a finite number, 0 or more, not {tolerance!r}.")
     title = quoted(Path(reference).name) if isinstance(reference, str | os.PathLike) else "the given tensors"
     with few_collections():
         graph = subject if isinstance(subject, Graph) else subject.graph

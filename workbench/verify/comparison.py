@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
+from workbench.arguments import is_whole
 from workbench.display import Displayable
 from workbench.errors import WorkbenchError
 from workbench.graph.dtypes import Array
-from workbench.runtime.arguments import is_whole
 from workbench.trace.trace import Trace
 from workbench.verify.rows import Row, Skipped
 from workbench.verify.verdict import verdict
@@ -36,6 +36,7 @@ class Comparison(Displayable):
     suspects: tuple[str, ...] = ()
     problems: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    _caveat: str = ""  # What the verdict adds to a bare "ok".
     _operands: Mapping[str, Any] = field(default_factory=dict)  # What the culprit and the suspects were run on.
 
     @property

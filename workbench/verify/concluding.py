@@ -33,6 +33,7 @@ def conclude(judge: Judge, rows: Sequence[Row], skipped: Sequence[Skipped], prob
         for read in firing.reads
         if read and (value := judge.isolation.value(read)) is not None
     }
+    coverage = _coverage(judge, rows)
     return Comparison(
         trace=trace,
         reference=reference.title,
@@ -45,8 +46,9 @@ def conclude(judge: Judge, rows: Sequence[Row], skipped: Sequence[Skipped], prob
             *reference.notes,
             *([f"In the subject, {names(trace.edited)} was set by hand."] if trace.edited else ()),
             *_reshaping(judge),
-            *_coverage(judge, rows),
+            *coverage,
         ),
+        _caveat=_caveat(judge, coverage),
         _operands=operands,
     )
 
@@ -59,6 +61,8 @@ def _hints(judge: Judge, first: Row, rows: Sequence[Row]) -> list[str]:
     outputs = [row for row in rows if row.kind == "output" and row.tensor in output_tensors]
     if first.kind == "output" and outputs and all(row.status == "agrees" for row in outputs):
         hints.append("The outputs agree all the same: the error is absorbed, or the two sides mean different tensors.")
+    if first.phase == "update" and first.tensor in trace.graph.parameters:
+        hints.append("Nothing before the update differs, so check the optimiser and its settings.")
     return hints
 
 
@@ -75,4 +79,13 @@ def _reshaping(judge: Judge) -> list[str]:
 def _coverage(judge: Judge, rows: Sequence[Row]) -> list[str]:
     graph, compared = judge.trace.graph, {row.tensor for row in rows if row.phase == "forward"}
     missed = [label for label, name in zip(graph.outputs, graph.output_tensors, strict=True) if name not in compared]
-    return [f"Of the outputs, {names(missed)} could not be compared."] if missed and rows else []
+    notes = [f"Of the outputs, {names(missed)} could not be compared."] if missed and rows else []
+    if more := judge.reference.more_outputs:
+        notes.append(f"The reference also gives {names(more)}, which the subject does not compute.")
+    return notes
+
+
+def _caveat(judge: Judge, coverage: Sequence[str]) -> str:
+    if judge.drew:
+        return " node by node, but the two sides drew different random numbers"
+    return " in the part that was compared" if coverage else ""

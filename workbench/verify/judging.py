@@ -24,6 +24,7 @@ from workbench.verify.excuses import (
     within_rounding,
 )
 from workbench.verify.isolation import Isolation
+from workbench.verify.range_faults import hidden_overflow, underflow
 from workbench.verify.reference import Counterpart, Reference
 from workbench.verify.rows import Row, RowKind, Skipped, Status
 
@@ -50,11 +51,12 @@ class Judge:
         self._tolerance, self._iteration, self._loss = tolerance, iteration, loss
         self._load, self._plan = trace._recording.load, trace._plan
         inputs = ((name, 0) for name in trace.graph.inputs)
-        self._grains = rules.grains(trace, {*inputs, *reference.counterparts, *reference.shared_weights})
+        exact = reference.counterparts.keys() - reference.scales.keys()
+        self._grains = rules.grains(trace, {*inputs, *exact, *reference.shared_weights})
         self._firings: dict[Row, Firing] = {}
         self._random: set[Value] = set()  # Computed from random numbers that the reference does not give.
         self._overwritten: dict[Value | None, Node | None] = {}
-        self._drew = self._differs = False
+        self.drew = self._differs = False  # Whether the two sides drew different random numbers.
         for name, array in weights.items():
             self.isolation.pin((name, 0), array)
         for name in trace.inputs:
@@ -65,8 +67,10 @@ class Judge:
             for value in filter(None, firing.writes):
                 self._judge(firing, value, is_random)
         self.skipped += [*self._never_computed(), *(replace(each, iteration=iteration) for each in reference.unused)]
-        if not (iteration or self._drew or self._differs):
+        if not (iteration or self.drew or self._differs):
             self._check_drift()
+        if hidden := hidden_overflow(trace, self.rows):
+            self._blame(*hidden)
 
     def region(self, row: Row) -> list[Firing]:
         """The firings that answer for a row together."""
@@ -87,31 +91,39 @@ class Judge:
         counterpart, row = reference.counterparts.get(value), None
         if counterpart is None:
             reason = reference.reasons.get(node.name, reference.absent)
-        elif not (reason := why_not_comparable(self._load(value), counterpart.load())):
+        elif not (reason := why_not_comparable(self._seen(value, self._load(value)), counterpart.load())):
             row = self._row(firing, value, counterpart, is_random)
             reason = reference.unchecked.get(node.name, "")
             if row.status == "differs" and is_random:
-                reason, self._drew = "it depends on random numbers", True
+                reason, self.drew = "it depends on random numbers", True
         if row is not None and not reason:
             self.rows.append(row)
             self._firings[row] = firing
             reason = row.note if row.status == "overwritten" else ""
         if counterpart and row and row.status != "overwritten":
-            self.isolation.pin(value, counterpart.load(), equal=row.accumulated is EQUAL)
+            scale, expected = reference.scales.get(value), counterpart.load()
+            self.isolation.pin(
+                value, scale.as_integers(expected) if scale else expected, equal=row.accumulated is EQUAL
+            )
         elif is_random:
             self._random.add(value)
         if reason and self._is_listed(value):
             self.skipped.append(Skipped(**self._place(node, value), reason=reason))
 
+    def _seen(self, value: Value, array: Any) -> Any:
+        """As it is compared."""
+        scale = self.reference.scales.get(value)
+        return scale.as_floats(array) if scale and array is not None else array
+
     def _row(self, firing: Firing | None, value: Value, counterpart: Counterpart, is_random: bool = False) -> Row:
-        actual, expected = self._load(value), counterpart.load()
+        actual, expected = self._seen(value, self._load(value)), counterpart.load()
         grain = rules.coarsest([self._grains.get(value), counterpart.grain, *map(rules.grain_of, (actual, expected))])
         grain = None if rules.grain_of(actual) is None else grain
         tolerance = rules.relative_tolerance(grain) if self._tolerance is None or grain is None else self._tolerance
         accumulated = measure(actual, expected, narrowed=rules.is_narrow(grain))
         isolated: Difference | None = accumulated
         if self.isolation.has_changed(value):
-            alone = self.isolation.value(value)
+            alone = self._seen(value, self.isolation.value(value))
             isolated = None if alone is None else measure(alone, expected, narrowed=rules.is_narrow(grain))
         status: Status = "agrees" if rules.within(accumulated, grain, tolerance) else "inherited"
         note = ""
@@ -129,7 +141,7 @@ class Judge:
             else:
                 status = "differs"
         self._differs |= status == "differs" and not (firing and firing.node.name in self.reference.unchecked)
-        load = self._load
+        load, scale = self._load, self.reference.scales.get(value)
         return Row(
             **self._place(firing and firing.node, value),
             status=status,
@@ -139,7 +151,7 @@ class Judge:
             counterpart=counterpart.name,
             matched_by=counterpart.matched_by,
             note=note,
-            _arrays=lambda: (load(value), counterpart.load()),
+            _arrays=lambda: (scale.as_floats(load(value)) if scale else load(value), counterpart.load()),
         )
 
     def _overwriter(self, value: Value, tolerance: float) -> Node | None:
@@ -183,6 +195,9 @@ class Judge:
                 return
 
     def _blame_drift(self, output: Row) -> None:
+        if flushed := underflow(self.trace, self.rows):
+            self._blame(*flushed)
+            return
         before = {node.name for node in needed_for(self.trace.graph, [output.tensor])}
         sensitive = [row for row in self.rows if row.note == _SENSITIVE and row.node in before]
         if not sensitive:
@@ -195,6 +210,9 @@ class Judge:
         blamed = replace(
             row, status="differs", note="it magnifies the rounding of its operands, and the output shows it"
         )
+        self._blame(row, blamed)
+
+    def _blame(self, row: Row, blamed: Row) -> None:
         self.rows[self.rows.index(row)] = blamed
         self._firings[blamed] = self._firings[row]
 

@@ -3,32 +3,27 @@
 By name first, then through conversions, then by structure. A tensor that none of these settles stays unmatched.
 """
 
-import math
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
-from workbench.graph.dtypes import is_float
 from workbench.graph.node import Node
-from workbench.graph.order import topological
 from workbench.trace.trace import Trace
-from workbench.verify import tolerance as rules
-from workbench.verify.difference import MASKED, measure
-from workbench.verify.excuses import why_not_comparable
+from workbench.verify.likeness import changed_attributes, close
 from workbench.verify.rows import Match
+from workbench.verify.sides import Side, clamped
 
 Pairs = dict[str, tuple[str, Match]]
 
 _NUMBERED = re.compile(r"(^|_)\d+(_output_\d+)?$")
 _COMMUTATIVE = frozenset({"Add", "Mul", "Max", "Min", "Sum", "And", "Or", "Xor", "Equal"})
-_CLAMPS = frozenset({"Relu", "Clip"})
 
 
 def match_tensors(subject: Trace, reference: Trace, inputs: dict[str, str]) -> Pairs:
     """The subject's tensor → the reference's, and how it was found. `inputs` are paired already."""
-    ours, theirs = _Side(subject), _Side(reference)
+    ours, theirs = Side(subject), Side(reference)
     shared = [name for name in ours.graph.writer if name in theirs.graph.writer or name in theirs.graph.sources]
     if [(node.op, node.outputs) for node in ours.nodes] != [(node.op, node.outputs) for node in theirs.nodes]:
         # Exporters number what has no name. One node more shifts the numbers, and equal names then mean nothing.
@@ -38,10 +33,14 @@ def match_tensors(subject: Trace, reference: Trace, inputs: dict[str, str]) -> P
     return _Matching(ours, theirs, inputs, shared).pairs
 
 
-def _names_have_shifted(ours: "_Side", theirs: "_Side", pairs: Pairs, shared: set[str]) -> bool:
+def _names_have_shifted(ours: Side, theirs: Side, pairs: Pairs, shared: set[str]) -> bool:
     """Whether structure pairs a tensor with another than its namesake."""
     for name, (other, how) in pairs.items():
         if name in ours.stored or not ours.is_float(name):
+            continue
+        if name == clamped(theirs.graph, other) or other == clamped(
+            ours.graph, name
+        ):  # A quantiser has dropped that Relu.
             continue
         # An Identity where the other side computes is a node that was changed, and no sign of a shift.
         if name in shared and theirs.root(other) != theirs.root(name):
@@ -52,65 +51,8 @@ def _names_have_shifted(ours: "_Side", theirs: "_Side", pairs: Pairs, shared: se
     return False
 
 
-class _Side:
-    """stored: the tensors that depend on no input. A tensor's root is what it was before it was converted."""
-
-    def __init__(self, trace: Trace) -> None:
-        self.trace, self.graph = trace, trace.graph
-        self.nodes = topological(self.graph)
-        self.stored = set(self.graph.weights)
-        self._roots: dict[str, str] = {}
-        self._glances: dict[str, tuple[float, float]] = {}
-        for node in self.nodes:
-            if self.stored.issuperset(filter(None, node.reads)):
-                self.stored.update(node.outputs)
-            if source := self._converted(node):
-                self._roots[node.outputs[0]] = self.root(source)
-
-    def root(self, name: str) -> str:
-        return self._roots.get(name, name)
-
-    def value(self, name: str) -> Any:
-        return self.trace.value(name) if name and self.trace.iterations(name) else None
-
-    def is_float(self, name: str) -> bool:
-        return is_float(getattr(self.value(name), "dtype", None))
-
-    def glance(self, name: str) -> tuple[float, float]:
-        """A tensor's first element, and how far it may be from that of a close one. NaN where that cannot be told."""
-        if name not in self._glances:
-            array, self._glances[name] = self.value(name), (math.nan, math.nan)
-            if self.is_float(name) and array.size and (peak := float(np.abs(array).max())) < -MASKED:
-                self._glances[name] = float(array.flat[0]), 2 * peak * rules.relative_tolerance(rules.grain_of(array))
-        return self._glances[name]
-
-    def maker(self, name: str) -> Node | None:
-        return self.graph.writer.get(self.root(name))
-
-    def varying(self, node: Node) -> list[str]:
-        """The roots of its operands, with "" for one that is stored."""
-        return ["" if name in self.stored else self.root(name) for name in node.reads]
-
-    def restored(self, name: str) -> str | None:
-        """For a tensor that is only quantised and dequantised again, the result of that."""
-        readers = self.graph.readers.get(name, ())
-        if not readers or any(node.op != "QuantizeLinear" for node in readers):
-            return None
-        after = self.graph.readers.get(readers[0].outputs[0], ())
-        return next((node.outputs[0] for node in after if node.op == "DequantizeLinear"), None)
-
-    def _converted(self, node: Node) -> str | None:
-        if not (node.inputs and node.outputs):
-            return None
-        if node.op == "DequantizeLinear":
-            before = self.graph.writer.get(node.inputs[0])
-            return before.inputs[0] if before and before.op == "QuantizeLinear" else None
-        floats = node.op in ("Cast", "CastLike") and self.is_float(node.inputs[0]) and self.is_float(node.outputs[0])
-        return node.inputs[0] if floats or node.op == "Identity" else None
-
-
 class _Matching:
-    def __init__(self, ours: _Side, theirs: _Side, inputs: dict[str, str], shared: Sequence[str]) -> None:
+    def __init__(self, ours: Side, theirs: Side, inputs: dict[str, str], shared: Sequence[str]) -> None:
         self._ours, self._theirs = ours, theirs
         self.pairs: Pairs = {}
         self._links: dict[str, str] = {}  # Our root → one of their tensors.
@@ -123,26 +65,34 @@ class _Matching:
         self._twins: dict[Hashable, list[Node]] = {}
         for node in theirs.nodes:
             self._twins.setdefault(_key(node, theirs.varying(node)), []).append(node)
-        known = None
-        while known != len(self.pairs):
-            known = len(self.pairs)
-            for node in ours.nodes:
-                self._downwards(node)
-            for node in reversed(ours.nodes):
-                self._upwards(node)
+        self._spread(self._alike)
+        results = (name for name in ours.graph.output_tensors if name in self.pairs)
+        if not all(close(ours.value(name), theirs.value(self.pairs[name][0])) for name in results):
+            self._spread(lambda node, twin: self._alike(node, twin) or self._alike_but_for_weights(node, twin))
         for name in ours.graph.writer:
             if linked := self._links.get(ours.root(name)):
                 self._pair(name, linked, "conversion")
+
+    def _spread(self, alike: Callable[[Node, Node], bool]) -> None:
+        known = None
+        while known != len(self.pairs):
+            known = len(self.pairs)
+            for node in self._ours.nodes:
+                self._downwards(node, alike)
+            for node in reversed(self._ours.nodes):
+                self._upwards(node)
 
     def _pair(self, name: str, other: str, how: Match) -> None:
         ours, theirs = self._ours, self._theirs
         if name in self.pairs:
             return
         if name == ours.root(name) or ours.root(name) not in self._links:
-            self._links[ours.root(name)] = other
+            restored = ours.restored(name)
+            dropped = restored and not clamped(ours.graph, restored) and clamped(theirs.graph, other)
+            self._links[ours.root(name)] = dropped or other
         self._taken.add(theirs.root(other))
         # A quantiser drops a Relu whose work the range does, and gives its name to the tensor before it.
-        we_clamp, they_clamp = (getattr(node, "op", "") in _CLAMPS for node in (ours.maker(name), theirs.maker(other)))
+        we_clamp, they_clamp = ours.is_clamped(name), theirs.is_clamped(other)
         if they_clamp and not we_clamp and ours.restored(name):
             return
         restored = theirs.restored(other) if we_clamp and not they_clamp else None
@@ -168,13 +118,13 @@ class _Matching:
         linked = [name and self._links.get(name) for name in self._ours.varying(node)]
         return [name and self._theirs.root(name) for name in linked]
 
-    def _downwards(self, node: Node) -> None:
+    def _downwards(self, node: Node, alike: Callable[[Node, Node], bool]) -> None:
         """The same operation on matched operands gives a matched result."""
         ours, linked = self._ours, self._linked(node)
         if not any(linked) or None in linked or all(map(self._is_settled, filter(None, node.outputs))):
             return
         for twin in self._twins.get(_key(node, linked), ()):
-            if self._taken.isdisjoint(twin.outputs) and self._alike(node, twin):
+            if self._taken.isdisjoint(twin.outputs) and alike(node, twin):
                 stored = zip(self._stored(ours, node), self._stored(self._theirs, twin), strict=True)
                 for name, other in (*zip(node.outputs, twin.outputs, strict=False), *stored):
                     if name in ours.graph.writer and other:
@@ -219,10 +169,10 @@ class _Matching:
         node, twin = ours.maker(name), theirs.maker(other)
         if node is None or twin is None or np.shape(ours.value(name)) != np.shape(theirs.value(other)):
             return False
-        if _close(ours.value(name), theirs.value(other)):
+        if close(ours.value(name), theirs.value(other)):
             return True
         related = node.op == twin.op or self._linked(node) == theirs.varying(twin)
-        return related and not _close(ours.value(result), theirs.value(self._links[result]))
+        return related and not close(ours.value(result), theirs.value(self._links[result]))
 
     def _alike(self, node: Node, twin: Node) -> bool:
         """Whether they are the same operator, with the same attributes and stored operands."""
@@ -231,8 +181,18 @@ class _Matching:
         return (
             (node.op, len(node.reads), len(mine)) == (twin.op, len(twin.reads), len(others))
             and not any(map(self._differ_at_a_glance, mine, others))
+            and set(changed_attributes(node, twin)) <= {"allowzero"}  # Exporters set it or not, with no zero in sight.
+            and all(close(ours.value(name), theirs.value(other)) for name, other in zip(mine, others, strict=True))
+        )
+
+    def _alike_but_for_weights(self, node: Node, twin: Node) -> bool:
+        """For graphs whose outputs differ. With equal readers, neither has folded its next node into its weights."""
+        ours, theirs = self._ours, self._theirs
+        rivals = (each for each in self._twins[_key(twin, theirs.varying(twin))] if each is not twin)
+        return (
+            ours.outline(node) == theirs.outline(twin)
             and not changed_attributes(node, twin)
-            and all(_close(ours.value(name), theirs.value(other)) for name, other in zip(mine, others, strict=True))
+            and not any(self._taken.isdisjoint(each.outputs) for each in rivals)
         )
 
     def _differ_at_a_glance(self, name: str, other: str) -> bool:
@@ -241,28 +201,9 @@ class _Matching:
         return abs(ours - theirs) > 2 * (our_leeway + their_leeway)  # Twice, as the two peaks may differ a little.
 
     @staticmethod
-    def _stored(side: _Side, node: Node) -> list[str]:
+    def _stored(side: Side, node: Node) -> list[str]:
         return [name for name in node.reads if name and name in side.stored]
-
-
-def changed_attributes(node: Node, twin: Node) -> list[str]:
-    """Graphs among the attributes are not looked into."""
-
-    def differs(ours: Any, theirs: Any) -> bool:
-        if isinstance(ours, np.ndarray | float) and isinstance(theirs, np.ndarray | float):
-            return not _close(np.asarray(ours, getattr(ours, "dtype", np.float32)), np.asarray(theirs))
-        return not hasattr(ours, "nodes") and (type(ours) is not type(theirs) or bool(ours != theirs))
-
-    keys = dict.fromkeys([*node.attributes, *twin.attributes])
-    return [key for key in keys if differs(node.attributes.get(key), twin.attributes.get(key))]
 
 
 def _key(node: Node, operands: Sequence[Any]) -> Hashable:
     return node.op, tuple(sorted(operands) if node.op in _COMMUTATIVE else operands)
-
-
-def _close(ours: Any, theirs: Any) -> bool:
-    if why_not_comparable(ours, theirs):
-        return False
-    grain = rules.coarsest(map(rules.grain_of, (ours, theirs)))
-    return measure(ours, theirs, narrowed=rules.is_narrow(grain)).relative <= rules.relative_tolerance(grain)

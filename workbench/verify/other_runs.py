@@ -16,9 +16,11 @@ from workbench.trace.trace import Trace
 from workbench.verify import tolerance as rules
 from workbench.verify.difference import measure
 from workbench.verify.excuses import why_not_comparable
-from workbench.verify.matching import Pairs, changed_attributes, match_tensors
+from workbench.verify.likeness import changed_attributes
+from workbench.verify.matching import Pairs, match_tensors
 from workbench.verify.reference import Counterpart, Reference, unfinished
-from workbench.verify.rows import Match
+from workbench.verify.rows import Match, Skipped
+from workbench.verify.scales import stand_ins
 
 
 def paired_inputs(graph: Graph, other: Graph) -> dict[str, str]:
@@ -75,12 +77,16 @@ def of_trace(subject: Trace, other: Trace) -> Reference:
         value: Counterpart(twin[0], partial(other._recording.load, twin), how, grains.get(twin))
         for value, (twin, how) in values.items()
     }
+    _add_stand_ins(reference, subject, other)
     reference.problems = unfinished(other, "reference")
     if other._plan.backward and not subject._plan.backward:
         reference.notes.append("The reference has gradients, and the subject has none to compare. Run it backward.")
     twins = {twin for twin, _ in pairs.values()}
     unmatched = [name for name in subject.graph.output_tensors if name not in pairs]
-    if unmatched and (others := [name for name in other.graph.output_tensors if name not in twins]):
+    others = [name for name in other.graph.output_tensors if name not in twins]
+    reference.more_outputs = others
+    reference.unused += [Skipped(node=None, tensor=name, reason="only the reference has it") for name in others]
+    if unmatched and others:
         reference.problems.append(
             f"The outputs {names(unmatched)} and the reference's {names(others)} could not be matched. Name them alike."
         )
@@ -91,6 +97,17 @@ def of_trace(subject: Trace, other: Trace) -> Reference:
                 f"{quoted(name)} has {ours:,} values in its loop, and the reference's {theirs:,}."
             )
     return reference
+
+
+def _add_stand_ins(reference: Reference, subject: Trace, other: Trace) -> None:
+    counterparts = reference.counterparts
+    for name, twin, scale in stand_ins(subject, other):
+        if (name, 0) not in counterparts:
+            counterparts[name, 0] = Counterpart(twin, partial(other.value, twin), "conversion", rules.QUANTISED)
+            reference.scales[name, 0] = scale
+    for twin, name, scale in stand_ins(other, subject):
+        load = partial(lambda twin, scale: scale.as_floats(other.value(twin)), twin, scale)
+        counterparts.setdefault((name, 0), Counterpart(twin, load, "conversion", rules.QUANTISED))
 
 
 def _gradients(subject: Trace, other: Trace, pairs: Pairs) -> Iterator[tuple[Value, tuple[Value, Match]]]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from workbench.arguments import one_or_several
 from workbench.dims.dims import infer_dims
 from workbench.dims.inference import Inference
 from workbench.errors import WorkbenchError
@@ -21,7 +22,6 @@ from workbench.graph.node import OWN_DOMAIN, Node
 from workbench.graph.order import topological
 from workbench.graph.schemas import find_schema, schema_of
 from workbench.ops.call import Info, Mismatch
-from workbench.runtime.arguments import one_or_several
 from workbench.verify.isolation import rounded
 
 _CAST_TAKES_BFLOAT16 = 13

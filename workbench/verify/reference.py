@@ -8,6 +8,7 @@ from workbench.graph.dtypes import DType
 from workbench.graph.loops import Value
 from workbench.trace.trace import Trace
 from workbench.verify.rows import Match, Skipped
+from workbench.verify.scales import Scale
 
 
 class Counterpart(NamedTuple):
@@ -30,9 +31,11 @@ class Reference:
     absent: why a value has no counterpart. reasons: the same, for the nodes with a reason of their own.
     unchecked: node → why its agreement with its counterpart would prove nothing.
     unused: what the reference holds and the subject does not.
+    more_outputs: those of its outputs that the subject does not have.
     shared_weights: the subject's weights that it has too.
     reshaped: the arrays of a dump that were reshaped to fit, as they came.
     unreached: those for tensors that the subject never computed.
+    scales: for the subject's integer tensors that are compared as floats.
     in_place: whether it was dumped from memory that later nodes may have written over.
     """
 
@@ -42,11 +45,13 @@ class Reference:
     reasons: dict[str, str] = field(default_factory=dict)
     unchecked: dict[str, str] = field(default_factory=dict)
     unused: list[Skipped] = field(default_factory=list)
+    more_outputs: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     shared_weights: frozenset[Value] = frozenset()
     reshaped: dict[Value, Any] = field(default_factory=dict)
     unreached: dict[str, Any] = field(default_factory=dict)
+    scales: dict[Value, Scale] = field(default_factory=dict)
     in_place: bool = False
     trace: Trace | None = None
 

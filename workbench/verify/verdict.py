@@ -26,7 +26,7 @@ def causes(comparison: "Comparison") -> list[str]:
 
 def verdict(comparison: "Comparison") -> str:
     rows, first = comparison.rows, comparison.first
-    outcome = "ok" if comparison.ok else "not ok"
+    outcome = f"ok{comparison._caveat}" if comparison.ok else "not ok"
     if comparison.ok and not comparison.trace.ok:
         outcome = "they agree, but both have a fault"
     if comparison.culprit is not None:
@@ -61,7 +61,7 @@ def _first(comparison: "Comparison", row: Row) -> Iterator[str]:
     else:
         place = f" at {index_text(error.index)}" if error.index else ""
         what = f"is {_value(error.value)}{place}, and the reference has {_value(error.expected)}"
-        if math.isfinite(error.relative) and row.tolerance:
+        if row.tolerance and (error.relative > row.tolerance or not row.note) and math.isfinite(error.relative):
             what += f" ({_size(error)}; the tolerance is {tolerance_text(row)})"
     node = comparison.trace.graph.by_name.get(row.node or "")
     note = f" {row.note[0].upper()}{row.note[1:]}." if row.note else ""
@@ -78,7 +78,10 @@ def _totals(comparison: "Comparison") -> Iterator[str]:
         row = max(outputs, key=lambda row: row.accumulated.relative)
         which = f"The {'worst ' if len(labels) > 1 else ''}output {quoted(labels[row.tensor])}"
         error = row.accumulated
-        size = f"has {_size(error)}" if math.isfinite(error.relative) else "differs in its shape or by a NaN or Inf"
+        unbounded = (
+            "has another shape" if error.index is None else f"has {_value(error.value)} for {_value(error.expected)}"
+        )
+        size = f"has {_size(error)}" if math.isfinite(error.relative) else unbounded
         yield f"{which} {size if error.relative else 'is equal'}."
     statuses = Counter(row.status for row in rows)
     words: dict[Status, str] = {
@@ -96,7 +99,12 @@ def _totals(comparison: "Comparison") -> Iterator[str]:
 
 
 def _overflows(row: Row) -> bool:
-    return bool(row.isolated and isinstance(row.isolated.value, float) and math.isinf(row.isolated.value))
+    return bool(
+        row.isolated
+        and isinstance(value := row.isolated.value, float)
+        and math.isinf(value)
+        and value != row.isolated.expected
+    )
 
 
 def _size(error: Difference) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench.diagnosis.elements import index_in
 from workbench.graph.dtypes import Array, is_float
 
 _BINS = 32
@@ -82,7 +83,7 @@ def plane(array: Array, index: Sequence[int]) -> tuple[Array, list[int]]:
 def first_nonfinite(array: Array) -> list[int]:
     """Where the inspector opens: at the first NaN or Inf, if there is one."""
     flat = int(np.argmin(np.isfinite(array))) if is_float(array.dtype) else 0
-    return [int(at) for at in np.unravel_index(flat, array.shape)]
+    return list(index_in(array, flat))
 
 
 def heat_map(matrix: Array) -> dict[str, Any]:

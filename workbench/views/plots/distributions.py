@@ -12,9 +12,9 @@ from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
+from workbench.arguments import one_or_several
 from workbench.errors import WorkbenchError
 from workbench.graph.dtypes import Array
-from workbench.runtime.arguments import one_or_several
 from workbench.runtime.history import History
 from workbench.text import quoted
 from workbench.trace.trace import Trace

@@ -7,10 +7,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from workbench.arguments import is_whole
 from workbench.errors import WorkbenchError
 from workbench.graph.dtypes import Array, is_float
 from workbench.graph.order import children, reachable
-from workbench.runtime.arguments import is_whole
 from workbench.runtime.history import History
 from workbench.runtime.job import Job
 from workbench.runtime.run import run_job

@@ -12,9 +12,9 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
+from workbench.arguments import is_whole
 from workbench.errors import WorkbenchError
 from workbench.graph.dtypes import Array
-from workbench.runtime.arguments import is_whole
 from workbench.runtime.history import History
 from workbench.text import listing, number, quoted, shape_text
 from workbench.trace.trace import Trace

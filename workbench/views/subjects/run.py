@@ -51,7 +51,8 @@ class Subject:
             if event.step <= self.last:
                 findings.append(finding := event.finding)
                 made = self.recording.written_at(finding.tensor or "") if finding.kind == "nonfinite" else []
-                steps[id(finding)] = made[0] if len(made) == 1 and finding.phase != "backward" else event.step
+                is_computed_once = len(made) == 1 and made[0] > 0 and finding.phase != "backward"
+                steps[id(finding)] = made[0] if is_computed_once else event.step
         return [(steps[id(finding)], finding) for finding in root_cause_first(findings)]
 
     def opening(self) -> tuple[int, str | None]:

@@ -2,10 +2,10 @@
 
 import operator
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeGuard
 
 
-def is_whole(value: Any) -> bool:
+def is_whole(value: Any) -> TypeGuard[int]:
     """Having `__index__` is not enough: every NumPy array has it, and NumPy takes a True for a mask."""
     try:
         operator.index(value)
