@@ -100,10 +100,35 @@ def test_gradients_pass_through_a_split_of_a_dynamic_axis():
     assert assert_gradients_match_pytorch(graph, Splitting(), {"x": x}) == 1
 
 
+def take_the_same_side_of_each_kink(module, trace):
+    """A few of ResNet's nine million Relu operands are within rounding of 0, and which ones depends on the processor.
+
+    One such flip moves PyTorch's own input gradient by 1.3e-3 from its float64 one. Gives the flips of each Relu.
+    """
+    import torch
+
+    operands, flips = (trace.value(node.inputs[0]) for node in trace.graph.nodes if node.op == "Relu"), []
+
+    def nudge(_, given):
+        (theirs,), ours = given, torch.tensor(next(operands))
+        flipped = (ours > 0) != (theirs > 0)
+        assert ((ours - theirs)[flipped].abs() < 1e-4).all()
+        flips.append(int(flipped.sum()))
+        return torch.where(flipped, theirs - theirs.detach() + ours, theirs)
+
+    for layer in module.modules():
+        if isinstance(layer, torch.nn.ReLU):
+            layer.register_forward_pre_hook(nudge)
+    return flips
+
+
 def test_the_gradients_of_resnet_50_match_pytorch():
     module = models.resnet_module()
     graph, inputs = from_torch(module, models.resnet_inputs().values())
+    flips = take_the_same_side_of_each_kink(module, wb.run(graph, inputs))
     assert assert_gradients_match_pytorch(graph, module, inputs) == 1 + 161
+    assert len(flips) == 49
+    assert sum(flips) < 30
 
 
 def test_the_weight_gradients_of_distilgpt2_match_pytorch():

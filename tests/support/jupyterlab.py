@@ -1,5 +1,6 @@
 """Real JupyterLab in Chromium, for the browser tests and the pictures in the docs."""
 
+import atexit
 import json
 import os
 import secrets
@@ -9,7 +10,8 @@ import subprocess
 import sys
 import time
 import urllib.request
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from functools import cache
 from pathlib import Path
 
 import nbformat
@@ -81,12 +83,17 @@ def _answers(address):
         return False
 
 
-@contextmanager
+@cache
+def _playwright():
+    """A process can have only one, and a lab may be open while another browser starts."""
+    playwright = sync_playwright().start()
+    atexit.register(playwright.stop)
+    return playwright
+
+
 def chromium():
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium_path(), args=_QUIET)
-        yield browser
-        browser.close()
+    """For a `with` block."""
+    return closing(_playwright().chromium.launch(executable_path=chromium_path(), args=_QUIET))
 
 
 @contextmanager
