@@ -61,9 +61,8 @@ def until_netron_draws(page: Page, model: Path) -> float:
         # Its page also calls analytics hosts.
         page.route(lambda url: not url.startswith(origin), lambda route: route.abort())
         page.goto(origin)
-        page.click("#message-button")
+        page.click("#message-button")  # Its cookie notice.
         start = time.perf_counter()
-        page.add_locator_handler(page.locator("#message-button"), lambda button: button.click())  # "Render anyway?"
         page.locator("body.default .node").first.wait_for(timeout=PATIENCE_MILLISECONDS)
         return time.perf_counter() - start
     finally:
