@@ -1,5 +1,6 @@
 """Large graphs in real JupyterLab: the time until they are readable, beside Netron, and what a step or a pan costs."""
 
+import math
 import statistics
 import tempfile
 import time
@@ -15,7 +16,7 @@ from tests.support.examples import residual_blocks
 from tests.support.jupyterlab import Lab, free_port, jupyterlab
 
 FRAME_SECONDS = 1 / 60
-PATIENCE_MILLISECONDS = 600_000
+REPEATS = 3
 
 # One gesture per frame, so the time between frames holds the script, the layout and the painting.
 _FRAME_TIMES = """async (root, gesture) => {
@@ -30,6 +31,17 @@ _FRAME_TIMES = """async (root, gesture) => {
         times.push(await frame());
     }
     return times.slice(1).map((time, index) => (time - times[index]) / 1000);
+}"""
+
+# Timed in the page, since Playwright looks only every half second. The last frame paints what was found.
+_START_THE_CLOCK = """(selector) => {
+    const start = performance.now();
+    const frame = () => new Promise(requestAnimationFrame);
+    window.secondsUntilDrawn = (async () => {
+        while (!document.querySelector(selector)) await frame();
+        await frame();
+        return (performance.now() - start) / 1000;
+    })();
 }"""
 
 
@@ -47,10 +59,9 @@ def until_readable(lab: Lab, graph: str) -> tuple[float, Locator]:
     """From running the cell that calls `wb.show` on a trace, in a new kernel, to drawn nodes."""
     lab.new_notebook(f"{time.monotonic_ns()}.ipynb")
     lab.python(f"from benchmarks.viewer import *; trace = wb.run({graph})")
-    start = time.perf_counter()
+    lab.page.evaluate(_START_THE_CLOCK, "[data-node]")
     viewer = lab.show("wb.show(trace)")
-    viewer.locator("[data-node]").first.wait_for(timeout=PATIENCE_MILLISECONDS)
-    return time.perf_counter() - start, viewer
+    return lab.page.evaluate("secondsUntilDrawn"), viewer
 
 
 def until_netron_draws(page: Page, model: Path) -> float:
@@ -60,11 +71,15 @@ def until_netron_draws(page: Page, model: Path) -> float:
     try:
         # Its page also calls analytics hosts.
         page.route(lambda url: not url.startswith(origin), lambda route: route.abort())
+        # It opens the model when its cookie notice is accepted.
+        page.add_init_script(f"""addEventListener("click", async () => {{
+            ({_START_THE_CLOCK})("body.default .node");
+            console.log("drawn", await secondsUntilDrawn);
+        }})""")
         page.goto(origin)
-        page.click("#message-button")  # Its cookie notice.
-        start = time.perf_counter()
-        page.locator("body.default .node").first.wait_for(timeout=PATIENCE_MILLISECONDS)
-        return time.perf_counter() - start
+        with page.expect_console_message(lambda message: message.text.startswith("drawn"), timeout=600_000) as drawn:
+            page.click("#message-button")
+        return float(drawn.value.text.split()[1])
     finally:
         netron.stop(address)
         page.close()
@@ -73,13 +88,18 @@ def until_netron_draws(page: Page, model: Path) -> float:
 def main() -> None:
     opening, gestures = [], []
     with tempfile.TemporaryDirectory() as folder, jupyterlab(Path(folder)) as lab:
-        wb.save(residual_blocks(5000), model := Path(folder, "residual.onnx"))
-        theirs = until_netron_draws(lab.page.context.browser.new_page(), model)
         for kind in (residual_blocks, irregular):
+            wb.save(kind(5000), model := Path(folder, f"{kind.__name__}.onnx"))
+            theirs = min(until_netron_draws(lab.page.context.browser.new_page(), model) for _ in range(REPEATS))
             for nodes, allowed in ((5000, 5), (50_000, 20)):
                 title = f"{nodes:,} nodes, {kind.__name__.replace('_', ' ')}"
-                ours, viewer = until_readable(lab, f"{kind.__name__}({nodes})")
-                if not opening:
+                ours = math.inf
+                for repeat in range(REPEATS):
+                    if repeat:
+                        lab.close_notebook()
+                    taken, viewer = until_readable(lab, f"{kind.__name__}({nodes})")
+                    ours = min(ours, taken)
+                if nodes == 5000:
                     opening.append(Ratio(title, ours, "Netron", theirs, 0.2))
                 opening.append(Ratio(title, ours, "the time allowed", allowed, 1))
                 viewer.press("Home")

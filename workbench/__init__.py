@@ -18,6 +18,7 @@ from workbench.formats.onnx_in import load
 from workbench.formats.onnx_out import save
 from workbench.formats.torch_in import from_torch
 from workbench.graph.builder import Builder
+from workbench.graph.collector import few_collections as _few_collections
 from workbench.graph.emitter import Tensor
 from workbench.graph.graph import Graph
 from workbench.graph.node import Node
@@ -100,7 +101,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("workbench.views.plots")
     if name not in _LAZY:
         raise AttributeError(f"module 'workbench' has no attribute {name!r}")
-    return getattr(importlib.import_module(_LAZY[name]), name)
+    with _few_collections():  # A full collection would walk through every trace in memory.
+        return getattr(importlib.import_module(_LAZY[name]), name)
 
 
 def __dir__() -> list[str]:

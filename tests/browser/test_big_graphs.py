@@ -1,7 +1,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.viewer import click_button, expect_cursor, node, press
+from tests.support.viewer import click_button, expect_cursor, node, open_tab, press
 
 
 def test_groups_open_and_close_and_show_their_progress(notebook):
@@ -40,6 +40,18 @@ def test_of_a_flat_graph_only_what_is_visible_is_drawn(notebook):
     expect(node(viewer, "0.fc")).to_have_count(0)
     viewer.locator(".wb-minimap").click()
     expect(node(viewer, "499.tanh")).to_have_count(0)
+
+
+def test_a_long_run_gets_its_sentences_and_its_log_as_they_are_needed(notebook):
+    viewer = notebook.show("view = wb.show(wb.run(residual_blocks(4400))); view")
+    sentence = viewer.locator(".wb-sentence")
+    expect(sentence).to_contain_text('Tanh "1099.tanh" fired')
+    notebook.python("view.cursor = -2000")
+    expect(sentence).to_contain_text("Axis names travel")
+    notebook.python("view.cursor = 2001")
+    expect(sentence).to_contain_text('MatMul "500.fc" fired')
+    open_tab(viewer, "Log")
+    expect(viewer.locator('.wb-log [data-step="2001"]').filter(has_text="fired")).to_contain_text('"500.fc"')
 
 
 def test_a_big_tensor_stays_in_the_kernel_and_is_seen_by_slices(notebook):

@@ -83,6 +83,21 @@ def test_boxes_do_not_overlap_and_edges_end_at_them(make):
     assert_is_legible(make())
 
 
+def test_past_its_effort_the_layout_places_labels_itself_and_they_cover_nothing(monkeypatch):
+    monkeypatch.setattr(layout, "_LARGE", 0)
+    monkeypatch.setattr(layout, "_BOXES_WITH_LABELS", 0)
+    drawing = drawn(residual_blocks(40))
+    assert_is_legible(drawing)
+    labels = [
+        (edge.label[0] + edge.label_width / 2, edge.label[1], edge.label_width, 24)
+        for edge in drawing.edges
+        if edge.label
+    ]
+    assert len(labels) >= 40
+    for a, b in combinations([*labels, *((box.x, box.y, box.width, box.height) for box in drawing.boxes)], 2):
+        assert abs(a[0] - b[0]) >= (a[2] + b[2]) / 2 - 1 or abs(a[1] - b[1]) >= (a[3] + b[3]) / 2 - 1
+
+
 def test_weights_fold_into_their_reader():
     boxes = {box.name: box for box in drawn(mlp()).boxes}
     assert boxes["fc1"].lines == ["fc1", "w1 6×8", "b1 8"]

@@ -1,6 +1,7 @@
 """The dims phase as events. A wave is what happens at one depth of the graph, on the way down or up."""
 
 from collections.abc import Iterable, Sequence
+from functools import cache
 from itertools import groupby
 from typing import Any
 
@@ -16,10 +17,12 @@ from workbench.text import UNNAMED
 Wave = list[tuple[Any, ...]]
 """Events without their step and phase: the class, then the other fields."""
 
+_dtype_name = cache(str)  # NumPy works it out in Python each time.
+
 
 def without_stand_ins(shape: Shape | None) -> Shape | None:
-    if shape is None:
-        return None
+    if shape is None or str not in map(type, shape):
+        return shape
     return tuple(None if isinstance(size, str) and size.startswith(UNNAMED) else size for size in shape)
 
 
@@ -29,7 +32,7 @@ def dims_events(shapes: Shapes, names: AxisNames, findings: Sequence[Finding]) -
     waves: list[Wave] = [[] for _ in range(max(depth.values(), default=0) + 1)]
     for tensor, info in shapes.infos.items():
         node = shapes.graph.writer.get(tensor)
-        dtype = None if info.dtype is None else str(info.dtype)
+        dtype = None if info.dtype is None else _dtype_name(info.dtype)
         waves[depth[node]].append((DimsInferred, node and node.name, tensor, without_stand_ins(info.shape), dtype))
     for node, fault in shapes.faults.items():
         waves[depth.get(node, 0)].append((Found, fault))

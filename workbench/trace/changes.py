@@ -13,6 +13,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary, proxy
 
@@ -22,6 +23,8 @@ from workbench.graph.node import Node
 from workbench.trace.recording import Recording
 
 Entity: TypeAlias = str | tuple[str, int]
+
+_STEP = attrgetter("step")
 
 INITIAL: dict[str, Any] = {
     "state": "waiting",
@@ -60,8 +63,11 @@ class ChangeTable:
 
     def at(self, entity: Entity, field: str, step: int) -> Any:
         history = self._history.get((entity, field), ())
-        if known := bisect_right(history, step, key=lambda change: change.step):
+        if known := bisect_right(history, step, key=_STEP):
             return history[known - 1].new
+        return self._initial(entity, field)
+
+    def _initial(self, entity: Entity, field: str) -> Any:
         if field == "required" and isinstance(entity, tuple):
             plan = self._recording.plan
             return plan.info(plan.program.by_name[entity[0]].reads[entity[1]]).elements or 0, 1
@@ -80,13 +86,18 @@ class ChangeTable:
 
     def _fold(self, event: Event) -> None:
         for entity, field, new in self._effects(event):
-            old = self.at(entity, field, event.step)
+            history = self._history.setdefault((entity, field), [])
+            old = history[-1].new if history else self._initial(entity, field)
             if new != old:
-                self.rows.append(Change(event.step, entity, field, old, new))
-                self._history.setdefault((entity, field), []).append(self.rows[-1])
+                history.append(change := Change(event.step, entity, field, old, new))
+                self.rows.append(change)
 
     def _effects(self, event: Event) -> Iterator[tuple[Entity, str, Any]]:
         match event:
+            case events.DimsInferred():
+                yield event.tensor, "shape", event.shape
+            case events.AxesNamed():
+                yield event.tensor, "axes", event.axes
             case events.Fired():
                 yield event.node, "state", "done" if event.last else "waiting"
                 yield event.node, "fired", event.iteration + 1
@@ -110,10 +121,6 @@ class ChangeTable:
                 yield event.node, "state", "done"
             case events.Failed():
                 yield event.node, "state", "failed"
-            case events.DimsInferred():
-                yield event.tensor, "shape", event.shape
-            case events.AxesNamed():
-                yield event.tensor, "axes", event.axes
             case events.Started():
                 yield event.phase, "progress", "running"
             case events.Finished():

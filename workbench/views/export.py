@@ -53,7 +53,7 @@ def export_html(obj: object, path: str | os.PathLike[str], *, value_bytes: int =
             summary=html.escape(subject.summary),
             style=(STATIC / "viewer.css").read_text(encoding="utf-8"),
             module=as_text((STATIC / "viewer.js").read_bytes()),
-            scene=as_text(Scene(subject).content),
+            scene=as_text(Scene(subject, whole=True).content),
             answers=as_text(packed(answers(subject, value_bytes) | {"opening": subject.opening()})),
         )
         file.write(page.encode(errors="replace"))

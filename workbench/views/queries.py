@@ -17,6 +17,7 @@ from workbench.views import statistics
 from workbench.views.labels import shape_label
 from workbench.views.narration import gradient_formula
 from workbench.views.numbering import Json
+from workbench.views.steps import wordings
 from workbench.views.subjects.comparison import ComparisonSubject
 from workbench.views.subjects.run import Subject
 
@@ -102,8 +103,13 @@ def measures(subject: Subject, kind: str) -> Json:
     return {"values": list(map(measure, subject.plan.graph.nodes))}
 
 
+def words(subject: Subject, start: int, last: int) -> Json:
+    """The sentences and logs that the scene of a long run leaves out."""
+    return {"words": wordings(subject.recording, start, min(last, subject.last))}
+
+
 QUERIES: dict[str, Callable[..., Json]] = {
-    query.__name__: query for query in (inspect, tensor, schedule, measures, ComparisonSubject.difference)
+    query.__name__: query for query in (inspect, tensor, schedule, measures, words, ComparisonSubject.difference)
 }
 
 

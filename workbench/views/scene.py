@@ -11,16 +11,19 @@ from workbench.views.drawing.draw import drawings
 from workbench.views.numbering import Json
 from workbench.views.subjects.run import Subject
 
+_MOST_STEPS_WORDED_AT_ONCE = 4000
+
 
 class Scene:
-    """`content` is packed, and `drawing` is the one that is shown first."""
+    """`content` is packed, and `drawing` is the one that is shown first. A `whole` one leaves no words to ask for."""
 
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: Subject, *, whole: bool = False) -> None:
         self._subject, self._plan, self._numbers = subject, subject.plan, subject.numbers
         program = self._plan.program
         with few_collections():
             drawn = drawings(self._plan)
             self.drawing = drawn["plain"]
+            worded = whole or subject.last - subject.first <= _MOST_STEPS_WORDED_AT_ONCE
             self.content = packed({
                 "title": program.name,
                 "first": subject.first,
@@ -28,7 +31,7 @@ class Scene:
                 "ports": [self._port(*port) for port in self._numbers.ports],
                 "tensors": list(map(self._tensor, self._numbers.tensors)),
                 "drawings": {variant: self._drawing(drawing) for variant, drawing in drawn.items()},
-                "run": subject.steps(subject.first),
+                "run": subject.steps(subject.first, worded=worded),
                 **subject.particulars(),
             })  # fmt: skip
 
@@ -96,4 +99,4 @@ class Scene:
 
 
 def packed(content: Json) -> bytes:
-    return zlib.compress(json.dumps(content, separators=(",", ":"), allow_nan=False).encode(), 3)
+    return zlib.compress(json.dumps(content, separators=(",", ":"), allow_nan=False, check_circular=False).encode(), 1)

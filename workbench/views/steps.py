@@ -1,7 +1,8 @@
 """The steps of a run as the browser plays them: a sentence, the log lines, and what to assign."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 from workbench import events
@@ -13,32 +14,43 @@ from workbench.views.narration import narrate
 from workbench.views.numbering import Json, Numbering
 from workbench.views.statistics import norm, portable
 
+_STEP = attrgetter("step")
 
-def run_steps(recording: Recording, numbers: Numbering, start: int, last: int) -> list[Json]:
-    table = change_table(recording)
-    logs: list[list[events.Event]] = [[] for _ in range(start, 0)]
-    for event in recording.plan.dims.events if logs else ():
-        if event.step >= start:
-            logs[event.step - start].append(event)
-    logs += [step.events for step in recording.steps[max(start, 0) : last + 1]]
+
+def run_steps(recording: Recording, numbers: Numbering, start: int, last: int, *, worded: bool) -> list[Json]:
+    table, logs = change_table(recording), _logs(recording, start, last)
     changes: list[list[Any]] = [[] for _ in logs]
-    for change in table.rows[bisect_left(table.rows, start, key=lambda row: row.step) :]:
+    for change in table.rows[bisect_left(table.rows, start, key=_STEP) :]:
         if change.step <= last:
             changes[change.step - start].append(_change(table, numbers, change))
-    return [_step(recording, numbers, log, rows) for log, rows in zip(logs, changes, strict=True)]
+    steps = [_step(recording, numbers, log, rows) for log, rows in zip(logs, changes, strict=True)]
+    for step, wording in zip(steps, wordings(recording, start, last) if worded else (), strict=worded):
+        step["words"] = wording
+    return steps
+
+
+def wordings(recording: Recording, start: int, last: int) -> list[Json]:
+    return [
+        {"text": narrate(recording.plan, log), "log": [printable(event.describe()) for event in log]}
+        for log in _logs(recording, start, last)
+    ]
+
+
+def _logs(recording: Recording, start: int, last: int) -> list[list[events.Event]]:
+    logs: list[list[events.Event]] = [[] for _ in range(start, min(last + 1, 0))]
+    if logs:
+        dims = recording.plan.dims.events
+        for event in dims[bisect_left(dims, start, key=_STEP) : bisect_right(dims, last, key=_STEP)]:
+            logs[event.step - start].append(event)
+    return logs + [step.events for step in recording.steps[max(start, 0) : max(last + 1, 0)]]
 
 
 def _step(recording: Recording, numbers: Numbering, log: Sequence[events.Event], changes: list[Any]) -> Json:
-    step: Json = {
-        "phase": log[0].phase if log else "dims",
-        "text": narrate(recording.plan, log),
-        "log": [printable(event.describe()) for event in log],
-        "changes": changes,
-    }
+    step: Json = {"phase": log[0].phase if log else "dims", "lines": len(log), "changes": changes}
     for event in log:
         if isinstance(event, events.AxesNamed):
             step["up"] = event.direction == "up"
-        elif isinstance(event, events.Fired | events.Failed):
+        elif isinstance(event, (events.Fired, events.Failed)):
             step["node"] = numbers.nodes[event.node]
         if isinstance(event, events.Fired):
             step["seconds"] = round(event.seconds, 7)

@@ -24,7 +24,7 @@ export function setText(element: Element, text: string): void {
 
 function made<T extends Element>(element: T, attributes: Attributes, children: Child[]): T {
   setAttributes(element, attributes);
-  fill(element, ...children);
+  for (const child of children) if (child) element.append(child);
   return element;
 }
 

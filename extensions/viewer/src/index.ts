@@ -7,6 +7,8 @@ import type { DebuggerStatus, Scene, Steps } from "./scene";
 import { type Kernel, Store } from "./store";
 import { Viewer } from "./viewer";
 
+const REPORT_MILLISECONDS = 200;
+
 interface Traits {
   cursor: number;
   selection: string | null;
@@ -34,6 +36,19 @@ function kernelOf(model: Model): Kernel {
   const waiting = new Map<string, (reply: Reply) => void>();
   const view = Math.random().toString(36); // Every view of a widget hears every reply.
   let asked = 0;
+  // Each message makes JupyterLab redraw its own bars, so a burst of steps is reported only now and then.
+  let resting = 0;
+  let unreported: (() => void) | null = null;
+  for (const name of ["cursor", "selection"]) {
+    model.on(`change:${name}`, () => {
+      unreported = null; // What the kernel sets is newer.
+    });
+  }
+  function flush(): void {
+    clearTimeout(resting);
+    resting = unreported ? setTimeout(flush, REPORT_MILLISECONDS) : 0;
+    unreported?.();
+  }
   model.on("msg:custom", (reply) => {
     waiting.get(reply.id)?.(reply);
     waiting.delete(reply.id);
@@ -46,9 +61,14 @@ function kernelOf(model: Model): Kernel {
         model.send({ id, kind, arguments: parameters });
       }),
     report(cursor, selection) {
-      model.set("cursor", cursor);
-      model.set("selection", selection);
-      model.save_changes();
+      unreported = () => {
+        unreported = null;
+        model.set("cursor", cursor);
+        model.set("selection", selection);
+        model.save_changes();
+      };
+      // A debugger must be where the page is before its next command comes.
+      if (!resting || model.get("_status") || selection !== model.get("selection")) flush();
     },
   };
 }
@@ -74,8 +94,9 @@ async function render({ model, el }: { model: Model; el: HTMLElement }): Promise
     const status = model.get("_status");
     const stoppedAt = status?.at && status.at !== store.status?.at ? status.at : null;
     const selection = stoppedAt ?? model.get("selection");
-    store.run.seek(model.get("cursor"));
     const isNew = selection !== store.selection;
+    if (!status && !isNew && model.get("cursor") === store.run.cursor) return;
+    store.run.seek(model.get("cursor"));
     store.update({ status, selection, reveals: store.reveals + Number(isNew) });
     if (isNew && selection !== null && !store.isOnItsOwnTab) store.update({ tab: "Node" });
     if (stoppedAt) store.select(stoppedAt, true);

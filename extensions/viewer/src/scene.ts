@@ -98,10 +98,16 @@ export interface State {
 
 export type Change = [field: keyof State, index: number, before: unknown, after: unknown];
 
-export interface Step {
-  phase: Phase;
+export interface Words {
   text: string;
   log: string[];
+}
+
+export interface Step {
+  phase: Phase;
+  /** Left out of the scene of a long run. `lines` is the length of their log. */
+  words?: Words;
+  lines: number;
   changes: Change[];
   node?: number;
   seconds?: number;

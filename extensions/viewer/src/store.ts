@@ -2,7 +2,7 @@
 
 import { type Colouring, colourings } from "./overlay";
 import type { Run } from "./run";
-import type { DebuggerStatus, Finding, Scene } from "./scene";
+import type { DebuggerStatus, Finding, Scene, Words } from "./scene";
 
 /** The kernel, as far as the viewer needs it. */
 export interface Kernel {
@@ -19,6 +19,7 @@ export interface Part {
 }
 
 const MILLISECONDS_PER_STEP = 900;
+const STEPS_PER_PAGE = 500;
 
 export class Store {
   selection: string | null = null;
@@ -45,6 +46,8 @@ export class Store {
   private frame = 0;
   private timer = 0;
   private commandsRunning = 0;
+  /** The first step of each page whose words have been asked for. */
+  private readonly asked = new WeakSet<object>();
 
   constructor(
     public run: Run,
@@ -74,6 +77,25 @@ export class Store {
 
   get busy(): boolean {
     return this.commandsRunning > 0 && !this.playing;
+  }
+
+  /** If they are not here yet, they are asked for, and so are those just ahead. */
+  wordsAt(step: number): Words | undefined {
+    const { run } = this;
+    for (const wanted of [step, Math.min(step + STEPS_PER_PAGE / 2, run.last)]) {
+      const start = wanted - ((wanted - run.scene.first) % STEPS_PER_PAGE);
+      if (run.stepAt(wanted).words || this.asked.has(run.stepAt(start))) continue;
+      this.asked.add(run.stepAt(start));
+      const last = Math.min(start + STEPS_PER_PAGE - 1, run.last);
+      this.kernel.ask<{ words: Words[] }>("words", { start, last }).then(
+        ({ words }) => {
+          for (const [offset, each] of words.entries()) run.stepAt(start + offset).words = each;
+          this.update();
+        },
+        () => this.asked.delete(run.stepAt(start)),
+      );
+    }
+    return run.stepAt(step).words;
   }
 
   update(changes: Partial<Store> = {}): void {

@@ -49,7 +49,7 @@ export class Toolbar implements Part {
         ? `wave ${run.cursor + waves + 1} of ${waves}`
         : `${run.scene.placement ? "decision" : "step"} ${run.cursor}${total}`;
     fill(this.position, html("b", { class: "wb-phase" }, run.nameOf(run.phase)), ` ${place}`, busy && " · running…");
-    const text = notice || [status?.stopped, run.step.text].filter(Boolean).join(" ");
+    const text = notice || [status?.stopped, this.store.wordsAt(run.cursor)?.text].filter(Boolean).join(" ");
     setText(this.sentence, text);
     setAttributes(this.sentence, {
       title: text,

@@ -60,7 +60,7 @@ export class Viewer {
     this.run = store.run;
     this.graph = new GraphView(store, this.graph?.camera);
     const [toolbar, banner, panels, timeline] = [Toolbar, Banner, Panels, Timeline].map((Kind) => new Kind(store));
-    this.parts = [toolbar, banner, timeline, panels, this.graph];
+    this.parts = [banner, panels, toolbar, timeline, this.graph];
     const middle = html("div", { class: "wb-middle" }, this.graph.element, panels.element);
     fill(this.root, toolbar.element, banner.element, middle, timeline.element);
   }

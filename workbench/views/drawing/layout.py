@@ -6,6 +6,7 @@ never a name from the model. The inside of a group is laid out on its own, and t
 """
 
 import json
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -19,8 +20,10 @@ from workbench.views.drawing.boxes import Box, Drawing, Edge
 
 _LONGEST_EDGE = 20  # In ranks.
 _READERS_THAT_SHARE_A_LANE = 4
-_SMALLEST_CHUNK, _LARGEST_CHUNK = 50, 300  # Boxes.
-_EFFORT = 500_000  # Boxes times the size of a chunk, which is roughly what dot's time follows.
+_SMALLEST_CHUNK, _LARGEST_CHUNK = 24, 300  # Boxes.
+_EFFORT = 300_000  # Boxes times the size of a chunk, which is roughly what dot's time follows.
+_LARGE = 2500  # Boxes. Labels more than double dot's time, so of a large drawing it places only those of
+_BOXES_WITH_LABELS = 500  # this many, and of the chunks that repeat them.
 _MOST_SWAY = 60
 _RANKS_CROSSED = 1500  # By all edges of a chunk: dot makes a node for each crossing.
 _POINTS_PER_INCH = 72
@@ -51,14 +54,20 @@ def lay_out(drawing: Drawing) -> None:
     # A mask that every layer reads would fan out across the whole drawing, so it gets one lane.
     far = Counter(edge.tensor for edge in upright if span(edge) > 1)
     bused = {edge for edge in upright if span(edge) > 1 and far[edge.tensor] >= _READERS_THAT_SHARE_A_LANE}
-    top = 0.0
+    top, careful, effort = 0.0, set[str](), 0
     for boxes, edges, arrivals in zip(chunks, inside, entering, strict=True):
         short = sorted((edge for edge in edges if span(edge) <= _LONGEST_EDGE and edge not in bused), key=span)
         afforded = {
             edge for edge, total in zip(short, accumulate(map(span, short)), strict=True) if total <= _RANKS_CROSSED
         }
         given = [edge for edge in edges if edge in afforded]
-        height = _place(boxes, given)
+        source = _source(boxes, given, with_labels=True)
+        if source not in careful and (len(drawing.boxes) <= _LARGE or effort < _BOXES_WITH_LABELS):
+            careful.add(source)
+            effort += len(boxes)
+        height = _place(boxes, given, source if source in careful else _source(boxes, given, with_labels=False))
+        if source not in careful:
+            _label_where_there_is_room(given)
         offsets = [edge.source.x - edge.target.x for edge in arrivals if span(edge) == 1]
         centred = -median(box.x for box in boxes)
         aligned = median(offsets) if offsets else centred
@@ -114,9 +123,9 @@ def _chunks(boxes: Sequence[Box], edges: Sequence[Edge]) -> Iterator[Sequence[Bo
         yield boxes[start:]
 
 
-def _place(boxes: Sequence[Box], edges: Sequence[Edge]) -> float:
+def _place(boxes: Sequence[Box], edges: Sequence[Edge], source: str) -> float:
     """Positions one chunk with its top at 0, and returns its height."""
-    result = _dot(_source(boxes, edges))
+    result = _dot(source)
     height = float(result["bb"].split(",")[3])
 
     def point(text: str) -> tuple[float, float]:
@@ -139,10 +148,20 @@ def _place(boxes: Sequence[Box], edges: Sequence[Edge]) -> float:
     return height
 
 
-def _source(boxes: Sequence[Box], edges: Sequence[Edge]) -> str:
+def _label_where_there_is_room(edges: Sequence[Edge]) -> None:
+    """In the gap above the reader, from right to left. An edge whose label would cover another goes without."""
+    taken: dict[int, float] = {}  # By the height of a row's middle: where its leftmost label begins.
+    for edge in sorted((edge for edge in edges if edge.label_width and edge.points), key=lambda e: -e.points[-1][0]):
+        (x0, y0), (x1, y1), row = edge.points[0], edge.points[-1], round(edge.target.y)
+        x = (x0 + x1) / 2 + 7
+        if 0 < y1 - y0 < 2 * _CHUNK_GAP and x + edge.label_width < taken.get(row, math.inf):
+            edge.label, taken[row] = (x, (y0 + y1) / 2), x
+
+
+def _source(boxes: Sequence[Box], edges: Sequence[Edge], *, with_labels: bool) -> str:
     number = {box: index for index, box in enumerate(boxes)}
     lines = [
-        "nodesep=0.3 ranksep=0.22 nslimit=20 mclimit=0.5",
+        f"nodesep=0.3 ranksep={0.22 if with_labels else 0.7} nslimit=20 mclimit=0.5",
         'node [shape=box fixedsize=true label=""] edge [dir=none]',
         *(f"{number[b]} [width={b.width / _POINTS_PER_INCH} height={b.height / _POINTS_PER_INCH}]" for b in boxes),
     ]
@@ -153,7 +172,9 @@ def _source(boxes: Sequence[Box], edges: Sequence[Edge]) -> str:
         size = f'width="{edge.label_width + 10}" height="{_LABEL_HEIGHT}"'
         space = f'label=<<table border="0" fixedsize="true" {size}><tr><td></td></tr></table>>'
         upper, lower = edge.ends
-        lines.append(f"{number[upper]} -> {number[lower]} [id={index} {space if edge.label_width else ''}]")
+        lines.append(
+            f"{number[upper]} -> {number[lower]} [id={index} {space if with_labels and edge.label_width else ''}]"
+        )
     return "\n".join(["digraph {", *lines, "}"])
 
 
@@ -204,6 +225,6 @@ def _frame(drawing: Drawing) -> None:
     ]
     corners += [point for edge in drawing.edges for point in edge.points]
     corners += [(edge.label[0] + edge.label_width, edge.label[1]) for edge in drawing.edges if edge.label]
-    xs, ys = zip(*corners or [(0, 0)], strict=True)
+    xs, ys = [x for x, _ in corners] or [0], [y for _, y in corners] or [0]
     _move(drawing.boxes, drawing.edges, _MARGIN - min(xs), _MARGIN - min(ys))
     drawing.width, drawing.height = max(xs) - min(xs) + 2 * _MARGIN, max(ys) - min(ys) + 2 * _MARGIN

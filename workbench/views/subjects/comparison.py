@@ -35,8 +35,8 @@ class ComparisonSubject(Subject):
         verdict = Finding("kernel", "info" if comparison.ok else "error", text, comparison.culprit)
         return [(self.last, verdict), *super().findings()]
 
-    def steps(self, start: int) -> Json:
-        steps = super().steps(start)
+    def steps(self, start: int, *, worded: bool = True) -> Json:
+        steps = super().steps(start, worded=worded)
         steps["findings"][0]["kind"] = "verdict"
         return steps
 

@@ -64,7 +64,7 @@ class PlacementSubject(Subject):
     def _has_ended(self) -> bool:
         return True
 
-    def _steps(self, start: int) -> list[Json]:
+    def _steps(self, start: int, worded: bool) -> list[Json]:
         nodes, axes = self.numbers.nodes, self.plan.dims._names.of
         shapes = ((index, name, self.plan.info(name).shape) for name, index in self.numbers.tensors.items())
         changes: list[list[Any]] = [
@@ -75,15 +75,15 @@ class PlacementSubject(Subject):
         tasks = set(self._nodes.values())
         changes += [["state", index, "waiting", "done"] for name, index in nodes.items() if name not in tasks]
         text = "Nothing is placed yet. Tasks go in order of rank: the time that is left from their start to the end."
-        steps: list[Json] = [{"phase": "forward", "text": text, "log": [], "changes": changes}]
+        steps: list[Json] = [{"phase": "forward", "words": {"text": text, "log": []}, "lines": 0, "changes": changes}]
         states: dict[int, str] = {}
         for event in self._placement.events:
             node = nodes[self._nodes[event.task]]
             before, states[node] = states.get(node, "waiting"), "failed" if event.backend is None else "done"
             steps.append({
                 "phase": "forward",
-                "text": self._sentence(event),
-                "log": [printable(event.describe())],
+                "words": {"text": self._sentence(event), "log": [printable(event.describe())]},
+                "lines": 1,
                 "changes": [["state", node, before, states[node]]],
                 "node": node,
             })  # fmt: skip

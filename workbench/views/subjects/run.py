@@ -67,11 +67,11 @@ class Subject:
         """The parts of a scene that depend on what kind of thing is shown."""
         return {"planned": {phase: len(nodes) for phase, nodes in self.plan.passes.items()} if self.last >= 0 else {}}
 
-    def steps(self, start: int) -> Json:
-        """The steps from `start` on, and all findings so far."""
+    def steps(self, start: int, *, worded: bool = True) -> Json:
+        """The steps from `start` on, and all findings so far. Unless `worded`, sentences and logs are left out."""
         return {
             "start": start,
-            "steps": self._steps(start),
+            "steps": self._steps(start, worded),
             "ended": self._has_ended(),
             "findings": [self.numbers.finding(*found) for found in self.findings()],
         }
@@ -96,8 +96,8 @@ class Subject:
                 found.setdefault(node.origin, []).append(node)
         return found
 
-    def _steps(self, start: int) -> list[Json]:
-        return run_steps(self.recording, self.numbers, start, self.last)
+    def _steps(self, start: int, worded: bool) -> list[Json]:
+        return run_steps(self.recording, self.numbers, start, self.last, worded=worded)
 
     def _has_ended(self) -> bool:
         return self.last in (-1, self.recording.end)

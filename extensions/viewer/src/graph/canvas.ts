@@ -14,6 +14,7 @@ import type { Projection } from "./projection";
 const ALWAYS_WHOLE = 120;
 const MOST_EDGES = 1200;
 const SPARE_PIXELS = 100;
+const NEARBY_PIXELS = 5000;
 
 interface View {
   element: Element;
@@ -25,6 +26,8 @@ export class Canvas {
   readonly element = svg("g", {}, ...Object.values(this.layers));
   private readonly boxes = new Map<number, View>();
   private readonly edges = new Map<number, EdgeView>();
+  /** What lies in a wide area round the camera, so that a small move need not look through everything. */
+  private nearby?: { area: Frame; boxes: number[]; edges: number[] };
 
   constructor(
     private readonly store: Store,
@@ -45,23 +48,22 @@ export class Canvas {
   look(camera: Camera): void {
     const { store, projection, layers } = this;
     const { boxes, width, height } = projection.drawing;
-    const [x, y, seenWidth, seenHeight] = camera.visible;
-    const around: Frame = [
-      x - SPARE_PIXELS,
-      y - SPARE_PIXELS,
-      seenWidth + 2 * SPARE_PIXELS,
-      seenHeight + 2 * SPARE_PIXELS,
-    ];
-    const area: Frame = boxes.length <= ALWAYS_WHOLE ? [0, 0, width, height] : around;
+    const [x, y] = camera.visible;
+    const area: Frame = boxes.length <= ALWAYS_WHOLE ? [0, 0, width, height] : grown(camera.visible, SPARE_PIXELS);
+    if (!this.nearby || !contains(this.nearby.area, area)) {
+      const wide = grown(area, NEARBY_PIXELS);
+      const edges = indices(projection.edgeFrames, (frame) => overlap(frame, wide));
+      this.nearby = { area: wide, boxes: indices(boxes, (box) => overlap(box.frame, wide)), edges };
+    }
     this.keep(
       this.boxes,
-      indices(boxes, (box) => overlap(box.frame, area)),
+      this.nearby.boxes.filter((index) => overlap(boxes[index].frame, area)),
       (index) =>
         boxes[index].kind === "frame" || isGate(boxes[index])
           ? [new FrameView(boxes[index], index), layers.frames]
           : [new BoxView(store, projection, index), layers.boxes],
     );
-    const edges = indices(projection.edgeFrames, (frame) => overlap(frame, area)).slice(0, MOST_EDGES);
+    const edges = this.nearby.edges.filter((index) => overlap(projection.edgeFrames[index], area)).slice(0, MOST_EDGES);
     this.keep(this.edges, edges, (index) => [new EdgeView(store, projection, index), layers.edges]);
     setAttributes(this.element, {
       transform: `scale(${camera.scale}) translate(${-x} ${-y})`,
@@ -94,4 +96,14 @@ function indices<T>(items: T[], test: (item: T) => boolean): number[] {
   const found = [];
   for (let index = 0; index < items.length; index++) if (test(items[index])) found.push(index);
   return found;
+}
+
+function grown([x, y, width, height]: Frame, by: number): Frame {
+  return [x - by, y - by, width + 2 * by, height + 2 * by];
+}
+
+function contains(outer: Frame, inner: Frame): boolean {
+  return [0, 1].every(
+    (axis) => outer[axis] <= inner[axis] && inner[axis] + inner[axis + 2] <= outer[axis] + outer[axis + 2],
+  );
 }

@@ -19,7 +19,7 @@ export class EdgeView {
   private readonly arrow = svg("path", { class: "wb-arrow", d: "M0 0l-7 -3.5v7z" });
   private readonly shape = svg("text", { class: "wb-shape", y: -4 });
   private readonly counter = svg("text", { class: "wb-counter", y: 8 });
-  private readonly meter = svg("rect", { class: "wb-meter", y: 11, height: 2 });
+  private readonly meter = svg("rect", { class: "wb-meter", y: 11, width: METER_WIDTH, height: 2 });
 
   constructor(
     private readonly store: Store,
@@ -59,7 +59,7 @@ export class EdgeView {
     const [text, filled] = hasCounters ? this.count(carried, port) : ["", 0];
     setText(this.shape, norm === null ? run.now.label[primal ?? tensor] : `|g| ${formatNumber(norm)}`);
     setText(this.counter, text);
-    this.meter.style.width = `${filled * METER_WIDTH}px`;
+    setAttributes(this.meter, { style: `transform: scaleX(${filled})` });
     setAttributes(this.arrow, { transform: arrowhead(points, reversed), hidden: this.passesOn[Number(reversed)] });
     const readers = this.edge.ports.map((other) => run.scene.ports[other][0]);
     setAttributes(this.element, {

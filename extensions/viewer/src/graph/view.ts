@@ -76,7 +76,9 @@ export class GraphView implements Part {
     const revealing = store.reveals !== this.reveals && store.selection !== null;
     if (revealing) this.uncover(store.selection as string);
     this.options.draw();
-    [camera.width, camera.height] = [this.pane.clientWidth, this.pane.clientHeight];
+    // Measuring makes the browser lay out the page, which a plain step should not wait for.
+    if (revealing || run.cursor === this.cursor)
+      [camera.width, camera.height] = [this.pane.clientWidth, this.pane.clientHeight];
     if (this.drawing !== this.arranged?.drawing || store.open !== this.arranged.open) this.rearrange(revealing);
     else {
       this.focus = new Focus(store, this.projection);

@@ -1,12 +1,13 @@
 // A list of any length, of which only the rows on screen are in the page.
-import { fill, html } from "../dom";
+import { html } from "../dom";
 
 const ROW_PIXELS = 22;
-const SPARE_ROWS = 12;
+const SPARE_ROWS = 6;
 
 export class List {
   private readonly rows = html("div", { class: "wb-rows" });
   readonly element = html("div", { class: "wb-list", onscroll: () => this.drawRows() }, this.rows);
+  private shown = new Map<number, HTMLElement>();
   private count = 0;
   private followed = -1;
   private pressed = false;
@@ -50,7 +51,19 @@ export class List {
     const first = Math.max(0, Math.floor(scrollTop / ROW_PIXELS) - SPARE_ROWS);
     const end = Math.min(this.count, Math.ceil((scrollTop + clientHeight) / ROW_PIXELS) + SPARE_ROWS);
     this.rows.style.paddingTop = `${first * ROW_PIXELS}px`;
-    fill(this.rows, ...Array.from({ length: end - first }, (_, index) => this.row(first + index)));
+    // Most rows are as they were, and those that stay in the page need no new layout.
+    const shown = new Map<number, HTMLElement>();
+    for (let index = first; index < end; index++) {
+      const [before, now] = [this.shown.get(index), this.row(index)];
+      shown.set(index, before?.isEqualNode(now) ? before : now);
+    }
+    for (const [index, row] of this.shown) if (shown.get(index) !== row) row.remove();
+    let next = this.rows.firstChild;
+    for (const row of shown.values()) {
+      if (row === next) next = next.nextSibling;
+      else this.rows.insertBefore(row, next);
+    }
+    this.shown = shown;
   }
 }
 

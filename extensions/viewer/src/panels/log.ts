@@ -9,7 +9,7 @@ export class LogPanel implements Part {
     (index) => this.store.visit(this.lines[index].step),
   );
   readonly element = html("div", { class: "wb-column wb-log" }, this.list.element);
-  private readonly lines: { step: number; text: string }[] = [];
+  private readonly lines: { step: number; line: number }[] = [];
   private readonly firstLines: number[] = [];
 
   constructor(private readonly store: Store) {}
@@ -18,14 +18,16 @@ export class LogPanel implements Part {
     const { run } = this.store;
     for (let index = this.firstLines.length; index < run.steps.length; index++) {
       this.firstLines.push(this.lines.length);
-      for (const text of run.steps[index].log) this.lines.push({ step: run.scene.first + index, text });
+      for (let line = 0; line < run.steps[index].lines; line++)
+        this.lines.push({ step: run.scene.first + index, line });
     }
     this.list.draw(this.lines.length, this.firstLines[run.cursor - run.scene.first]);
   }
 
   private row(index: number): HTMLElement {
     const { run } = this.store;
-    const { step, text } = this.lines[index];
+    const { step, line } = this.lines[index];
+    const text = this.store.wordsAt(step)?.log[line] ?? "…";
     const attributes = {
       class: "wb-row",
       title: text,
