@@ -5,6 +5,7 @@ By name first, then through conversions, then by structure. A tensor that none o
 
 import re
 from collections.abc import Callable, Hashable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -54,6 +55,7 @@ def _names_have_shifted(ours: Side, theirs: Side, pairs: Pairs, shared: set[str]
 class _Matching:
     def __init__(self, ours: Side, theirs: Side, inputs: dict[str, str], shared: Sequence[str]) -> None:
         self._ours, self._theirs = ours, theirs
+        self._close = cache(lambda name, other: close(ours.value(name), theirs.value(other)))  # Each sweep asks again.
         self.pairs: Pairs = {}
         self._links: dict[str, str] = {}  # Our root → one of their tensors.
         self._taken: set[str] = set()  # Their roots.
@@ -67,7 +69,7 @@ class _Matching:
             self._twins.setdefault(_key(node, theirs.varying(node)), []).append(node)
         self._spread(self._alike)
         results = (name for name in ours.graph.output_tensors if name in self.pairs)
-        if not all(close(ours.value(name), theirs.value(self.pairs[name][0])) for name in results):
+        if not all(self._close(name, self.pairs[name][0]) for name in results):
             self._spread(lambda node, twin: self._alike(node, twin) or self._alike_but_for_weights(node, twin))
         for name in ours.graph.writer:
             if linked := self._links.get(ours.root(name)):
@@ -169,10 +171,10 @@ class _Matching:
         node, twin = ours.maker(name), theirs.maker(other)
         if node is None or twin is None or np.shape(ours.value(name)) != np.shape(theirs.value(other)):
             return False
-        if close(ours.value(name), theirs.value(other)):
+        if self._close(name, other):
             return True
         related = node.op == twin.op or self._linked(node) == theirs.varying(twin)
-        return related and not close(ours.value(result), theirs.value(self._links[result]))
+        return related and not self._close(result, self._links[result])
 
     def _alike(self, node: Node, twin: Node) -> bool:
         """Whether they are the same operator, with the same attributes and stored operands."""
@@ -182,7 +184,7 @@ class _Matching:
             (node.op, len(node.reads), len(mine)) == (twin.op, len(twin.reads), len(others))
             and not any(map(self._differ_at_a_glance, mine, others))
             and set(changed_attributes(node, twin)) <= {"allowzero"}  # Exporters set it or not, with no zero in sight.
-            and all(close(ours.value(name), theirs.value(other)) for name, other in zip(mine, others, strict=True))
+            and all(self._close(name, other) for name, other in zip(mine, others, strict=True))
         )
 
     def _alike_but_for_weights(self, node: Node, twin: Node) -> bool:

@@ -37,6 +37,8 @@ def stand_ins(quantised: Trace, exact: Trace) -> Iterator[tuple[str, str, Scale]
         floats = (node.outputs[0] for node in quantised.graph.readers.get(name, ()) if node.op == "DequantizeLinear")
         if not any(clamped(quantised.graph, each) for each in floats):
             stem = clamped(exact.graph, stem) or stem  # The range does the work of that Relu.
+        if all(node.outputs[:1] == (stem,) for node in quantised.graph.readers.get(name, ())):
+            continue  # It is dequantised at once, under the name itself.
         if quantised.iterations(name) == exact.iterations(stem) == 1 and (scale := _scale_of(quantised, name)):
             ours, theirs = quantised.value(name), exact.value(stem)
             if ours.dtype == scale.zero.dtype and is_float(getattr(theirs, "dtype", None)):
