@@ -122,3 +122,14 @@ def test_the_source_is_the_innermost_line_of_the_users_code(torch):
     assert lines["Log"] == lines["Div"] == "y = torch.nn.functional.normalize(x).log()"
     assert lines["Sin"] == "return torch.utils._pytree.tree_map(torch.sin, y)"
     assert torch.fx.proxy.TracerBase._filter_traceback_frames is before
+
+
+def test_float16_attention_keeps_its_scores_wide(torch):
+    attend, mask = torch.nn.functional.scaled_dot_product_attention, torch.zeros(4, 4).half()
+    mask[1] = torch.finfo(torch.half).min
+    x = torch.randn(1, 2, 4, 8).half()
+    assert_like_pytorch(torch, lambda x: [attend(x, x, x, mask), attend(x * 150, x * 150, x)], x, 1e-2)
+
+
+def test_the_largest_of_booleans(torch):
+    assert_like_pytorch(torch, lambda x: [*(x > 1).max(1)], torch.tensor(KINKS))

@@ -51,7 +51,7 @@ def _hardtanh(self: Any, min_val: float = -1.0, max_val: float = 1.0) -> Any:
         low = _number(min_val, self)
         raised = op.Where(op.LessOrEqual(self, low), low, self)
     high = _number(max_val, self)
-    return op.Where(op.GreaterOrEqual(self, high), high, raised)
+    return op.Where(op.GreaterOrEqual(raised, high), high, raised)
 
 
 def _clamp(self: Any, min: Any = None, max: Any = None) -> Any:
@@ -70,7 +70,9 @@ def _first_extreme(find: Any, self: Any, dim: int, keepdim: bool) -> Any:
     """The element whose index is returned gets the whole gradient. ReduceMax would share it among ties."""
     if not len(self.shape):
         return op.Identity(self), op.Constant(value_int=0)
-    indices = find(self, axis=dim, keepdims=1)
+    indices = find(
+        op.Cast(self, to=TensorProto.UINT8) if self.dtype == TensorProto.BOOL else self, axis=dim, keepdims=1
+    )
     results = op.GatherElements(self, indices, axis=dim), indices
     return results if keepdim else tuple(op.Squeeze(result, [dim]) for result in results)
 
@@ -93,6 +95,12 @@ def _logaddexp(self: Any, other: Any) -> Any:
     return op.ReduceLogSumExp(op.Concat(*(op.Unsqueeze(each, [0]) for each in pair), axis=0), [0], keepdims=0)
 
 
+def _widened(narrow: Any) -> Any:
+    wide = op.Cast(narrow, to=TensorProto.FLOAT)
+    wide.shape, wide.dtype = narrow.shape, import_module("onnxscript").ir.DataType.FLOAT
+    return wide
+
+
 def _attention(
     query: Any,
     key: Any,
@@ -105,6 +113,11 @@ def _attention(
 ) -> Any:
     """A query that may see no key gives 0. Masks go on as floats: with a boolean one, the exporter hides every NaN."""
     exported = import_module("onnxscript.function_libs.torch_lib.ops.nn").aten_scaled_dot_product_attention
+    if query.dtype in (TensorProto.FLOAT16, TensorProto.BFLOAT16):  # PyTorch keeps the scores in float32.
+        wide = _attention(
+            _widened(query), _widened(key), _widened(value), attn_mask, dropout_p, is_causal, scale, enable_gqa
+        )
+        return op.Cast(wide, to=query.dtype)
     if attn_mask is None:
         return exported(query, key, value, None, dropout_p, is_causal, scale, enable_gqa)
     zero, hidden = _number(0, query), _number(-math.inf, query)

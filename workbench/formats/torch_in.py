@@ -148,4 +148,6 @@ def _quietly() -> Iterator[None]:
 def _reason(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
-    return printable(f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}")
+    first, _, rest = str(error).strip().partition("\n")
+    more = " " + " ".join(rest.split())[:300] if first.rstrip().endswith(":") else ""
+    return printable(f"{type(error).__name__}: {first}{more}")
