@@ -150,3 +150,17 @@ def test_a_batch_size_that_is_baked_in_beside_a_minus_one_is_blamed():
     (finding,) = wb.infer_dims(graph, {"x": (2, 3, 4)}).findings
     assert "N=2" in finding.message
     assert "the value [1, -1] that is baked into" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("shape", "node", "words"),
+    [
+        ((2, 3, 4), lambda b, x: b.Reshape(x, [-1, 5]), "or change its other sizes"),
+        ((0, 4), lambda b, x: b.Reshape(x, [0, -1]), "could be any size"),
+        ((2, 9), lambda b, x: b.Slice(x, [0, 0], [1], [1]), "starts has 2, ends has 1 and axes has 1"),
+    ],
+)
+def test_the_message_fits_the_mistake(shape, node, words):
+    b = wb.Builder()
+    graph = b.build(node(b, b.input("x", ("a", "b", "c")[: len(shape)])))
+    assert words in wb.infer_dims(graph, {"x": shape}).findings[0].message

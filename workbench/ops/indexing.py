@@ -13,7 +13,7 @@ from workbench.ops.backward import Backward
 from workbench.ops.call import Call, Info, Mismatch, integers
 from workbench.ops.links import Link, link
 from workbench.ops.registry import define
-from workbench.text import shape_text
+from workbench.text import listing, shape_text
 
 _TO_THE_END = 2**31 - 1  # Exporters write this, or more, for an open end.
 
@@ -90,7 +90,15 @@ def _sliced_size(size: Dim, start: Any, end: Any, step: int) -> Dim:
 def _slice_info(call: Call) -> list[Info]:
     shape = list(call.shape())
     bounds = call.argument("starts", symbolic=True), call.argument("ends", symbolic=True)
-    for axis, start, end, step in _ranges(*bounds, call.argument("axes"), call.argument("steps")):
+    lists = dict(
+        zip(("starts", "ends", "axes", "steps"), (*bounds, call.argument("axes"), call.argument("steps")), strict=True)
+    )
+    lengths = {name: len(integers(items)) for name, items in lists.items() if items is not None}
+    if len(set(lengths.values())) > 1:
+        raise Mismatch(
+            f"its lists must be equally long, and {listing(f'{name} has {n}' for name, n in lengths.items())}"
+        )
+    for axis, start, end, step in _ranges(*lists.values()):
         if step == 0:
             raise Mismatch(f"it slices axis {axis} of {shape_text(call.shape())} with a step of 0")
         (axis,) = call.axes([axis])

@@ -73,13 +73,16 @@ def _reshape_info(call: Call) -> list[Info]:
     sizes = _with_copied_sizes(target, source, allowzero)
     fixed = [size for size in sizes if size != -1]
     have, want = element_count(source), element_count(fixed)
-    if have is not None and want is not None and (want == 0 or have % want if -1 in sizes else have != want):
+    if want == 0 and -1 in sizes:
+        raise Mismatch(f"the -1 in {written} could be any size, since another axis is 0", suspect)
+    if have is not None and want is not None and (have % want if -1 in sizes else have != want):
         need = f"a multiple of {want:,}" if -1 in sizes else f"{want:,}"
+        other_remedy = "change its other sizes" if -1 in sizes else "let the shape follow the input with a -1"
         raise Mismatch(
             f"{shape_text(source)} has {have:,} elements, but the shape {written} needs {need}",
             suspect,
             call.suspect(0, *range(len(source))),
-            remedy="Feed the size that the shape was made for, or let the shape follow the input with a -1.",
+            remedy=f"Feed the size that the shape was made for, or {other_remedy}.",
         )
     return [Info(tuple(_quotient(source, fixed) if size == -1 else size for size in sizes), call.dtype())]
 
