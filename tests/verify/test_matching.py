@@ -215,3 +215,71 @@ def test_siblings_that_are_renamed_and_reordered_are_told_apart_by_their_weights
     subject = subject if dtype == "float32" else wb.with_precision(subject, dtype)
     counterparts = {row.tensor: row.counterpart for row in wb.compare(subject, experts("b", range(19, -1, -1))).rows}
     assert [counterparts[f"a{n}y"] for n in range(20)] == [f"b{n}y" for n in range(20)]
+
+
+def with_batch_norm(folded, prefix="", slope=0.1):
+    """Folded, the Conv has a bias, and keeps its name."""
+    random, b = np.random.default_rng(0), wb.Builder()
+    w = random.normal(0, 0.3, (4, 3, 3, 3)).astype(np.float32)
+    gain, shift, mean, variance = random.uniform(0.5, 2, (4, 4)).astype(np.float32)
+    x, factor = b.input("x", (2, 3, 6, 6)), gain / np.sqrt(variance + np.float32(1e-5))
+    if folded:
+        weights = b.parameter("w'", w * factor[:, None, None, None]), b.parameter("b'", shift - mean * factor)
+        h = b.Conv(x, *weights, name=f"{prefix}Conv_output_0")
+    else:
+        h = b.Conv(x, b.parameter("w", w), name=f"{prefix}Conv_output_0")
+        h = b.BatchNormalization(h, gain, shift, mean, variance, name="norm")
+    return b.build(b.Mul(b.LeakyRelu(h, alpha=slope, name=f"{prefix}act"), 2.0, name="y"))
+
+
+@pytest.mark.parametrize("prefix", ["", "other/"])
+@pytest.mark.parametrize("folded", [False, True])
+def test_a_batch_norm_that_one_side_has_folded(folded, prefix):
+    reference = with_batch_norm(not folded, prefix)
+    comparison = wb.compare(with_batch_norm(folded), reference)
+    assert comparison.ok
+    assert "norm" in {name for row in comparison.rows for name in (row.tensor, row.counterpart)}
+    assert differing(wb.compare(with_batch_norm(folded, slope=0.5), reference)) == ["act"]
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator", "dynamic"])
+def test_a_model_that_was_folded_and_then_quantised(form, tmp_path):
+    inputs = {"x": np.random.default_rng(0).normal(size=(2, 3, 6, 6)).astype(np.float32)}
+    quantised = quantised_by_onnxruntime(with_batch_norm(True), tmp_path, form, inputs)
+    assert wb.compare(quantised, with_batch_norm(False), inputs).ok
+    assert wb.compare(with_batch_norm(False), quantised, inputs).ok
+
+
+def test_a_batch_norm_that_is_dropped_and_not_folded_is_a_difference():
+    whole = with_batch_norm(False)
+    dropped = with_node(whole, "act", inputs=("Conv_output_0",))
+    dropped = replace(dropped, nodes=tuple(node for node in dropped.nodes if node.name != "norm"))
+    assert wb.compare(dropped, whole).culprit == "act"
+
+
+def test_a_number_that_names_a_constant_on_one_side_is_a_coincidence():
+    ours = from_text("val_1 = Constant<value_float = 2.0>()  val_2 = Mul(x, val_1)  y = Sin(val_2)")
+    theirs = from_text("val_1 = Add(x, x)  val_2 = Neg(val_1)  val_3 = Sin(val_2)  y = Neg(val_3)")
+    assert wb.compare(ours, theirs).ok
+    assert wb.compare(theirs, ours).ok
+
+
+@pytest.mark.parametrize(
+    "relu6",
+    [
+        lambda b, h: b.Min(b.Max(h, 0.0), 6.0),
+        lambda b, h: b.Clip(h, b.CastLike(0.0, h), b.CastLike(6.0, h)),
+        lambda b, h: b.Where(b.GreaterOrEqual(r := b.Relu(h), 6.0), 6.0, r),
+    ],
+)
+def test_a_dropped_clip_that_the_other_side_spells_out(relu6, tmp_path):
+    def model(activation, prefix):
+        b = wb.Builder()
+        w = b.parameter("w", np.random.default_rng(0).normal(0, 3, (8, 8)).astype(np.float32))
+        return b.build(b.MatMul(activation(b, b.MatMul(b.input("x", (4, 8)), w, name=f"{prefix}fc")), w, name="y"))
+
+    inputs = {"x": np.random.default_rng(1).normal(size=(4, 8)).astype(np.float32)}
+    clip = model(lambda b, h: b.Clip(h, 0.0, 6.0, name="clip"), "")
+    quantised = quantised_by_onnxruntime(clip, tmp_path, "QDQ", inputs)
+    assert "Clip" not in {node.op for node in quantised.nodes}
+    assert wb.compare(quantised, model(relu6, "other/"), inputs).ok

@@ -73,6 +73,17 @@ def measure(actual: Array, expected: Array, *, narrowed: bool = False, slack: An
         return Difference(*numbers, *_element(actual, expected, worst))
 
 
+def why_not_comparable(actual: Any, expected: Any) -> str:
+    if not (isinstance(actual, np.ndarray) and isinstance(expected, np.ndarray)):
+        return "it is a sequence, a map or an optional, and no tensor"
+    kinds = [array.dtype.name in ("int8", "uint8") for array in (actual, expected)]
+    if any(kinds) and (is_float(actual.dtype) or is_float(expected.dtype)):
+        return "one side holds it as 8-bit integers, whose scale is not known"
+    if (actual.dtype.kind in "OUS") != (expected.dtype.kind in "OUS"):
+        return "one side holds it as text"
+    return ""
+
+
 def same_elements(first: Any, second: Any) -> bool:
     """Whatever their shapes. NaN equals NaN."""
     first, second = np.ravel(first), np.ravel(second)

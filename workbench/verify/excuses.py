@@ -1,11 +1,9 @@
 """Differences that are no fault of a node. They are looked into only when a tensor is out of tolerance."""
 
-from typing import Any
-
 import numpy as np
 
 from workbench.diagnosis.origins import step_of
-from workbench.graph.dtypes import Array, DType, float_limits, is_float
+from workbench.graph.dtypes import Array, DType, float_limits
 from workbench.graph.loops import Value
 from workbench.graph.nesting import bodies_of
 from workbench.graph.node import Node
@@ -28,17 +26,6 @@ _AGAINST_ONE = frozenset(
     | {"SoftmaxCrossEntropyLoss"}
 )
 """Runtimes compute these to within a rounding error of 1, however small the result."""
-
-
-def why_not_comparable(actual: Any, expected: Any) -> str:
-    if not (isinstance(actual, np.ndarray) and isinstance(expected, np.ndarray)):
-        return "it is a sequence, a map or an optional, and no tensor"
-    kinds = [array.dtype.name in ("int8", "uint8") for array in (actual, expected)]
-    if any(kinds) and (is_float(actual.dtype) or is_float(expected.dtype)):
-        return "one side holds it as 8-bit integers, whose scale is not known"
-    if (actual.dtype.kind in "OUS") != (expected.dtype.kind in "OUS"):
-        return "one side holds it as text"
-    return ""
 
 
 def draws_random_numbers(recording: Recording, firing: Firing) -> bool:

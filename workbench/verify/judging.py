@@ -15,12 +15,11 @@ from workbench.scheduler.state import Firing
 from workbench.text import quoted
 from workbench.trace.trace import Trace
 from workbench.verify import tolerance as rules
-from workbench.verify.difference import EQUAL, Difference, measure
+from workbench.verify.difference import EQUAL, Difference, measure, why_not_comparable
 from workbench.verify.excuses import (
     draws_random_numbers,
     overwriter,
     shares_its_gradient,
-    why_not_comparable,
     within_rounding,
 )
 from workbench.verify.isolation import Isolation

@@ -8,8 +8,7 @@ import onnx
 from workbench.graph.node import Node
 from workbench.graph.schemas import schema_of
 from workbench.verify import tolerance as rules
-from workbench.verify.difference import measure
-from workbench.verify.excuses import why_not_comparable
+from workbench.verify.difference import measure, why_not_comparable
 
 _ON_EVERY_AXIS = {"dilations": 1, "strides": 1, "pads": 0, "output_padding": 0}
 """Defaults that ONNX gives in words only."""
@@ -20,6 +19,10 @@ def close(ours: Any, theirs: Any) -> bool:
         return False
     grain = rules.coarsest(map(rules.grain_of, (ours, theirs)))
     return measure(ours, theirs, narrowed=rules.is_narrow(grain)).relative <= rules.relative_tolerance(grain)
+
+
+def sqnr(ours: Any, theirs: Any) -> float:
+    return -np.inf if why_not_comparable(ours, theirs) else measure(ours, theirs).sqnr
 
 
 def changed_attributes(node: Node, twin: Node) -> list[str]:

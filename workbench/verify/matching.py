@@ -3,7 +3,6 @@
 By name first, then through conversions, then by structure. A tensor that none of these settles stays unmatched.
 """
 
-import re
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from typing import Any
@@ -12,13 +11,14 @@ import numpy as np
 
 from workbench.graph.node import Node
 from workbench.trace.trace import Trace
-from workbench.verify.likeness import changed_attributes, close
+from workbench.verify.folding import aligned, clamped, is_normalised
+from workbench.verify.likeness import changed_attributes, close, sqnr
+from workbench.verify.namesakes import NUMBERED, names_have_shifted, without_coincidences
 from workbench.verify.rows import Match
-from workbench.verify.sides import Side, clamped
+from workbench.verify.sides import Side
 
 Pairs = dict[str, tuple[str, Match]]
 
-_NUMBERED = re.compile(r"(^|_)\d+(_output_\d+)?$")
 _COMMUTATIVE = frozenset({"Add", "Mul", "Max", "Min", "Sum", "And", "Or", "Xor", "Equal"})
 
 
@@ -28,34 +28,18 @@ def match_tensors(subject: Trace, reference: Trace, inputs: dict[str, str]) -> P
     shared = [name for name in ours.graph.writer if name in theirs.graph.writer or name in theirs.graph.sources]
     if [(node.op, node.outputs) for node in ours.nodes] != [(node.op, node.outputs) for node in theirs.nodes]:
         # Exporters number what has no name. One node more shifts the numbers, and equal names then mean nothing.
-        pairs = _Matching(ours, theirs, inputs, [name for name in shared if not _NUMBERED.search(name)]).pairs
-        if _names_have_shifted(ours, theirs, pairs, set(shared)):
+        shared = without_coincidences(ours, theirs, shared)
+        pairs = _Matching(ours, theirs, inputs, [name for name in shared if not NUMBERED.search(name)]).pairs
+        if names_have_shifted(ours, theirs, pairs, set(shared)):
             return pairs
     return _Matching(ours, theirs, inputs, shared).pairs
-
-
-def _names_have_shifted(ours: Side, theirs: Side, pairs: Pairs, shared: set[str]) -> bool:
-    """Whether structure pairs a tensor with another than its namesake."""
-    for name, (other, how) in pairs.items():
-        if name in ours.stored or not ours.is_float(name):
-            continue
-        if name == clamped(theirs.graph, other) or other == clamped(
-            ours.graph, name
-        ):  # A quantiser has dropped that Relu.
-            continue
-        # An Identity where the other side computes is a node that was changed, and no sign of a shift.
-        if name in shared and theirs.root(other) != theirs.root(name):
-            if how != "conversion" or theirs.root(name) != name:
-                return True
-        elif other in shared and how == "structure" and ours.root(other) != ours.root(name):
-            return True
-    return False
 
 
 class _Matching:
     def __init__(self, ours: Side, theirs: Side, inputs: dict[str, str], shared: Sequence[str]) -> None:
         self._ours, self._theirs = ours, theirs
         self._close = cache(lambda name, other: close(ours.value(name), theirs.value(other)))  # Each sweep asks again.
+        self._alike = cache(self._are_alike)
         self.pairs: Pairs = {}
         self._links: dict[str, str] = {}  # Our root → one of their tensors.
         self._taken: set[str] = set()  # Their roots.
@@ -64,13 +48,18 @@ class _Matching:
         self._pair_outputs()
         for name in shared:
             self._pair(name, name, "name")
+        self._open = list(ours.nodes)  # Those of which a result or an operand is still unmatched.
         self._twins: dict[Hashable, list[Node]] = {}
         for node in theirs.nodes:
             self._twins.setdefault(_key(node, theirs.varying(node)), []).append(node)
-        self._spread(self._alike)
+        self._spread(lambda node, twin: self._alike(node, twin) or self._alike_when_folded(node, twin))
         results = (name for name in ours.graph.output_tensors if name in self.pairs)
         if not all(self._close(name, self.pairs[name][0]) for name in results):
-            self._spread(lambda node, twin: self._alike(node, twin) or self._alike_but_for_weights(node, twin))
+            self._spread(
+                lambda *nodes: (
+                    self._alike(*nodes) or self._alike_when_folded(*nodes) or self._alike_but_for_weights(*nodes)
+                )
+            )
         for name in ours.graph.writer:
             if linked := self._links.get(ours.root(name)):
                 self._pair(name, linked, "conversion")
@@ -79,13 +68,19 @@ class _Matching:
         known = None
         while known != len(self.pairs):
             known = len(self.pairs)
-            for node in self._ours.nodes:
+            self._open = [node for node in self._open if not self._is_done(node)]
+            for node in self._open:
                 self._downwards(node, alike)
-            for node in reversed(self._ours.nodes):
+            for node in reversed(self._open):
                 self._upwards(node)
+
+    def _is_done(self, node: Node) -> bool:
+        return all(name in self.pairs for name in node.outputs if name) and None not in self._linked(node)
 
     def _pair(self, name: str, other: str, how: Match) -> None:
         ours, theirs = self._ours, self._theirs
+        if name not in self.pairs and name in ours.graph.writer:
+            name, other = aligned(ours.graph, theirs.graph, name, other, self._sqnr)
         if name in self.pairs:
             return
         if name == ours.root(name) or ours.root(name) not in self._links:
@@ -100,6 +95,9 @@ class _Matching:
         restored = theirs.restored(other) if we_clamp and not they_clamp else None
         self.pairs[name] = (restored, "conversion") if restored else (other, how)
 
+    def _sqnr(self, name: str, other: str) -> float:
+        return sqnr(self._ours.value(name), self._theirs.value(other))
+
     def _pair_outputs(self) -> None:
         mine, others = (
             dict(zip(s.graph.outputs, s.graph.output_tensors, strict=True)) for s in (self._ours, self._theirs)
@@ -108,7 +106,7 @@ class _Matching:
             ((label, name),), ((other_label, other),) = mine.items(), others.items()
             # A graph that was cut short ends in a tensor that the other has in its middle.
             renamed = other not in self._ours.graph.writer and name not in self._theirs.graph.writer
-            if label == other_label or renamed or (_NUMBERED.search(name) and _NUMBERED.search(other)):
+            if label == other_label or renamed or (NUMBERED.search(name) and NUMBERED.search(other)):
                 self._pair(name, other, "name" if label == other_label else "structure")
             return
         for label, name in mine.items():
@@ -127,7 +125,10 @@ class _Matching:
             return
         for twin in self._twins.get(_key(node, linked), ()):
             if self._taken.isdisjoint(twin.outputs) and alike(node, twin):
-                stored = zip(self._stored(ours, node), self._stored(self._theirs, twin), strict=True)
+                is_folded = self._alike_when_folded(node, twin)
+                stored = (
+                    () if is_folded else zip(self._stored(ours, node), self._stored(self._theirs, twin), strict=True)
+                )
                 for name, other in (*zip(node.outputs, twin.outputs, strict=False), *stored):
                     if name in ours.graph.writer and other:
                         self._pair(name, other, "structure")
@@ -176,7 +177,7 @@ class _Matching:
         related = node.op == twin.op or self._linked(node) == theirs.varying(twin)
         return related and not self._close(result, self._links[result])
 
-    def _alike(self, node: Node, twin: Node) -> bool:
+    def _are_alike(self, node: Node, twin: Node) -> bool:
         """Whether they are the same operator, with the same attributes and stored operands."""
         ours, theirs = self._ours, self._theirs
         mine, others = self._stored(ours, node), self._stored(theirs, twin)
@@ -187,15 +188,22 @@ class _Matching:
             and all(self._close(name, other) for name, other in zip(mine, others, strict=True))
         )
 
+    def _alike_when_folded(self, node: Node, twin: Node) -> bool:
+        """Whether one of them has taken the other's BatchNormalization into its weights."""
+        ours, theirs, name, other = self._ours, self._theirs, node.outputs[0], twin.outputs[0]
+        if is_normalised(ours.graph, name) == is_normalised(theirs.graph, other) or changed_attributes(node, twin):
+            return False
+        pair = aligned(ours.graph, theirs.graph, name, other, self._sqnr)
+        return pair != (name, other) and (self._has_no_rival(twin) or self._close(*pair))
+
     def _alike_but_for_weights(self, node: Node, twin: Node) -> bool:
         """For graphs whose outputs differ. With equal readers, neither has folded its next node into its weights."""
-        ours, theirs = self._ours, self._theirs
-        rivals = (each for each in self._twins[_key(twin, theirs.varying(twin))] if each is not twin)
-        return (
-            ours.outline(node) == theirs.outline(twin)
-            and not changed_attributes(node, twin)
-            and not any(self._taken.isdisjoint(each.outputs) for each in rivals)
-        )
+        is_alike = self._ours.outline(node) == self._theirs.outline(twin) and not changed_attributes(node, twin)
+        return is_alike and self._has_no_rival(twin)
+
+    def _has_no_rival(self, twin: Node) -> bool:
+        rivals = (each for each in self._twins[_key(twin, self._theirs.varying(twin))] if each is not twin)
+        return not any(self._taken.isdisjoint(each.outputs) for each in rivals)
 
     def _differ_at_a_glance(self, name: str, other: str) -> bool:
         """Each of a hundred experts is tried against all of the other side's, so most must be refused quickly."""
@@ -208,4 +216,6 @@ class _Matching:
 
 
 def _key(node: Node, operands: Sequence[Any]) -> Hashable:
-    return node.op, tuple(sorted(operands) if node.op in _COMMUTATIVE else operands)
+    if node.op in _COMMUTATIVE:
+        return node.op, tuple(sorted(operands))
+    return node.op, tuple((position, name) for position, name in enumerate(operands) if name)  # A bias is optional.

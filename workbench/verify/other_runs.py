@@ -14,8 +14,7 @@ from workbench.runtime.run import run_job
 from workbench.text import names, number, printable, quoted
 from workbench.trace.trace import Trace
 from workbench.verify import tolerance as rules
-from workbench.verify.difference import measure
-from workbench.verify.excuses import why_not_comparable
+from workbench.verify.difference import measure, why_not_comparable
 from workbench.verify.likeness import changed_attributes
 from workbench.verify.matching import Pairs, match_tensors
 from workbench.verify.reference import Counterpart, Reference, unfinished
@@ -137,7 +136,7 @@ def what_changed(subject: Trace, other: Trace, node_name: str, counterpart: str,
         if before and not matched.isdisjoint(before.inputs):
             yield f"In the reference it comes after {before.title}, which has no counterpart here."
     for key in changed_attributes(node, twin):
-        ours, theirs = (printable(repr(each.attributes.get(key, "left out"))).strip("'") for each in (node, twin))
+        ours, theirs = (_attribute_text(each.attributes.get(key, "left out")) for each in (node, twin))
         if key != "value":
             yield f"Its attribute {printable(key)} is {ours[:80]}, and the reference's is {theirs[:80]}."
     for name, other_name in zip(node.inputs, twin.inputs, strict=False):
@@ -150,3 +149,8 @@ def what_changed(subject: Trace, other: Trace, node_name: str, counterpart: str,
                 where = " in its shape" if error.index is None else f" at {index_text(error.index)}" * bool(error.index)
                 both = f": {number(error.value)} against {number(error.expected)}" if type(error.value) is float else ""
                 yield f"Its {subject.graph.source_title(name)} differs from the reference's{where}{both}."
+
+
+def _attribute_text(value: Any) -> str:
+    """ONNX stores a float in 32 bits, so further digits are noise."""
+    return f"{value:.7g}" if isinstance(value, float) else printable(repr(value)).strip("'")

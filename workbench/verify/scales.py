@@ -10,7 +10,8 @@ from workbench.graph.order import reachable
 from workbench.ops import registry
 from workbench.trace.trace import Trace
 from workbench.verify import tolerance as rules
-from workbench.verify.sides import clamped
+from workbench.verify.folding import CLAMPS, is_normalised, only_reader
+from workbench.verify.likeness import sqnr
 
 _SUFFIX = "_quantized"
 
@@ -19,9 +20,11 @@ class Scale(NamedTuple):
     step: Array
     zero: Array
 
+    @np.errstate(all="ignore")
     def as_floats(self, integers: Array) -> Array:
         return np.asarray((integers.astype(np.float32) - self.zero) * self.step)
 
+    @np.errstate(all="ignore")
     def as_integers(self, floats: Array) -> Array:
         bounds = np.iinfo(self.zero.dtype)
         steps = np.nan_to_num(np.rint(floats / self.step) + self.zero)
@@ -29,20 +32,32 @@ class Scale(NamedTuple):
 
 
 def stand_ins(quantised: Trace, exact: Trace) -> Iterator[tuple[str, str, Scale]]:
-    """Each integer tensor that is named after a float tensor of the other run, with that name and its scale."""
+    """Each integer tensor that is named after a float tensor of the other run, with its counterpart and its scale."""
     for name, node in quantised.graph.writer.items():
         stem = name.removesuffix(_SUFFIX)
         if stem == name or stem not in exact.graph.writer or "QuantizeLinear" in node.op:
             continue
-        floats = (node.outputs[0] for node in quantised.graph.readers.get(name, ()) if node.op == "DequantizeLinear")
-        if not any(clamped(quantised.graph, each) for each in floats):
-            stem = clamped(exact.graph, stem) or stem  # The range does the work of that Relu.
-        if all(node.outputs[:1] == (stem,) for node in quantised.graph.readers.get(name, ())):
-            continue  # It is dequantised at once, under the name itself.
-        if quantised.iterations(name) == exact.iterations(stem) == 1 and (scale := _scale_of(quantised, name)):
-            ours, theirs = quantised.value(name), exact.value(stem)
-            if ours.dtype == scale.zero.dtype and is_float(getattr(theirs, "dtype", None)):
-                yield name, stem, scale
+        if quantised.iterations(name) != 1 or exact.iterations(stem) != 1 or not (scale := _scale_of(quantised, name)):
+            continue
+        if quantised.value(name).dtype == scale.zero.dtype and is_float(getattr(exact.value(stem), "dtype", None)):
+            twin = _counterpart(scale.as_floats(quantised.value(name)), scale, exact, stem)
+            # One that is only dequantised, under that very name, would be counted twice.
+            if any(reader.outputs[:1] != (twin,) for reader in quantised.graph.readers.get(name, ())):
+                yield name, twin, scale
+
+
+def _counterpart(floats: Array, scale: Scale, exact: Trace, stem: str) -> str:
+    """The quantised node may include a BatchNormalization. If its range starts at 0, that does the work of a Relu."""
+    if is_normalised(exact.graph, stem) and (reader := only_reader(exact.graph, stem)):
+        options = [name for name in (stem, reader.outputs[0]) if exact.iterations(name)]
+        bounds = scale.as_floats(scale.as_integers(np.array([-np.inf, np.inf], np.float32)))
+        stem = max(options, key=lambda name: sqnr(floats, np.clip(exact.value(name), *bounds)))
+    reader = only_reader(exact.graph, stem)
+    if reader and scale.zero == np.iinfo(scale.zero.dtype).min and exact.iterations(reader.outputs[0]):
+        is_activation = reader.op in CLAMPS or (len(reader.reads) == 1 and (exact.value(stem) < -scale.step).any())
+        if is_activation and np.shape(exact.value(reader.outputs[0])) == floats.shape:
+            return reader.outputs[0]
+    return stem
 
 
 def _scale_of(trace: Trace, tensor: str) -> Scale | None:

@@ -6,20 +6,12 @@ from typing import Any
 import numpy as np
 
 from workbench.graph.dtypes import is_float
-from workbench.graph.graph import Graph
 from workbench.graph.node import Node
 from workbench.graph.order import topological
 from workbench.trace.trace import Trace
 from workbench.verify import tolerance as rules
 from workbench.verify.difference import MASKED
-
-_CLAMPS = frozenset({"Relu", "Clip"})
-
-
-def clamped(graph: Graph, name: str) -> str | None:
-    """For a tensor that only a Relu or a Clip reads, the result of that."""
-    readers = graph.readers.get(name, ())
-    return readers[0].outputs[0] if len(readers) == 1 and readers[0].op in _CLAMPS else None
+from workbench.verify.folding import CLAMPS
 
 
 class Side:
@@ -32,7 +24,7 @@ class Side:
         self._roots: dict[str, str] = {}
         self._glances: dict[str, tuple[float, float]] = {}
         for node in self.nodes:
-            if self.stored.issuperset(filter(None, node.reads)):
+            if self.stored.issuperset(filter(None, node.reads[:1] if node.op == "CastLike" else node.reads)):
                 self.stored.update(node.outputs)
             if source := self._converted(node):
                 self._roots[node.outputs[0]] = self.root(source)
@@ -75,7 +67,8 @@ class Side:
         return next((node.outputs[0] for node in after if node.op == "DequantizeLinear"), None)
 
     def is_clamped(self, name: str) -> bool:
-        return getattr(self.maker(name), "op", "") in _CLAMPS
+        node = self.maker(name)
+        return node is not None and node.attributes.get("activation", node.op) in CLAMPS  # As FusedConv has.
 
     def _converted(self, node: Node) -> str | None:
         if not (node.inputs and node.outputs):
