@@ -76,7 +76,7 @@ def measure(actual: Array, expected: Array, *, narrowed: bool = False, slack: An
 def why_not_comparable(actual: Any, expected: Any) -> str:
     if not (isinstance(actual, np.ndarray) and isinstance(expected, np.ndarray)):
         return "it is a sequence, a map or an optional, and no tensor"
-    kinds = [array.dtype.name in ("int8", "uint8") for array in (actual, expected)]
+    kinds = [array.dtype.kind in "iu" and array.itemsize == 1 for array in (actual, expected)]
     if any(kinds) and (is_float(actual.dtype) or is_float(expected.dtype)):
         return "one side holds it as 8-bit integers, whose scale is not known"
     if (actual.dtype.kind in "OUS") != (expected.dtype.kind in "OUS"):

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from workbench.verify.folding import has_folded
+from workbench.verify.likeness import close
 from workbench.verify.rows import Match
 from workbench.verify.sides import Side
 
@@ -11,7 +12,7 @@ NUMBERED = re.compile(r"(^|_)\d+(_output_\d+)?$")
 
 
 def without_coincidences(ours: Side, theirs: Side, shared: Sequence[str]) -> list[str]:
-    """If `val_7` is stored or a float on one side only, no `val_N` says anything. Nor does a constant's."""
+    """If `val_7` is stored or a float on one side only, no `val_N` says anything."""
 
     def series(name: str) -> str | None:
         return name.rstrip("0123456789") if NUMBERED.search(name) else None
@@ -29,13 +30,14 @@ def without_coincidences(ours: Side, theirs: Side, shared: Sequence[str]) -> lis
     return [
         name
         for name in shared
-        if not (series(name) is not None and (series(name) in broken or _is_constant(ours, name)))
+        if not (series(name) is not None and (series(name) in broken or _is_another_constant(ours, theirs, name)))
         and is_dynamic(ours, name) == is_dynamic(theirs, name)  # Its scale is not the one that calibration gave.
     ]
 
 
-def _is_constant(side: Side, name: str) -> bool:
-    return not side.graph.writer[name].reads
+def _is_another_constant(ours: Side, theirs: Side, name: str) -> bool:
+    """With no scope in its name, only its value tells. If that is wrong, the node that reads it will show it."""
+    return "/" not in name and not ours.graph.writer[name].reads and not close(ours.value(name), theirs.value(name))
 
 
 def names_have_shifted(ours: Side, theirs: Side, pairs: Mapping[str, tuple[str, Match]], shared: set[str]) -> bool:

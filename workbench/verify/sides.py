@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from workbench.graph.dtypes import is_float
 from workbench.graph.node import Node
 from workbench.graph.order import topological
@@ -22,6 +20,7 @@ class Side:
         self.nodes = topological(self.graph)
         self.stored = set(self.graph.weights)
         self._roots: dict[str, str] = {}
+        self._floats: dict[str, bool] = {}
         self._glances: dict[str, tuple[float, float]] = {}
         for node in self.nodes:
             if self.stored.issuperset(filter(None, node.reads[:1] if node.op == "CastLike" else node.reads)):
@@ -36,13 +35,15 @@ class Side:
         return self.trace.value(name) if name and self.trace.iterations(name) else None
 
     def is_float(self, name: str) -> bool:
-        return is_float(getattr(self.value(name), "dtype", None))
+        if name not in self._floats:
+            self._floats[name] = is_float(getattr(self.value(name), "dtype", None))
+        return self._floats[name]
 
     def glance(self, name: str) -> tuple[float, float]:
         """A tensor's first element, and how far it may be from that of a close one. NaN where that cannot be told."""
         if name not in self._glances:
             array, self._glances[name] = self.value(name), (math.nan, math.nan)
-            if self.is_float(name) and array.size and (peak := float(np.abs(array).max())) < -MASKED:
+            if self.is_float(name) and array.size and (peak := max(float(array.max()), -float(array.min()))) < -MASKED:
                 self._glances[name] = float(array.flat[0]), 2 * peak * rules.relative_tolerance(rules.grain_of(array))
         return self._glances[name]
 

@@ -1,6 +1,7 @@
 """How much error is no fault. It follows the coarsest dtype that a value has passed through on either side."""
 
 from collections.abc import Container, Iterable, Iterator
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -26,13 +27,18 @@ def coarsest(dtypes: Iterable[DType | None]) -> DType | None:
     return max((dtype for dtype in dtypes if dtype is not None), key=epsilon, default=None)
 
 
+@cache
 def epsilon(dtype: DType) -> float:
     return 1.0 if dtype == QUANTISED else float(float_limits(dtype).eps)
 
 
 def grain_of(array: Any) -> DType | None:
     """The float type that limits the precision of an array. Floats of 8 bits or fewer count as quantised."""
-    dtype: DType | None = getattr(array, "dtype", None)
+    return _grain(getattr(array, "dtype", None))
+
+
+@cache  # A dtype works out its name each time.
+def _grain(dtype: DType | None) -> DType | None:
     if dtype is not None and dtype.kind == "c":
         return np.finfo(dtype).dtype
     if dtype is None or not is_float(dtype):
@@ -44,6 +50,7 @@ def is_narrow(grain: DType | None) -> bool:
     return grain is not None and grain.itemsize < 4
 
 
+@cache
 def relative_tolerance(grain: DType | None) -> float:
     """Integers, booleans and text must be equal."""
     return 0.0 if grain is None else _RELATIVE.get(grain.name, 10 ** (-LEAST_SQNR / 20))
