@@ -210,7 +210,7 @@ def test_a_failure_on_onnxruntime_is_a_finding():
 
 
 def test_without_onnxruntime_there_is_one_real_backend(monkeypatch):
-    monkeypatch.setattr(profiling, "is_installed", lambda: False)
+    monkeypatch.setattr(profiling, "has_onnxruntime", lambda: False)
     assert wb.place(mlp()).backends == ("numpy",)
     with pytest.raises(wb.WorkbenchError, match="pip install onnxruntime"):
         wb.place(mlp(), ["onnxruntime"])

@@ -18,6 +18,10 @@ from workbench.ops.definition import Kernel
 _IR_VERSION = 10
 
 
+def has_onnxruntime() -> bool:
+    return importlib.util.find_spec("onnxruntime") is not None
+
+
 class Fallback:
     """The fallback kernels for one graph, with the evaluators that they have built."""
 
@@ -50,7 +54,7 @@ class Fallback:
     def _onnxruntime_refusal(self, call: Call) -> str | None:
         if self._reference_refusal(call) is None:
             return "it is kept for operators that the reference lacks"
-        if importlib.util.find_spec("onnxruntime") is None:
+        if not has_onnxruntime():
             return "it is not installed: pip install onnxruntime"
         import onnxruntime
 

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from statistics import fmean
 
 from workbench.errors import WorkbenchError
+from workbench.ops.fallback import has_onnxruntime
 from workbench.planning.backend import NUMPY, ONNXRUNTIME, REAL, TRAITS, Backend
 from workbench.planning.demand import CostKey, Demand
-from workbench.planning.sessions import Refused, Sessions, is_installed
+from workbench.planning.sessions import Refused, Sessions
 from workbench.planning.workload import Work, Workload
 from workbench.text import names, quoted
 
@@ -14,7 +15,7 @@ _REPEATS = 3
 
 
 def available() -> tuple[str, ...]:
-    return REAL if is_installed() else (NUMPY,)
+    return REAL if has_onnxruntime() else (NUMPY,)
 
 
 def require_real(name: object) -> str:

@@ -1,6 +1,5 @@
 """The onnxruntime backend: one node at a time, on one thread, with nothing fused."""
 
-import importlib.util
 from collections.abc import Hashable, Sequence
 from time import perf_counter
 from typing import Any
@@ -14,6 +13,7 @@ from workbench.graph.names import Namespace
 from workbench.graph.node import GRADIENT_DOMAIN, OWN_DOMAIN, Node
 from workbench.graph.protos import node_proto, type_proto
 from workbench.ops.call import Call, Info
+from workbench.ops.fallback import has_onnxruntime
 from workbench.planning.traits import has_user_kernel, with_parts
 from workbench.runtime.seeds import may_draw
 from workbench.text import shape_text
@@ -24,10 +24,6 @@ _IR_VERSION = 10
 
 class Refused(Exception):
     """onnxruntime cannot run the node. The text is the reason."""
-
-
-def is_installed() -> bool:
-    return importlib.util.find_spec("onnxruntime") is not None
 
 
 class Sessions:
@@ -87,7 +83,7 @@ def _rule(node: Node) -> Graph | None:
 
 
 def _obstacle(node: Node, operands: Sequence[Any]) -> str | None:
-    if not is_installed():
+    if not has_onnxruntime():
         return "it is not installed: pip install onnxruntime"
     for part in with_parts(node)[bool(_rule(node)) :]:
         if has_user_kernel(part):

@@ -4,6 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from time import perf_counter
 from typing import Any
 
@@ -44,12 +45,15 @@ class Bodies:
     def __init__(self, node: Node, shared: Shared, limits: Limits) -> None:
         self._node = node
         self._limits = limits
-        self._draws = may_draw(node)
         # The limit is on all iterations of a Loop, so that loops within loops cannot multiply it.
         self._iterations: Counter[Hashable] = Counter() if shared.iterations is None else shared.iterations
         self._shared = shared._replace(iterations=self._iterations)
         self._runs: list[Recording] = []
         self._findings: dict[object, Finding] = {}  # A fault that comes up on every iteration is reported once.
+
+    @cached_property
+    def _draws(self) -> bool:
+        return may_draw(self._node)
 
     def forward(self, values: Sequence[Any]) -> Outcome:
         started = perf_counter()

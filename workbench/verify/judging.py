@@ -90,7 +90,7 @@ class Judge:
         counterpart, row = reference.counterparts.get(value), None
         if counterpart is None:
             reason = reference.reasons.get(node.name, reference.absent)
-        elif not (reason := why_not_comparable(self._seen(value, self._load(value)), counterpart.load())):
+        elif not (reason := why_not_comparable(reference.as_compared(value, self._load(value)), counterpart.load())):
             row = self._row(firing, value, counterpart, is_random)
             reason = reference.unchecked.get(node.name, "")
             if row.status == "differs" and is_random:
@@ -109,20 +109,16 @@ class Judge:
         if reason and self._is_listed(value):
             self.skipped.append(Skipped(**self._place(node, value), reason=reason))
 
-    def _seen(self, value: Value, array: Any) -> Any:
-        """As it is compared."""
-        scale = self.reference.scales.get(value)
-        return scale.as_floats(array) if scale and array is not None else array
-
     def _row(self, firing: Firing | None, value: Value, counterpart: Counterpart, is_random: bool = False) -> Row:
-        actual, expected = self._seen(value, self._load(value)), counterpart.load()
+        load, as_compared = self._load, self.reference.as_compared
+        actual, expected = as_compared(value, load(value)), counterpart.load()
         grain = rules.coarsest([self._grains.get(value), counterpart.grain, *map(rules.grain_of, (actual, expected))])
         grain = None if rules.grain_of(actual) is None else grain
         tolerance = rules.relative_tolerance(grain) if self._tolerance is None or grain is None else self._tolerance
         accumulated = measure(actual, expected, narrowed=rules.is_narrow(grain))
         isolated: Difference | None = accumulated
         if self.isolation.has_changed(value):
-            alone = self._seen(value, self.isolation.value(value))
+            alone = as_compared(value, self.isolation.value(value))
             isolated = None if alone is None else measure(alone, expected, narrowed=rules.is_narrow(grain))
         status: Status = "agrees" if rules.within(accumulated, grain, tolerance) else "inherited"
         note = ""
@@ -140,7 +136,6 @@ class Judge:
             else:
                 status = "differs"
         self._differs |= status == "differs" and not (firing and firing.node.name in self.reference.unchecked)
-        load, scale = self._load, self.reference.scales.get(value)
         return Row(
             **self._place(firing and firing.node, value),
             status=status,
@@ -150,7 +145,7 @@ class Judge:
             counterpart=counterpart.name,
             matched_by=counterpart.matched_by,
             note=note,
-            _arrays=lambda: (scale.as_floats(load(value)) if scale else load(value), counterpart.load()),
+            _arrays=lambda: (as_compared(value, load(value)), counterpart.load()),
         )
 
     def _overwriter(self, value: Value, tolerance: float) -> Node | None:

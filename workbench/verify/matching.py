@@ -3,7 +3,7 @@
 By name first, then through conversions, then by structure. A tensor that none of these settles stays unmatched.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from functools import cache
 from typing import Any
 
@@ -52,25 +52,21 @@ class _Matching:
         self._twins: dict[Hashable, list[Node]] = {}
         for node in theirs.nodes:
             self._twins.setdefault(_key(node, theirs.varying(node)), []).append(node)
-        self._spread(lambda node, twin: self._alike(node, twin) or self._alike_when_folded(node, twin))
+        self._spread(any_weights=False)
         results = (name for name in ours.graph.output_tensors if name in self.pairs)
         if not all(self._close(name, self.pairs[name][0]) for name in results):
-            self._spread(
-                lambda *nodes: (
-                    self._alike(*nodes) or self._alike_when_folded(*nodes) or self._alike_but_for_weights(*nodes)
-                )
-            )
+            self._spread(any_weights=True)
         for name in ours.graph.writer:
             if linked := self._links.get(ours.root(name)):
                 self._pair(name, linked, "conversion")
 
-    def _spread(self, alike: Callable[[Node, Node], bool]) -> None:
+    def _spread(self, *, any_weights: bool) -> None:
         known = None
         while known != len(self.pairs):
             known = len(self.pairs)
             self._open = [node for node in self._open if not self._is_done(node)]
             for node in self._open:
-                self._downwards(node, alike)
+                self._downwards(node, any_weights)
             for node in reversed(self._open):
                 self._upwards(node)
 
@@ -118,21 +114,23 @@ class _Matching:
         linked = [name and self._links.get(name) for name in self._ours.varying(node)]
         return [name and self._theirs.root(name) for name in linked]
 
-    def _downwards(self, node: Node, alike: Callable[[Node, Node], bool]) -> None:
+    def _downwards(self, node: Node, any_weights: bool) -> None:
         """The same operation on matched operands gives a matched result."""
         ours, linked = self._ours, self._linked(node)
         if not any(linked) or None in linked or all(map(self._is_settled, filter(None, node.outputs))):
             return
         for twin in self._twins.get(_key(node, linked), ()):
-            if self._taken.isdisjoint(twin.outputs) and alike(node, twin):
-                is_folded = self._alike_when_folded(node, twin)
-                stored = (
-                    () if is_folded else zip(self._stored(ours, node), self._stored(self._theirs, twin), strict=True)
-                )
-                for name, other in (*zip(node.outputs, twin.outputs, strict=False), *stored):
-                    if name in ours.graph.writer and other:
-                        self._pair(name, other, "structure")
-                return
+            if not self._taken.isdisjoint(twin.outputs):
+                continue
+            found = list(zip(node.outputs, twin.outputs, strict=False))
+            if not self._alike_when_folded(node, twin):
+                if not (self._alike(node, twin) or (any_weights and self._alike_but_for_weights(node, twin))):
+                    continue
+                found += zip(self._stored(ours, node), self._stored(self._theirs, twin), strict=True)
+            for name, other in found:
+                if name in ours.graph.writer and other:
+                    self._pair(name, other, "structure")
+            return
 
     def _is_settled(self, name: str) -> bool:
         """A link through a later conversion settles nothing, as that conversion may be the node that was changed."""

@@ -1,6 +1,5 @@
 """onnxruntime as the reference, with its optimisations off and every tensor as an output."""
 
-import importlib.util
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +14,7 @@ from workbench.graph.dtypes import is_ordinary
 from workbench.graph.graph import Graph
 from workbench.graph.node import EMPTY, OWN_DOMAIN, Node
 from workbench.ops.custom import USER_DOMAIN
+from workbench.ops.fallback import has_onnxruntime
 from workbench.text import printable
 from workbench.trace.recording import Recording
 from workbench.trace.trace import Trace
@@ -23,7 +23,7 @@ from workbench.verify.standalone import standalone
 
 
 def of_onnxruntime(subject: Trace) -> Reference:
-    if importlib.util.find_spec("onnxruntime") is None:
+    if not has_onnxruntime():
         raise WorkbenchError("Comparing against onnxruntime needs it installed: pip install onnxruntime")
     graph = subject.graph
     reference = Reference("onnxruntime", "onnxruntime did not give it")

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from workbench.diagnosis.elements import index_in
+from workbench.diagnosis.elements import first_index
 from workbench.graph.dtypes import Array, is_float
 from workbench.graph.order import reachable
 from workbench.trace.trace import Trace
@@ -57,6 +57,6 @@ def _forward(rows: Sequence[Row]) -> dict[str, Row]:
 
 def _blamed(row: Row, elements: Array, note: str) -> Row:
     ours, theirs = row._arrays()
-    index = index_in(ours, int(elements.argmax()))
+    index = first_index(elements)
     error = replace(row.isolated or row.accumulated, index=index, value=ours.item(index), expected=theirs.item(index))
     return replace(row, status="differs", isolated=error, note=note)

@@ -55,6 +55,11 @@ class Reference:
     in_place: bool = False
     trace: Trace | None = None
 
+    def as_compared(self, value: Value, array: Any) -> Any:
+        """One of the subject's arrays, as floats if it has a scale."""
+        scale = self.scales.get(value)
+        return scale.as_floats(array) if scale and array is not None else array
+
 
 def unfinished(trace: Trace, side: str) -> list[str]:
     """A sentence on why a run did not reach its end, or none. NaN is a value like any other here."""

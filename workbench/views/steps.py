@@ -24,16 +24,18 @@ def run_steps(recording: Recording, numbers: Numbering, start: int, last: int, *
         if change.step <= last:
             changes[change.step - start].append(_change(table, numbers, change))
     steps = [_step(recording, numbers, log, rows) for log, rows in zip(logs, changes, strict=True)]
-    for step, wording in zip(steps, wordings(recording, start, last) if worded else (), strict=worded):
-        step["words"] = wording
+    if worded:
+        for step, log in zip(steps, logs, strict=True):
+            step["words"] = _words(recording, log)
     return steps
 
 
 def wordings(recording: Recording, start: int, last: int) -> list[Json]:
-    return [
-        {"text": narrate(recording.plan, log), "log": [printable(event.describe()) for event in log]}
-        for log in _logs(recording, start, last)
-    ]
+    return [_words(recording, log) for log in _logs(recording, start, last)]
+
+
+def _words(recording: Recording, log: Sequence[events.Event]) -> Json:
+    return {"text": narrate(recording.plan, log), "log": [printable(event.describe()) for event in log]}
 
 
 def _logs(recording: Recording, start: int, last: int) -> list[list[events.Event]]:

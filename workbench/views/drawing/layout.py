@@ -65,8 +65,10 @@ def lay_out(drawing: Drawing) -> None:
         if source not in careful and (len(drawing.boxes) <= _LARGE or effort < _BOXES_WITH_LABELS):
             careful.add(source)
             effort += len(boxes)
-        height = _place(boxes, given, source if source in careful else _source(boxes, given, with_labels=False))
-        if source not in careful:
+        if source in careful:
+            height = _place(boxes, given, source)
+        else:
+            height = _place(boxes, given, _source(boxes, given, with_labels=False))
             _label_where_there_is_room(given)
         offsets = [edge.source.x - edge.target.x for edge in arrivals if span(edge) == 1]
         centred = -median(box.x for box in boxes)
