@@ -38,4 +38,4 @@ def test_it_runs_and_its_exercise_is_left_to_the_reader(path, tmp_path):
     assert not any("Traceback" in output.get("text", "") and output["name"] == "stderr" for output in outputs)
     printed = "".join(output.get("text", "") for output in outputs)
     assert "Not yet" in printed
-    assert not re.search("^Correct", printed, re.MULTILINE)
+    assert "Correct" not in printed

@@ -178,5 +178,5 @@ def _message(probe: Probe, trial: Trial) -> str:
 def _finding(message: str, nodes: Sequence[Node]) -> Finding:
     first, *others = nodes
     also = f" It is also wrong at {names(node.name for node in others)}." if others else ""
-    remedy = " Correct it with wb.register(op, gradient=...)."
+    remedy = " Replace it with wb.register(op, gradient=...)."
     return Finding("gradient", "error", message + also + remedy + first.made_at, first.name, phase="backward")
