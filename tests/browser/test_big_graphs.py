@@ -77,6 +77,7 @@ view = wb.show(trace); view""")
     expect(viewer.locator(".wb-banner")).to_be_hidden()
     press(viewer, "Home", "ArrowRight", "ArrowRight", "ArrowRight")
     expect_cursor(viewer, 3)
+    notebook.expect_python("view.cursor", "3")
     expect(viewer.locator(".wb-sentence")).to_contain_text(notebook.python("print(trace.order()[2])"))
     softmax = "/encoder/layer.3/attention/self/Softmax"
     notebook.python(f"view.cursor = trace.order().index({softmax!r}); view.selection = {softmax!r}")

@@ -8,6 +8,7 @@ import { type Kernel, Store } from "./store";
 import { Viewer } from "./viewer";
 
 const REPORT_MILLISECONDS = 200;
+const STEPS_BEFORE_A_BURST = 20;
 
 interface Traits {
   cursor: number;
@@ -37,7 +38,9 @@ function kernelOf(model: Model): Kernel {
   const view = Math.random().toString(36); // Every view of a widget hears every reply.
   let asked = 0;
   // Each message makes JupyterLab redraw its own bars, so a burst of steps is reported only now and then.
+  // Single steps go at once: a late report would undo a cursor that the kernel has set in the meantime.
   let resting = 0;
+  let inARow = 0;
   let unreported: (() => void) | null = null;
   for (const name of ["cursor", "selection"]) {
     model.on(`change:${name}`, () => {
@@ -67,8 +70,9 @@ function kernelOf(model: Model): Kernel {
         model.set("selection", selection);
         model.save_changes();
       };
+      inARow = resting ? inARow + 1 : 0;
       // A debugger must be where the page is before its next command comes.
-      if (!resting || model.get("_status") || selection !== model.get("selection")) flush();
+      if (inARow < STEPS_BEFORE_A_BURST || model.get("_status") || selection !== model.get("selection")) flush();
     },
   };
 }
