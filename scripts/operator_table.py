@@ -5,8 +5,8 @@ from collections import defaultdict
 from pathlib import Path
 
 from workbench.graph.node import OWN_DOMAIN
-from workbench.ops import registry
-from workbench.ops.definition import Operator, zero_gradient
+from workbench.ops.core import registry
+from workbench.ops.core.definition import Operator, zero_gradient
 
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
 _TABLE = re.compile(r"(?<=<!-- table -->\n).*(?=<!-- end of table -->)", re.DOTALL)

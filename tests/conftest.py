@@ -2,7 +2,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from workbench.graph.schemas import user_operators
-from workbench.ops import registry
+from workbench.ops.core import registry
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 import workbench as wb
 from tests.support.examples import from_text
 from workbench.cli import main
-from workbench.lab import copy_notebooks
+from workbench.views.jupyter.lab import copy_notebooks
 
 
 @pytest.fixture(autouse=True)

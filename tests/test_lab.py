@@ -11,7 +11,7 @@ import pytest
 import workbench as wb
 from tests.support.examples import diamond
 from tests.support.jupyterlab import REPOSITORY, isolated_environment, serving
-from workbench.lab import server_arguments
+from workbench.views.jupyter.lab import server_arguments
 
 EXTENSION = REPOSITORY / "extensions/jupyterlab"
 

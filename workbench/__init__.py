@@ -11,38 +11,42 @@ from typing import TYPE_CHECKING, Any
 
 from workbench import events
 from workbench.autodiff.gradients import Gradients, differentiate
+from workbench.compare.compare import assert_agrees, compare
+from workbench.compare.comparison import Comparison
+from workbench.compare.golden.saving import save_golden
 from workbench.dims.dims import Dims, infer_dims
 from workbench.errors import WorkbenchError, WorkbenchWarning
 from workbench.findings import Finding
-from workbench.formats.onnx_in import load
-from workbench.formats.onnx_out import save
-from workbench.formats.torch_in import from_torch
+from workbench.formats.onnx.load import load
+from workbench.formats.onnx.save import save
+from workbench.formats.torch.from_torch import from_torch
+from workbench.gradcheck.check import GradientCheck, check_gradients
 from workbench.graph.builder import Builder
 from workbench.graph.collector import few_collections as _few_collections
 from workbench.graph.emitter import Tensor
 from workbench.graph.graph import Graph
 from workbench.graph.node import Node
 from workbench.limits import Limits
-from workbench.ops.custom import register, unregister
-from workbench.planning import Backend, CostTable, MemoryPlan, Placement, heft, place, plan_memory
+from workbench.ops.core.custom import register, unregister
+from workbench.planning.memory.arena import MemoryPlan, plan_memory
+from workbench.planning.placement.backend import Backend
+from workbench.planning.placement.cost_table import CostTable
+from workbench.planning.placement.placing import heft, place
+from workbench.planning.placement.result import Placement
 from workbench.runtime.debugger import Debugger, debug
-from workbench.runtime.history import History
-from workbench.runtime.optimizers import SGD, Adam
 from workbench.runtime.run import run
-from workbench.runtime.train import train
 from workbench.trace.file.reading import open_trace
 from workbench.trace.trace import Trace
-from workbench.verify.compare import assert_agrees, compare
-from workbench.verify.comparison import Comparison
-from workbench.verify.golden_recording import save_golden
-from workbench.verify.gradient_check import GradientCheck, check_gradients
-from workbench.verify.precision import with_precision
-from workbench.verify.reproduction import save_reproduction
+from workbench.training.history import History
+from workbench.training.optimizers import SGD, Adam
+from workbench.training.train import train
+from workbench.transforms.precision import with_precision
+from workbench.transforms.reproduction import save_reproduction
 
 if TYPE_CHECKING:
     from workbench.views import plots as plot
     from workbench.views.export import export_html
-    from workbench.views.widget import show
+    from workbench.views.jupyter.widget import show
 
 __all__ = [
     "SGD",
@@ -93,7 +97,7 @@ __all__ = [
 ]
 
 # The widgets and matplotlib take long to import, and a script may need neither.
-_LAZY = {"export_html": "workbench.views.export", "show": "workbench.views.widget"}
+_LAZY = {"export_html": "workbench.views.export", "show": "workbench.views.jupyter.widget"}
 
 
 def __getattr__(name: str) -> Any:

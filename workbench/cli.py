@@ -11,12 +11,12 @@ import click
 from tqdm import tqdm
 
 import workbench as wb
-from workbench.lab import server_arguments
 from workbench.limits import DEFAULT_LIMITS
 from workbench.runtime.job import Job
 from workbench.runtime.run import run_job
 from workbench.text import printable
 from workbench.trace.summary import passes
+from workbench.views.jupyter.lab import server_arguments
 
 _PATH = click.Path(path_type=Path)
 _SECONDS_BEFORE_A_PROGRESS_BAR = 1
@@ -88,7 +88,7 @@ def run(
     """Run an ONNX model, and say what went wrong."""
     _check_targets([save, html], [model, inputs])
     job = Job.of(wb.load(model), inputs, backward, None, dims, DEFAULT_LIMITS)
-    nodes = len(job.plan().program.nodes)
+    nodes = len(job.plan().full_graph.nodes)
     with tqdm(total=nodes, unit="node", delay=_SECONDS_BEFORE_A_PROGRESS_BAR, leave=False, disable=None) as bar:
         trace = run_job(job, bar.update)
     click.echo(json.dumps(_report(trace), indent=2) if as_json else repr(trace))

@@ -22,6 +22,6 @@ class Displayable:
     def _repr_mimebundle_(self, **options: Any) -> Any:
         if not in_notebook():
             return None
-        from workbench.views.widget import show
+        from workbench.views.jupyter.widget import show
 
         return show(self)._repr_mimebundle_(**options)

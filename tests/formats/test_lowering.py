@@ -10,7 +10,7 @@ import workbench as wb
 from tests.support import models, sliced
 from tests.support.examples import cnn, from_text, mlp
 from tests.support.oracles import onnxruntime_tensors, relative_error
-from workbench.formats.onnx_out import to_model
+from workbench.formats.onnx.save import to_model
 
 
 def assert_onnxruntime_agrees(graph, inputs=None):

@@ -10,7 +10,7 @@ import workbench as wb
 from tests.support import examples
 from tests.support.control import NESTED, parsed
 from tests.support.oracles import onnxruntime_tensors
-from workbench.formats import onnx_out
+from workbench.formats.onnx import save as onnx_out
 
 
 def saved(graph, tmp_path):

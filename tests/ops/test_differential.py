@@ -11,7 +11,7 @@ from tests.ops import layer_recipes, recipes  # noqa: F401  They fill RECIPES.
 from tests.ops.cases import RECIPES, draws, versions
 from tests.support.oracles import onnxruntime_tensors
 from workbench.graph.dtypes import HALF_PRECISION, to_onnx
-from workbench.ops import registry
+from workbench.ops.core import registry
 
 RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 ON_INTEGERS = (

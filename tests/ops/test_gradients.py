@@ -9,8 +9,8 @@ from tests.ops import layer_recipes, recipes  # noqa: F401  They fill RECIPES.
 from tests.ops.cases import EFFORT, RECIPES, draws, one_node, versions
 from workbench.graph.dtypes import is_float, to_onnx
 from workbench.graph.node import OWN_DOMAIN
-from workbench.ops import registry
-from workbench.ops.definition import zero_gradient
+from workbench.ops.core import registry
+from workbench.ops.core.definition import zero_gradient
 
 NOT_DIFFERENTIABLE = {
     "gives no floats": "And BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Equal Greater GreaterOrEqual IsInf "

@@ -10,7 +10,7 @@ from onnx.backend.test.loader import load_model_tests
 
 import workbench as wb
 from workbench.graph.dtypes import is_float
-from workbench.ops.fallback import Fallback
+from workbench.ops.core.fallback import Fallback
 
 _OTHER_DRAWS = "it expects the numbers that one generator happened to draw"
 FAILURES = {

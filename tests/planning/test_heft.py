@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from workbench.planning.lane import Lane
+from workbench.planning.placement.lane import Lane
 
 # The example of Topcuoglu, Hariri and Wu (2002).
 TIMES = {

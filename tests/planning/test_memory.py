@@ -11,9 +11,9 @@ import workbench as wb
 from tests.support.examples import cnn, diamond, from_text, mlp, only_finding, rnn, without_its_source
 from tests.support.oracles import as_onnx, onnxruntime_tensors
 from tests.support.random_graphs import shape_changing_graphs, wirings
-from workbench.planning import precedence
-from workbench.planning.blocks import Block
-from workbench.planning.offsets import offsets_in_sequence
+from workbench.planning.memory import precedence
+from workbench.planning.memory.blocks import Block
+from workbench.planning.memory.offsets import offsets_in_sequence
 
 
 def share_bytes(a, b):

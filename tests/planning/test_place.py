@@ -10,7 +10,7 @@ import workbench as wb
 from tests.support.examples import cnn, from_text, mlp, only_finding, relu_sqrt_relu, rnn, without_its_source
 from tests.support.oracles import as_onnx, onnxruntime_tensors
 from tests.support.random_graphs import wirings
-from workbench.planning import profiling
+from workbench.planning.placement import profiling
 
 
 def flat(name, seconds, ops, dtype="float32", **traits):

@@ -102,7 +102,7 @@ def plain(value):
 
 def everything(trace):
     """All that a trace can be asked."""
-    program, graph = trace._plan.program, trace.graph
+    program, graph = trace.plan.full_graph, trace.graph
     tensors, nodes = sorted({*program.writer, *program.sources}), [node.name for node in program.nodes]
     steps = range(trace.step + 1)
     return {

@@ -30,7 +30,7 @@ def test_every_value_is_the_same_bit_for_bit_at_any_budget(budget, tmp_path):
     trace = wb.run(with_views(), backward=True, limits=wb.Limits(memory_bytes=budget))
     trace.save(tmp_path / "t")
     assert trace.events == expected.events
-    for name in expected._plan.program.writer:
+    for name in expected.plan.full_graph.writer:
         value = trace.value(name)
         assert value.tobytes() == expected.value(name).tobytes() == wb.open_trace(tmp_path / "t").value(name).tobytes()
         assert value.strides == expected.value(name).strides

@@ -8,8 +8,8 @@ from workbench.autodiff.unrolling import Instance
 from workbench.dims.shapes import Shapes
 from workbench.graph.loops import Value
 from workbench.graph.order import reachable
-from workbench.ops import registry
-from workbench.ops.definition import zero_gradient
+from workbench.ops.core import registry
+from workbench.ops.core.definition import zero_gradient
 
 _Stop: TypeAlias = Value | Instance
 

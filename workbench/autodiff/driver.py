@@ -31,8 +31,8 @@ from workbench.graph.node import EMPTY, GRADIENT_DOMAIN, OWN_DOMAIN, Node
 from workbench.graph.regions import ASSEMBLE, SUM_SLICES, WHOLE
 from workbench.graph.rewriting import names_in
 from workbench.limits import Limits
-from workbench.ops.backward import NoGradient
-from workbench.ops.call import UNKNOWN, Call, Mismatch, Unknown
+from workbench.ops.core.backward import NoGradient
+from workbench.ops.core.call import UNKNOWN, Call, Mismatch, Unknown
 
 
 class BackwardPass(NamedTuple):

@@ -15,10 +15,10 @@ from workbench.graph.emitter import DEFAULT_OPSET, Tensor
 from workbench.graph.graph import Declaration, Graph
 from workbench.graph.node import Node
 from workbench.graph.order import needed_for
-from workbench.ops import registry
-from workbench.ops.backward import Backward, NoGradient
-from workbench.ops.call import Call, Info, Unknown
-from workbench.ops.definition import Kernel
+from workbench.ops.core import registry
+from workbench.ops.core.backward import Backward, NoGradient
+from workbench.ops.core.call import Call, Info, Unknown
+from workbench.ops.core.definition import Kernel
 
 
 @dataclass(frozen=True, slots=True, eq=False)

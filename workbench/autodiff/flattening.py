@@ -14,7 +14,7 @@ from workbench.graph.loops import Value
 from workbench.graph.node import EMPTY, OWN_DOMAIN, Node
 from workbench.graph.rewriting import Rewriter, inline
 from workbench.limits import Limits
-from workbench.ops.call import Info
+from workbench.ops.core.call import Info
 
 
 def flattened(shapes: Shapes, backward: BackwardPass, limits: Limits) -> Graph:

@@ -17,8 +17,8 @@ from workbench.graph.graph import Dim, Graph, require_graph
 from workbench.graph.node import GRADIENT_DOMAIN, Node
 from workbench.graph.regions import SUM_SLICES
 from workbench.limits import DEFAULT_LIMITS, Limits
-from workbench.ops import registry
-from workbench.ops.control import runs_inside
+from workbench.ops.core import registry
+from workbench.ops.core.control import runs_inside
 from workbench.text import count, names, quoted
 
 _GRADIENT_NODE = GRADIENT_DOMAIN, registry.ANY_OP

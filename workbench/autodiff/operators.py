@@ -10,11 +10,11 @@ from workbench.autodiff.expansion import expand
 from workbench.dims.inference import Inference
 from workbench.graph.dtypes import Array, is_float
 from workbench.graph.node import GRADIENT_DOMAIN, OWN_DOMAIN, Node
-from workbench.ops import registry
-from workbench.ops.backward import NoGradient
-from workbench.ops.broadcasting import like_first
-from workbench.ops.call import Call, Info, Unknown
-from workbench.ops.definition import Kernel, Operator, zero_gradient
+from workbench.ops.core import registry
+from workbench.ops.core.backward import NoGradient
+from workbench.ops.core.broadcasting import like_first
+from workbench.ops.core.call import Call, Info, Unknown
+from workbench.ops.core.definition import Kernel, Operator, zero_gradient
 from workbench.text import shape_text
 
 SEED, ZERO_FILL = "Seed", "ZeroFill"

@@ -13,9 +13,9 @@ from workbench.graph.dtypes import is_float
 from workbench.graph.emitter import DEFAULT_OPSET, Tensor
 from workbench.graph.rewriting import Rewriter, inline
 from workbench.limits import DEFAULT_LIMITS
-from workbench.ops.backward import Backward, NoGradient
-from workbench.ops.call import Call, Info
-from workbench.ops.control import runs_inside
+from workbench.ops.core.backward import Backward, NoGradient
+from workbench.ops.core.call import Call, Info
+from workbench.ops.core.control import runs_inside
 
 
 def second_derivative(g: Backward) -> Any:

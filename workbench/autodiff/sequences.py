@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from workbench.dims.shapes import Shapes
-from workbench.graph.control import CONTROL_OPS
 from workbench.graph.dtypes import Array, DType, read_only
 from workbench.graph.node import OWN_DOMAIN
-from workbench.ops import registry
-from workbench.ops.backward import NoGradient
-from workbench.ops.call import Call
-from workbench.ops.definition import Kernel, Operator
+from workbench.graph.wiring import CONTROL_OPS
+from workbench.ops.core import registry
+from workbench.ops.core.backward import NoGradient
+from workbench.ops.core.call import Call
+from workbench.ops.core.definition import Kernel, Operator
 
 SUM_SEQUENCES = "SumSequences"
 _NOTHING = read_only(np.zeros(16, np.uint8))  # Every element of a shared zero lies here.

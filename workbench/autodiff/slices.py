@@ -10,8 +10,8 @@ from typing import NamedTuple
 from workbench.autodiff.expansion import Expansion
 from workbench.graph.graph import Graph
 from workbench.graph.regions import VIEW, Canvas, region_text
-from workbench.ops import registry
-from workbench.ops.call import Call, Unknown
+from workbench.ops.core import registry
+from workbench.ops.core.call import Call, Unknown
 from workbench.ops.indexing import python_slices
 
 HANDED_ON = Expansion(Graph(inputs=("dy",), outputs=("dy",)), operands=(0,), results=(0,), steps=())

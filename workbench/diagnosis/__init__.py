@@ -1,7 +1,7 @@
 """Findings that come from reading the values of a trace."""
 
-from workbench.diagnosis.health import gradient_health
-from workbench.diagnosis.nonfinite import blame_nonfinite
+from workbench.diagnosis.health.checkup import gradient_health
+from workbench.diagnosis.nonfinite.report import blame_nonfinite
 from workbench.findings import Finding, Phase
 from workbench.trace.trace import Trace
 

@@ -9,12 +9,12 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from workbench.dims.blame import axis_links
+from workbench.dims.mismatches import axis_links
 from workbench.dims.shapes import Shapes
 from workbench.graph.graph import Declaration, Dim
 from workbench.graph.node import Node
-from workbench.ops import registry
-from workbench.ops.links import Link, Relation, Slot
+from workbench.ops.core import registry
+from workbench.ops.core.links import Link, Relation, Slot
 
 Direction = Literal["down", "up"]
 Place = tuple[str, int]

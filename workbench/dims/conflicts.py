@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from workbench.dims.axes import AxisNames, Name, Place, layout, places
 from workbench.findings import Finding
 from workbench.graph.node import Node
-from workbench.ops import registry
-from workbench.ops.call import Unknown
-from workbench.ops.links import Relation
+from workbench.ops.core import registry
+from workbench.ops.core.call import Unknown
+from workbench.ops.core.links import Relation
 from workbench.ops.reshaping import permutation
 from workbench.text import axes_text, printable, quoted
 

@@ -20,8 +20,8 @@ from workbench.graph.dtypes import DType
 from workbench.graph.graph import Declaration, Dim, Graph, Shape, parsed_shape, require_graph
 from workbench.graph.nesting import checked_extent
 from workbench.limits import DEFAULT_LIMITS, Limits
-from workbench.ops import registry
-from workbench.ops.call import Info
+from workbench.ops.core import registry
+from workbench.ops.core.call import Info
 from workbench.text import count, names, quoted, shape_text, suggestion
 
 

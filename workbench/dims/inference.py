@@ -6,16 +6,16 @@ from contextlib import suppress
 
 import onnx
 
-from workbench.dims.folding import folded
+from workbench.dims.shape_values import folded
 from workbench.dims.validity import Malformed, check_dtypes, check_form
 from workbench.graph.dtypes import from_onnx
 from workbench.graph.graph import Graph
 from workbench.graph.node import Node
 from workbench.graph.protos import node_proto, shape_from_proto, type_proto
 from workbench.graph.schemas import Schema, schema_of
-from workbench.ops import registry
-from workbench.ops.call import UNKNOWN, Call, Info, Mismatch, Unknown
-from workbench.ops.definition import Operator
+from workbench.ops.core import registry
+from workbench.ops.core.call import UNKNOWN, Call, Info, Mismatch, Unknown
+from workbench.ops.core.definition import Operator
 from workbench.text import listing, shape_text
 
 # Our rules assume sane attributes. When one trips over a node, ONNX's inference has the last word on it.

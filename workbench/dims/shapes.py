@@ -4,18 +4,18 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from workbench.dims.blame import explain
-from workbench.dims.control import outputs_from_inside
+from workbench.dims.body_shapes import outputs_from_inside
 from workbench.dims.inference import Inference
+from workbench.dims.mismatches import explain
 from workbench.findings import Finding
 from workbench.graph.checks import second_writers
-from workbench.graph.control import place_inside, seen_from_outside
 from workbench.graph.graph import Graph, Shape
 from workbench.graph.node import Node
 from workbench.graph.order import behind, topological
+from workbench.graph.wiring import place_inside, seen_from_outside
 from workbench.limits import Limits
-from workbench.ops.call import UNKNOWN, Call, Info, Mismatch, Suspect, differ
-from workbench.ops.control import runs_inside
+from workbench.ops.core.call import UNKNOWN, Call, Info, Mismatch, Suspect, differ
+from workbench.ops.core.control import runs_inside
 from workbench.text import UNNAMED, byte_size, quoted, shape_text
 
 

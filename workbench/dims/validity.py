@@ -2,7 +2,7 @@
 
 from workbench.graph.node import Node
 from workbench.graph.schemas import Schema, input_name
-from workbench.ops.call import Call, Mismatch, Suspect
+from workbench.ops.core.call import Call, Mismatch, Suspect
 from workbench.text import count, listing, quoted, shape_text
 
 

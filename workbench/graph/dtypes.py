@@ -17,6 +17,9 @@ FLOAT32: DType = np.dtype(np.float32)
 INT64: DType = np.dtype(np.int64)
 HALF_PRECISION: frozenset[DType] = frozenset({np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)})
 
+SURELY_MASKED = -1e9
+"""No half-precision number stands for this, so converters put another mask in its place."""
+
 
 @cache
 def is_float(dtype: DType | None) -> bool:
@@ -95,3 +98,12 @@ def _as_array(value: Any) -> Array:
     if isinstance(value, np.ndarray) and type(value) is not np.ndarray and np.ma.is_masked(value):
         raise ValueError("some of its elements are masked. Choose their value with its filled()")
     return np.asarray(value)
+
+
+def rounded(array: Array, dtype: DType) -> Array:
+    """In another dtype, where a mask stays a finite mask."""
+    with np.errstate(all="ignore"):
+        result = (array if dtype.kind == "c" else array.real).astype(dtype)
+        if is_float(dtype) and is_float(array.dtype):
+            result[np.isinf(result) & np.isfinite(array) & (array <= SURELY_MASKED)] = float_limits(dtype).min
+    return result

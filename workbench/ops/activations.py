@@ -7,12 +7,12 @@ import numpy as np
 
 from workbench.graph.dtypes import Array
 from workbench.graph.node import OWN_DOMAIN
-from workbench.ops import links
-from workbench.ops.backward import Backward
-from workbench.ops.broadcasting import check_stretches, like_first, pointwise
-from workbench.ops.call import Call, Mismatch
-from workbench.ops.layouts import check_choice
-from workbench.ops.registry import define
+from workbench.ops.core import links
+from workbench.ops.core.backward import Backward
+from workbench.ops.core.broadcasting import check_stretches, like_first, pointwise
+from workbench.ops.core.call import Call, Mismatch
+from workbench.ops.core.layouts import check_choice
+from workbench.ops.core.registry import define
 from workbench.ops.special import erf, positive_part, sigmoid, softplus
 from workbench.text import shape_text
 

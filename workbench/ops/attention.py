@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from workbench.graph.dtypes import Array
-from workbench.ops import links
-from workbench.ops.adjoints import by_kernel
-from workbench.ops.broadcasting import check_stretches
-from workbench.ops.call import Call, Mismatch, filled_up
-from workbench.ops.layouts import Layout, check_layout, layout_links
+from workbench.ops.core import links
+from workbench.ops.core.adjoints import by_kernel
+from workbench.ops.core.broadcasting import check_stretches
+from workbench.ops.core.call import Call, Mismatch, filled_up
+from workbench.ops.core.layouts import Layout, check_layout, layout_links
+from workbench.ops.core.registry import define
 from workbench.ops.rearranging import pad
 from workbench.ops.reduction import largest, sum_to, total
-from workbench.ops.registry import define
 from workbench.ops.softmax import softmax
 from workbench.text import shape_text
 

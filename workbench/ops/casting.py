@@ -6,9 +6,9 @@ import numpy as np
 import onnx
 
 from workbench.graph.dtypes import Array, DType, from_onnx, is_float, is_ordinary
-from workbench.ops import links
-from workbench.ops.call import Call
-from workbench.ops.registry import define
+from workbench.ops.core import links
+from workbench.ops.core.call import Call
+from workbench.ops.core.registry import define
 
 
 def cast(x: Array, dtype: DType, saturate: int = 1, round_mode: str = "up") -> Any:

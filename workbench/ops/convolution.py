@@ -11,13 +11,13 @@ import numpy as np
 
 from workbench.graph.dtypes import Array
 from workbench.graph.node import OWN_DOMAIN
-from workbench.ops import links
-from workbench.ops.backward import Backward
-from workbench.ops.call import Call, Info, Mismatch, differ
+from workbench.ops.core import links
+from workbench.ops.core.backward import Backward
+from workbench.ops.core.call import Call, Info, Mismatch, differ
+from workbench.ops.core.links import Link, Relation, link
+from workbench.ops.core.registry import define
 from workbench.ops.indexing import shape_from_attribute
-from workbench.ops.links import Link, Relation, link
 from workbench.ops.rearranging import pad
-from workbench.ops.registry import define
 from workbench.ops.window import Window, check_geometry, output_sizes
 from workbench.text import count, shape_text
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from workbench.graph.dtypes import FLOAT32, INT64, Array, from_onnx
-from workbench.ops.backward import Backward
-from workbench.ops.call import Call, Info, Mismatch, Suspect, element_count, integers
-from workbench.ops.definition import zero_gradient
-from workbench.ops.links import Link, Relation, link, unchanged
-from workbench.ops.registry import define
+from workbench.ops.core.backward import Backward
+from workbench.ops.core.call import Call, Info, Mismatch, Suspect, element_count, integers
+from workbench.ops.core.definition import zero_gradient
+from workbench.ops.core.links import Link, Relation, link, unchanged
+from workbench.ops.core.registry import define
 from workbench.text import shape_text
 
 _LITERAL_DTYPES = {"float": np.float32, "int": np.int64, "string": object}

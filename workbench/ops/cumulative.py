@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from workbench.graph.dtypes import Array
-from workbench.ops import links
-from workbench.ops.adjoints import by_kernel
-from workbench.ops.backward import Backward
-from workbench.ops.registry import define
+from workbench.ops.core import links
+from workbench.ops.core.adjoints import by_kernel
+from workbench.ops.core.backward import Backward
+from workbench.ops.core.registry import define
 
 
 def _in_order(x: Array, axis: Array, reverse: int) -> Array:

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from workbench.graph.dtypes import Array
-from workbench.ops.backward import Backward
-from workbench.ops.call import Call, Info, Mismatch
-from workbench.ops.layouts import Layout, laid_out
-from workbench.ops.registry import define
+from workbench.ops.core.backward import Backward
+from workbench.ops.core.call import Call, Info, Mismatch
+from workbench.ops.core.layouts import Layout, laid_out
+from workbench.ops.core.registry import define
 from workbench.text import count, quoted
 
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")

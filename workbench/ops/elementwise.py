@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from workbench.graph.dtypes import Array, is_float
-from workbench.ops.backward import Backward
-from workbench.ops.broadcasting import pointwise
-from workbench.ops.definition import zero_gradient
+from workbench.ops.core.backward import Backward
+from workbench.ops.core.broadcasting import pointwise
+from workbench.ops.core.definition import zero_gradient
 
 pointwise("Add", np.add, lambda g: (g.dy, g.dy))
 pointwise("Sub", np.subtract, lambda g: (g.dy, -g.dy))

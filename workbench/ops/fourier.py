@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from workbench.graph.dtypes import Array
-from workbench.ops import links
-from workbench.ops.adjoints import by_kernel
-from workbench.ops.backward import Backward
-from workbench.ops.call import Call, Info, Mismatch, Unknown, differ
+from workbench.ops.core import links
+from workbench.ops.core.adjoints import by_kernel
+from workbench.ops.core.backward import Backward
+from workbench.ops.core.call import Call, Info, Mismatch, Unknown, differ
+from workbench.ops.core.links import Link, link
+from workbench.ops.core.registry import define
 from workbench.ops.indexing import ungather
-from workbench.ops.links import Link, link
-from workbench.ops.registry import define
 from workbench.text import shape_text
 
 

@@ -8,11 +8,11 @@ import numpy as np
 from workbench.graph.dtypes import Array
 from workbench.graph.graph import Dim
 from workbench.graph.node import OWN_DOMAIN
-from workbench.ops import links
-from workbench.ops.backward import Backward
-from workbench.ops.call import Call, Info, Mismatch, integers
-from workbench.ops.links import Link, link
-from workbench.ops.registry import define
+from workbench.ops.core import links
+from workbench.ops.core.backward import Backward
+from workbench.ops.core.call import Call, Info, Mismatch, integers
+from workbench.ops.core.links import Link, link
+from workbench.ops.core.registry import define
 from workbench.text import listing, shape_text
 
 _TO_THE_END = 2**31 - 1  # Exporters write this, or more, for an open end.

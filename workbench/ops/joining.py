@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from workbench.graph.dtypes import Array
-from workbench.ops import links
-from workbench.ops.backward import Backward
-from workbench.ops.call import Call, Mismatch, Suspect, differ, integers
-from workbench.ops.links import Link, Relation
-from workbench.ops.registry import define
+from workbench.ops.core import links
+from workbench.ops.core.backward import Backward
+from workbench.ops.core.call import Call, Mismatch, Suspect, differ, integers
+from workbench.ops.core.links import Link, Relation
+from workbench.ops.core.registry import define
 from workbench.text import shape_text
 
 

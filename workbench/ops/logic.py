@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from workbench.graph.dtypes import Array
-from workbench.ops.broadcasting import check_broadcast, pointwise
-from workbench.ops.call import Call
-from workbench.ops.layouts import check_choice
+from workbench.ops.core.broadcasting import check_broadcast, pointwise
+from workbench.ops.core.call import Call
+from workbench.ops.core.layouts import check_choice
 
 pointwise("Equal", np.equal, any_dtype=True)
 pointwise("Greater", np.greater)

@@ -10,11 +10,11 @@ import numpy as np
 
 from workbench.graph.node import OWN_DOMAIN
 from workbench.graph.regions import ASSEMBLE
-from workbench.ops import links
-from workbench.ops.backward import Backward
-from workbench.ops.call import Call, Info, Mismatch, differ
-from workbench.ops.links import Link
-from workbench.ops.registry import define
+from workbench.ops.core import links
+from workbench.ops.core.backward import Backward
+from workbench.ops.core.call import Call, Info, Mismatch, differ
+from workbench.ops.core.links import Link
+from workbench.ops.core.registry import define
 from workbench.text import shape_text
 
 

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from workbench.graph.dtypes import Array
-from workbench.ops.backward import Backward
-from workbench.ops.call import Call
-from workbench.ops.layouts import Layout, check_choice, laid_out, numbered
-from workbench.ops.registry import define
+from workbench.ops.core.backward import Backward
+from workbench.ops.core.call import Call
+from workbench.ops.core.layouts import Layout, check_choice, laid_out, numbered
+from workbench.ops.core.registry import define
 from workbench.ops.softmax import log_softmax
 
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from workbench.graph.dtypes import Array
-from workbench.ops import links
-from workbench.ops.backward import Backward
-from workbench.ops.broadcasting import check_aligned, check_stretches
-from workbench.ops.call import Call, Mismatch, differ
-from workbench.ops.links import Link, link
-from workbench.ops.registry import define
+from workbench.ops.core import links
+from workbench.ops.core.backward import Backward
+from workbench.ops.core.broadcasting import check_aligned, check_stretches
+from workbench.ops.core.call import Call, Mismatch, differ
+from workbench.ops.core.links import Link, link
+from workbench.ops.core.registry import define
 from workbench.text import shape_text
 
 _GEMM_OF_ANY_RANK = 29  # From this opset on, A need not be a matrix.

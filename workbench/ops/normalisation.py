@@ -8,13 +8,13 @@ import numpy as np
 
 from workbench.graph.dtypes import Array, from_onnx
 from workbench.graph.schemas import input_name
-from workbench.ops import links
-from workbench.ops.backward import Backward
-from workbench.ops.broadcasting import check_stretches, like_first
-from workbench.ops.call import Call, Info, Mismatch, differ, filled_up
-from workbench.ops.layouts import Layout, check_layout, numbered
+from workbench.ops.core import links
+from workbench.ops.core.backward import Backward
+from workbench.ops.core.broadcasting import check_stretches, like_first
+from workbench.ops.core.call import Call, Info, Mismatch, differ, filled_up
+from workbench.ops.core.layouts import Layout, check_layout, numbered
+from workbench.ops.core.registry import define
 from workbench.ops.reduction import Axes, mean
-from workbench.ops.registry import define
 from workbench.text import shape_text
 
 _EPSILON = 1e-5

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from workbench.ops.definition import Kernel, Operator, zero_gradient
-from workbench.ops.registry import built_in
+from workbench.ops.core.definition import Kernel, Operator, zero_gradient
+from workbench.ops.core.registry import built_in
 
 
 def _element(optional: Any) -> Any:

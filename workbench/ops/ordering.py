@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 
 from workbench.graph.dtypes import Array
-from workbench.ops import links
-from workbench.ops.adjoints import positions, sent_back
-from workbench.ops.backward import Backward
-from workbench.ops.call import Call, Mismatch, Suspect
-from workbench.ops.definition import zero_gradient
-from workbench.ops.layouts import Layout, laid_out
-from workbench.ops.links import Link, Relation
+from workbench.ops.core import links
+from workbench.ops.core.adjoints import positions, sent_back
+from workbench.ops.core.backward import Backward
+from workbench.ops.core.call import Call, Mismatch, Suspect
+from workbench.ops.core.definition import zero_gradient
+from workbench.ops.core.layouts import Layout, laid_out
+from workbench.ops.core.links import Link, Relation
+from workbench.ops.core.registry import define
 from workbench.ops.reduction import reduced_links
-from workbench.ops.registry import define
 from workbench.text import shape_text
 
 

@@ -8,13 +8,14 @@ import numpy as np
 
 from workbench.graph.dtypes import INT64, Array, is_float
 from workbench.graph.node import OWN_DOMAIN
-from workbench.ops import links, reduction
-from workbench.ops.adjoints import by_kernel
-from workbench.ops.backward import Backward
-from workbench.ops.broadcasting import like_first
-from workbench.ops.call import Call, Info
+from workbench.ops import reduction
+from workbench.ops.core import links
+from workbench.ops.core.adjoints import by_kernel
+from workbench.ops.core.backward import Backward
+from workbench.ops.core.broadcasting import like_first
+from workbench.ops.core.call import Call, Info
+from workbench.ops.core.registry import define
 from workbench.ops.indexing import shape_from_attribute
-from workbench.ops.registry import define
 from workbench.ops.window import Window, output_sizes
 
 

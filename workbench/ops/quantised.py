@@ -7,15 +7,15 @@ import ml_dtypes
 import numpy as np
 
 from workbench.graph.dtypes import HALF_PRECISION, Array, DType, from_onnx, is_float
-from workbench.ops import links
-from workbench.ops.backward import Backward
-from workbench.ops.call import Call, Info, Mismatch, differ, filled_up
 from workbench.ops.casting import cast
 from workbench.ops.convolution import conv_axes, conv_info, convolve
-from workbench.ops.definition import zero_gradient
-from workbench.ops.links import Link
+from workbench.ops.core import links
+from workbench.ops.core.backward import Backward
+from workbench.ops.core.call import Call, Info, Mismatch, differ, filled_up
+from workbench.ops.core.definition import zero_gradient
+from workbench.ops.core.links import Link
+from workbench.ops.core.registry import define
 from workbench.ops.matrix import check_matmul, matmul, matmul_axes
-from workbench.ops.registry import define
 from workbench.text import shape_text
 
 _EXACT_IN_FLOAT32 = 2**24

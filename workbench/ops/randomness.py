@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from workbench.graph.dtypes import Array, from_onnx
-from workbench.ops import links
-from workbench.ops.backward import Backward
-from workbench.ops.call import Call, Info
-from workbench.ops.definition import zero_gradient
-from workbench.ops.layouts import Layout, laid_out
-from workbench.ops.registry import define
+from workbench.ops.core import links
+from workbench.ops.core.backward import Backward
+from workbench.ops.core.call import Call, Info
+from workbench.ops.core.definition import zero_gradient
+from workbench.ops.core.layouts import Layout, laid_out
+from workbench.ops.core.registry import define
 
 
 def _seed(call: Call) -> int:

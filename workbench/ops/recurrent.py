@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from workbench.graph.dtypes import Array
-from workbench.ops.adjoints import by_kernel
-from workbench.ops.call import Call, Info, Mismatch, filled_up
 from workbench.ops.cells import FUNCTIONS, Cell, GruCell, LstmCell, State, activations
-from workbench.ops.layouts import Layout, check_choice, laid_out
+from workbench.ops.core.adjoints import by_kernel
+from workbench.ops.core.call import Call, Info, Mismatch, filled_up
+from workbench.ops.core.layouts import Layout, check_choice, laid_out
+from workbench.ops.core.registry import define
 from workbench.ops.matrix import matmul
-from workbench.ops.registry import define
 from workbench.text import count
 
 

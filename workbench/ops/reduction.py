@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from workbench.graph.dtypes import Array, is_float
-from workbench.ops import links
-from workbench.ops.backward import Backward
-from workbench.ops.call import Call, integers
-from workbench.ops.links import Link, Relation, link
-from workbench.ops.registry import define
+from workbench.ops.core import links
+from workbench.ops.core.backward import Backward
+from workbench.ops.core.call import Call, integers
+from workbench.ops.core.links import Link, Relation, link
+from workbench.ops.core.registry import define
 
 Axes = tuple[int, ...]
 

@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 from workbench.graph.dtypes import Array
-from workbench.ops import links
-from workbench.ops.adjoints import by_kernel
-from workbench.ops.backward import Backward
-from workbench.ops.broadcasting import like_first
-from workbench.ops.call import Call
-from workbench.ops.layouts import check_choice
+from workbench.ops.core import links
+from workbench.ops.core.adjoints import by_kernel
+from workbench.ops.core.backward import Backward
+from workbench.ops.core.broadcasting import like_first
+from workbench.ops.core.call import Call
+from workbench.ops.core.layouts import check_choice
+from workbench.ops.core.registry import define
 from workbench.ops.reduction import mean, norm, norm_gradient
-from workbench.ops.registry import define
 
 _MVN_AXES, _MVN_EPSILON = (0, 2, 3), 1e-9
 

@@ -10,13 +10,13 @@ import numpy as np
 from workbench.graph.dtypes import Array
 from workbench.graph.graph import Dim, Shape
 from workbench.graph.node import OWN_DOMAIN
-from workbench.ops import links
-from workbench.ops.backward import Backward
-from workbench.ops.call import Call, Info, Mismatch, Suspect, Unknown, differ, element_count, integers
+from workbench.ops.core import links
+from workbench.ops.core.backward import Backward
+from workbench.ops.core.call import Call, Info, Mismatch, Suspect, Unknown, differ, element_count, integers
+from workbench.ops.core.definition import zero_gradient
+from workbench.ops.core.links import Link, Relation, link
+from workbench.ops.core.registry import define
 from workbench.ops.creation import given_shape
-from workbench.ops.definition import zero_gradient
-from workbench.ops.links import Link, Relation, link
-from workbench.ops.registry import define
 from workbench.text import shape_text
 
 

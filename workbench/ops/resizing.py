@@ -8,14 +8,14 @@ import numpy as np
 
 from workbench.graph.dtypes import Array, is_float
 from workbench.graph.node import OWN_DOMAIN
-from workbench.ops import links
-from workbench.ops.backward import Backward
-from workbench.ops.call import Call, Info, Mismatch, Unknown, integers
+from workbench.ops.core import links
+from workbench.ops.core.backward import Backward
+from workbench.ops.core.call import Call, Info, Mismatch, Unknown, integers
+from workbench.ops.core.layouts import check_choice
+from workbench.ops.core.legacy import named_inputs
+from workbench.ops.core.links import Link, Relation, link
+from workbench.ops.core.registry import define
 from workbench.ops.indexing import shape_from_attribute, ungather
-from workbench.ops.layouts import check_choice
-from workbench.ops.legacy import named_inputs
-from workbench.ops.links import Link, Relation, link
-from workbench.ops.registry import define
 from workbench.ops.special import cubic_weights
 from workbench.text import shape_text
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench.graph.dtypes import Array, is_float
-from workbench.ops.adjoints import by_kernel
-from workbench.ops.backward import Backward, NoGradient
-from workbench.ops.call import Call, integers
-from workbench.ops.layouts import Layout, check_choice, laid_out, numbered
-from workbench.ops.registry import define
+from workbench.ops.core.adjoints import by_kernel
+from workbench.ops.core.backward import Backward, NoGradient
+from workbench.ops.core.call import Call, integers
+from workbench.ops.core.layouts import Layout, check_choice, laid_out, numbered
+from workbench.ops.core.registry import define
 from workbench.ops.special import cubic_weights
 
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from workbench.graph.dtypes import Array, is_float
-from workbench.ops import links
-from workbench.ops.adjoints import by_tracing, positions, sent_back
-from workbench.ops.backward import Backward
-from workbench.ops.call import Call, Mismatch
-from workbench.ops.layouts import Layout, check_choice, check_layout, laid_out, numbered
-from workbench.ops.links import Link, link
-from workbench.ops.registry import define
+from workbench.ops.core import links
+from workbench.ops.core.adjoints import by_tracing, positions, sent_back
+from workbench.ops.core.backward import Backward
+from workbench.ops.core.call import Call, Mismatch
+from workbench.ops.core.layouts import Layout, check_choice, check_layout, laid_out, numbered
+from workbench.ops.core.links import Link, link
+from workbench.ops.core.registry import define
 from workbench.text import shape_text
 
 _REDUCTIONS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}

@@ -18,10 +18,10 @@ from workbench.graph.regions import (
     region_key,
     region_shape,
 )
-from workbench.ops.backward import Backward
-from workbench.ops.call import Call, Info, Mismatch, differ
-from workbench.ops.links import Link, Relation, link
-from workbench.ops.registry import define
+from workbench.ops.core.backward import Backward
+from workbench.ops.core.call import Call, Info, Mismatch, differ
+from workbench.ops.core.links import Link, Relation, link
+from workbench.ops.core.registry import define
 from workbench.text import shape_text
 
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from workbench.graph.dtypes import Array
-from workbench.ops import links
-from workbench.ops.backward import Backward
-from workbench.ops.definition import zero_gradient
+from workbench.ops.core import links
+from workbench.ops.core.backward import Backward
+from workbench.ops.core.definition import zero_gradient
+from workbench.ops.core.registry import define
 from workbench.ops.reduction import Axes, largest, total
-from workbench.ops.registry import define
 
 
 def _normalised_axes(rank: int, axis: int = -1, trailing: int = 0) -> Axes:

@@ -10,8 +10,8 @@ from numpy.lib.stride_tricks import as_strided
 
 from workbench.graph.dtypes import Array
 from workbench.graph.graph import Dim
-from workbench.ops.call import Call, Mismatch
-from workbench.ops.layouts import check_choice
+from workbench.ops.core.call import Call, Mismatch
+from workbench.ops.core.layouts import check_choice
 from workbench.text import count, shape_text
 
 

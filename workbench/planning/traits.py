@@ -3,7 +3,7 @@
 from workbench.graph.nesting import bodies_of
 from workbench.graph.node import OWN_DOMAIN, Node
 from workbench.graph.order import reachable
-from workbench.ops import registry
+from workbench.ops.core import registry
 
 
 def _standard(ops: str) -> frozenset[tuple[str, str]]:

@@ -42,7 +42,7 @@ class Workload:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.trace = run_job(job)
-        self._recording = self.trace._recording
+        self._recording = self.trace.recording
         self.plan = self._recording.plan
         self.load = self._recording.load
         self._executor = Executor(self.plan)

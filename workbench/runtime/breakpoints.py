@@ -46,12 +46,12 @@ def checked_breakpoint(plan: Plan, node: Any, op: Any, phase: Any, when: Any) ->
         raise WorkbenchError(f'The phase of a breakpoint is "forward" or "backward", not {phase!r}.')
     if not (when is None or callable(when) or (isinstance(when, str) and when.replace("-", "") == NONFINITE)):
         raise WorkbenchError(f'`when` is "{NONFINITE}" or a function of an output array, not {when!r}.')
-    ops = {other.op for other in plan.program.nodes}
+    ops = {other.op for other in plan.full_graph.nodes}
     if op is not None and (not isinstance(op, str) or op not in ops):
         raise WorkbenchError(f"The graph has no operator {quoted(str(op))}.{suggestion(op, ops)}")
-    name = None if node is None else plan.program.node(node).name
+    name = None if node is None else plan.full_graph.node(node).name
     point = Breakpoint(name, op, phase, NONFINITE if isinstance(when, str) else when)
-    if not any(_is_about(point, plan, other) for other in plan.program.nodes):
+    if not any(_is_about(point, plan, other) for other in plan.full_graph.nodes):
         raise WorkbenchError(f"No node of this run matches the {point!r}.")
     return point
 
@@ -85,8 +85,8 @@ def stops_after(point: Breakpoint, recording: Recording, step: int) -> bool:
 
 def is_passed(point: Breakpoint, trace: Trace) -> bool:
     """Whether all the nodes that it is about have fired for the last time."""
-    nodes = (node for node in trace._plan.program.nodes if _is_about(point, trace._plan, node))
-    table = change_table(trace._recording)
+    nodes = (node for node in trace.plan.full_graph.nodes if _is_about(point, trace.plan, node))
+    table = change_table(trace.recording)
     return all(table.at(node.name, "state", trace.step) in ("done", "failed") for node in nodes)
 
 

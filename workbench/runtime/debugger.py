@@ -19,7 +19,7 @@ from workbench.graph.dtypes import converted
 from workbench.graph.graph import Graph
 from workbench.graph.loops import Value
 from workbench.limits import DEFAULT_LIMITS, Limits
-from workbench.ops import registry
+from workbench.ops.core import registry
 from workbench.runtime.breakpoints import Breakpoint, checked_breakpoint, is_passed, stops_after, stops_before
 from workbench.runtime.engine import Engine
 from workbench.runtime.job import Job
@@ -130,7 +130,7 @@ class Debugger(Displayable):
         """
         with self._command():
             plan, trace = self._engine.plan, self.trace
-            name = plan.program.tensor(tensor)
+            name = plan.full_graph.tensor(tensor)
             info, have = plan.info(name), trace.iterations(name)
             dtype = getattr(trace.value(name), "dtype", None) if have else info.dtype
             content = converted(array, dtype, f"The new value of {quoted(name)}")

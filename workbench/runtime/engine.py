@@ -9,7 +9,7 @@ import numpy as np
 
 from workbench import events
 from workbench.diagnosis import diagnose
-from workbench.diagnosis.nonfinite import blame_nonfinite
+from workbench.diagnosis.nonfinite.report import blame_nonfinite
 from workbench.dims.inference import Inference
 from workbench.events import Candidate, Event
 from workbench.findings import Finding
@@ -17,8 +17,8 @@ from workbench.graph.graph import Shape
 from workbench.graph.loops import Value
 from workbench.graph.node import GRADIENT_DOMAIN, Node
 from workbench.graph.order import behind
-from workbench.ops import registry
-from workbench.ops.allocator import reuse_freed_memory
+from workbench.ops.core import registry
+from workbench.runtime.allocator import reuse_freed_memory
 from workbench.runtime.executor import Executor, Outcome, Shared, node_with_bodies
 from workbench.runtime.finiteness import checked_sequence, count_nonfinite
 from workbench.runtime.job import Job
@@ -56,7 +56,7 @@ class Engine:
         self.store = shared.store
         self.recording = Recording(self.plan, sources, job.generated)
         self._diagnose = blame_nonfinite if outer else diagnose  # How healthy gradients are is asked of the whole.
-        scheduler = partial(Scheduler, self.plan.program, self.plan.inferred_shapes, sources, job.limits)
+        scheduler = partial(Scheduler, self.plan.full_graph, self.plan.inferred_shapes, sources, job.limits)
         repeats = straight and next(self.plan.runs) > 0  # Most plans run once, and keeping answers would slow that.
         self.scheduler = Memoised(scheduler, self.plan.exchanges) if repeats else scheduler()
         self._executor = Executor(self.plan, shared)
@@ -89,7 +89,7 @@ class Engine:
         if outcome.results is None:
             log += scheduler.fail(firing)
             if outcome.finding:
-                waiting = behind(self.plan.graph if phase == "forward" else self.plan.program, node, self._blamed)
+                waiting = behind(self.plan.graph if phase == "forward" else self.plan.full_graph, node, self._blamed)
                 log.append(events.Found(step, phase, replace(outcome.finding, phase=phase, waiting=waiting)))
         for remark in outcome.remarks:
             log.append(events.Found(step, phase, replace(remark, phase=phase)))

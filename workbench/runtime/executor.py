@@ -9,20 +9,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench.autodiff.operators import Deferred
-from workbench.dims.blame import explain
 from workbench.dims.inference import Inference
+from workbench.dims.mismatches import explain
 from workbench.dims.shapes import check_size, contradicts
 from workbench.events import Candidate
 from workbench.findings import Finding, Kind
 from workbench.graph.loops import Value, loop_role
 from workbench.graph.node import GRADIENT_DOMAIN, Node
-from workbench.ops import registry
-from workbench.ops.backward import NoGradient
-from workbench.ops.call import Call, Info, Mismatch, Unknown
-from workbench.ops.control import runs_inside
-from workbench.ops.custom import USER_DOMAIN
-from workbench.ops.definition import Kernel
-from workbench.ops.fallback import Fallback
+from workbench.ops.core import registry
+from workbench.ops.core.backward import NoGradient
+from workbench.ops.core.call import Call, Info, Mismatch, Unknown
+from workbench.ops.core.control import runs_inside
+from workbench.ops.core.custom import USER_DOMAIN
+from workbench.ops.core.definition import Kernel
+from workbench.ops.core.fallback import Fallback
 from workbench.scheduler.state import Firing
 from workbench.text import count, listing, printable, quoted, shape_text
 from workbench.trace.plan import Plan
@@ -90,7 +90,7 @@ class Executor:
             seconds = perf_counter() - started
         except Mismatch as mismatch:
             actual = Call(node, self._actual_infos(node, values), self._planned_outputs(node))
-            finding = explain(self._plan.program, self._plan.shapes.calls, actual, mismatch)
+            finding = explain(self._plan.full_graph, self._plan.shapes.calls, actual, mismatch)
             return Outcome(None, 0.0, candidates, finding)
         except NoGradient as error:
             remedy = "Add one with wb.register(op, gradient=...), or choose a wrt that lies after it."
@@ -107,7 +107,7 @@ class Executor:
     def _inside(
         self, firing: Firing, forward: Node, values: Sequence[Any], edited: Collection[Value], runs: Sequence[Recording]
     ) -> Outcome:
-        from workbench.runtime.bodies import Bodies  # It starts engines, which need this module.
+        from workbench.runtime.frames import Bodies  # It starts engines, which need this module.
 
         node, bodies = firing.node, Bodies(forward, self._shared, self._plan.limits)
         outcome = bodies.forward(values) if forward is node else bodies.backward(node.attributes["rule"], values, runs)

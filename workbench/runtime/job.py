@@ -8,16 +8,16 @@ from workbench.autodiff.driver import backward_pass
 from workbench.autodiff.request import Request, parse_request
 from workbench.dims.dims import dims_for
 from workbench.errors import WorkbenchError
-from workbench.formats.weights import check_unchanged
+from workbench.formats.onnx.weights import check_unchanged
 from workbench.graph.dtypes import Array
 from workbench.graph.graph import Graph, require_graph
 from workbench.graph.loops import Value
 from workbench.graph.nesting import checked_extent
 from workbench.graph.node import EMPTY
 from workbench.limits import Limits
-from workbench.ops.call import Info
-from workbench.runtime.generation import generated_inputs
-from workbench.runtime.inputs import fed_inputs
+from workbench.ops.core.call import Info
+from workbench.runtime.inputs.generated import generated_inputs
+from workbench.runtime.inputs.given import fed_inputs
 from workbench.trace.plan import Plan
 
 
@@ -53,7 +53,7 @@ class Job:
 
     def edited(self, value: Value, array: Array, plan: Plan) -> "Job":
         job = replace(self, edits={**self.edits, value: array})
-        if value[0] in plan.program.writer:
+        if value[0] in plan.full_graph.writer:
             return job
         generated = tuple(name for name in self.generated if name != value[0])
         return replace(job, fed={**self.fed, value[0]: array}, generated=generated)

@@ -8,7 +8,7 @@ from workbench.graph.loops import Value
 from workbench.graph.nesting import bodies_of
 from workbench.graph.node import GRADIENT_DOMAIN, Node
 from workbench.graph.order import reachable
-from workbench.ops import registry
+from workbench.ops.core import registry
 from workbench.runtime.engine import Engine
 from workbench.runtime.executor import Outcome
 from workbench.runtime.job import Job
@@ -31,7 +31,7 @@ def replayed(old: Engine, job: Job, step: int, changed: Value | None = None) -> 
     kept = {(firing.node.name, firing.iteration): outcome for firing, outcome in survivors if outcome}
     engine = Engine(job, kept)
     for firing, outcome in survivors:
-        node = engine.plan.program.by_name.get(firing.node.name)
+        node = engine.plan.full_graph.by_name.get(firing.node.name)
         # A failure is tried again only if nothing has changed; else the node is left ready, for the next step.
         if outcome is None and (engine.revision != old.revision or changed in firing.writes):
             continue
@@ -54,7 +54,7 @@ def _redefined_nodes(old: Engine) -> Iterator[str]:
     if kernels := registry.redefined_since(old.revision, "kernels"):
         yield from (node.name for node in graph.nodes if uses(node, kernels))
     if rules := registry.redefined_since(old.revision, "gradient"):
-        gradients = (node for node in old.plan.program.nodes if node.domain == GRADIENT_DOMAIN)
+        gradients = (node for node in old.plan.full_graph.nodes if node.domain == GRADIENT_DOMAIN)
         yield from (node.name for node in gradients if uses(graph.by_name[str(node.origin)], rules))
 
 

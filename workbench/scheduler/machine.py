@@ -24,7 +24,7 @@ from workbench.graph.graph import Graph, Shape
 from workbench.graph.loops import loop_role, stream_tensors
 from workbench.graph.node import Node
 from workbench.limits import DEFAULT_LIMITS, Limits
-from workbench.ops.call import element_count
+from workbench.ops.core.call import element_count
 from workbench.scheduler import rules
 from workbench.scheduler.stalls import Stall, past_the_limit
 from workbench.scheduler.state import Channel, Firing, Port, Status, Task

@@ -70,7 +70,7 @@ class ChangeTable:
     def _initial(self, entity: Entity, field: str) -> Any:
         if field == "required" and isinstance(entity, tuple):
             plan = self._recording.plan
-            return plan.info(plan.program.by_name[entity[0]].reads[entity[1]]).elements or 0, 1
+            return plan.info(plan.full_graph.by_name[entity[0]].reads[entity[1]]).elements or 0, 1
         return INITIAL[field]
 
     def changes(self, entity: Entity, field: str, step: int) -> list[Change]:

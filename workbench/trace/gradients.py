@@ -10,7 +10,7 @@ from workbench.trace.trace import Trace
 
 def computed_gradient(trace: Trace, tensor: str, iteration: int = 0) -> Array | None:
     """None where `trace.grad` would raise."""
-    backward = trace._plan.backward
+    backward = trace.plan.backward
     name = backward.gradients.get((tensor, iteration)) if backward else None
     gradient = trace.value(name) if name and trace.iterations(name) else None
     return gradient if isinstance(gradient, np.ndarray) else None

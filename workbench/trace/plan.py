@@ -15,9 +15,9 @@ from workbench.graph.graph import Graph, Shape
 from workbench.graph.loops import stream_tensors
 from workbench.graph.node import Node
 from workbench.limits import Limits
-from workbench.ops.call import Call, Info
-from workbench.ops.control import runs_inside
-from workbench.ops.definition import Kernel
+from workbench.ops.core.call import Call, Info
+from workbench.ops.core.control import runs_inside
+from workbench.ops.core.definition import Kernel
 from workbench.scheduler.memo import Exchange
 
 
@@ -42,7 +42,7 @@ class Plan:
         return {"forward": self.graph.nodes, **({} if self.backward is None else {"backward": self.backward.nodes})}
 
     @cached_property
-    def program(self) -> Graph:
+    def full_graph(self) -> Graph:
         """The user's graph with the nodes of the backward pass after its own."""
         return (
             self.graph if self.backward is None else replace(self.graph, nodes=self.graph.nodes + self.backward.nodes)
@@ -55,7 +55,7 @@ class Plan:
     @cached_property
     def infos(self) -> Mapping[str, Info]:
         """`info` of every source, and of every tensor that a node of either pass writes."""
-        known, names = self.shapes.infos, (*self.program.writer, *self.program.sources)
+        known, names = self.shapes.infos, (*self.full_graph.writer, *self.full_graph.sources)
         return {name: known.get(name) or self.info(name) for name in names}
 
     @cached_property
@@ -65,7 +65,7 @@ class Plan:
     @cached_property
     def most_bytes(self) -> float:
         """No run records more. It is infinite if there are loops, bodies, or sizes that only the run can tell."""
-        infos = [self.infos[name] for name in self.program.writer]
+        infos = [self.infos[name] for name in self.full_graph.writer]
         if self.streams or any(map(runs_inside, self.graph.nodes)) or not all(info.concrete for info in infos):
             return math.inf
         return sum((info.elements or 0) * info.dtype.itemsize for info in infos if info.dtype)

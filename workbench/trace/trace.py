@@ -35,8 +35,8 @@ class Trace(Displayable):
     """
 
     def __init__(self, recording: Recording, step: int) -> None:
-        self._recording = recording
-        self._plan = recording.plan
+        self.recording = recording
+        self.plan = recording.plan
         self.graph: Graph = recording.plan.graph
         self.dims: Dims = recording.plan.dims
         self.step = step
@@ -45,7 +45,7 @@ class Trace(Displayable):
     @property
     def findings(self) -> list[Finding]:
         """What is wrong or suspicious, root cause first."""
-        return self._recording.findings(self.step)
+        return self.recording.findings(self.step)
 
     @property
     def ok(self) -> bool:
@@ -55,17 +55,17 @@ class Trace(Displayable):
     @property
     def paused(self) -> bool:
         """Whether a debugger stopped here with nodes still ready to fire."""
-        return self.step != self._recording.end
+        return self.step != self.recording.end
 
     @property
     def edited(self) -> tuple[str, ...]:
         """The tensors that hold a value from a debugger's `set_value`."""
-        return tuple(dict.fromkeys(edit.tensor for edit in self._recording.edits if edit.step <= self.step))
+        return tuple(dict.fromkeys(edit.tensor for edit in self.recording.edits if edit.step <= self.step))
 
     @property
     def inputs(self) -> dict[str, Any]:
         """Name → array, for the inputs that were fed or generated."""
-        return {name: self._recording.sources[name] for name in self.graph.inputs if name in self._recording.sources}
+        return {name: self.recording.sources[name] for name in self.graph.inputs if name in self.recording.sources}
 
     @property
     def outputs(self) -> Mapping[str, Any]:
@@ -80,18 +80,18 @@ class Trace(Displayable):
 
     def iterations(self, name: str) -> int:
         """How many values a tensor has had: 0 if it was never computed, and more than 1 only in a loop."""
-        return bisect_right(self._recording.written_at(self._plan.program.tensor(name)), self.step)
+        return bisect_right(self.recording.written_at(self.plan.full_graph.tensor(name)), self.step)
 
     def value(self, name: str, iteration: int | None = None) -> Any:
         """The array of a tensor. In a loop it is the latest, unless `iteration` picks another."""
-        tensor = self._plan.program.tensor(name)
+        tensor = self.plan.full_graph.tensor(name)
         if not self.iterations(tensor):
             raise WorkbenchError(f"{quoted(tensor)} was never computed{self._why_no_value(tensor)}")
-        return _handed_out(self._recording.load((tensor, self._iteration(tensor, iteration))))
+        return _handed_out(self.recording.load((tensor, self._iteration(tensor, iteration))))
 
     def grad(self, name: str, iteration: int | None = None) -> Any:
         """The gradient of a tensor. In a loop it is that of the latest value, unless `iteration` picks another."""
-        tensor, backward = self.graph.tensor(name), self._plan.backward
+        tensor, backward = self.graph.tensor(name), self.plan.backward
         if backward is None:
             raise WorkbenchError(f"{quoted(tensor)} has no gradient: there was no backward pass. Pass backward=True.")
         if not self.iterations(tensor):
@@ -108,7 +108,7 @@ class Trace(Displayable):
             raise WorkbenchError(f"{quoted(tensor)} has no gradient: {reason}")
         if not self.iterations(gradient):
             raise WorkbenchError(f"The gradient of {quoted(tensor)} was never computed{self._why_no_value(gradient)}")
-        return _handed_out(self._recording.load((gradient, 0)))
+        return _handed_out(self.recording.load((gradient, 0)))
 
     def inside(self, node: str, iteration: int = -1) -> "Trace":
         """The trace of the graph inside an If, a Loop, a Scan or a call of a local function.
@@ -116,8 +116,8 @@ class Trace(Displayable):
         In a loop it is that of the latest iteration, unless `iteration` picks another. It has the body's own values,
         findings and, after a backward pass, gradients.
         """
-        found = self._plan.program.node(node)
-        runs = self._recording.runs_inside(found, self.step)
+        found = self.plan.full_graph.node(node)
+        runs = self.recording.runs_inside(found, self.step)
         if not runs:
             why_not = f" {self.why(found.name)}" if bodies_of(found) else " It has no graph inside."
             raise WorkbenchError(f"Nothing ran inside {found.title}.{why_not}")
@@ -129,7 +129,7 @@ class Trace(Displayable):
 
     def iterations_inside(self, node: str) -> int:
         """How often the graph inside a node ran: 1 for an If or a function, and 0 for a node that has none."""
-        return len(self._recording.runs_inside(self._plan.program.node(node), self.step))
+        return len(self.recording.runs_inside(self.plan.full_graph.node(node), self.step))
 
     def order(self, phase: str = "forward") -> list[str]:
         """The names of the nodes of the "forward" or "backward" pass, in the order in which they fired."""
@@ -137,24 +137,22 @@ class Trace(Displayable):
 
     def counters(self, node: str, step: int | None = None) -> list[Counter]:
         """C, R and P of each input of a node after `step` firings; by default, at the end of this trace."""
-        return change_table(self._recording).counters(self._plan.program.node(node), self._checked(step))
+        return change_table(self.recording).counters(self.plan.full_graph.node(node), self._checked(step))
 
     def why(self, node: str, step: int | None = None) -> Why:
         """Why a node has or has not fired after `step` firings; by default, at the end of this trace."""
-        return why(self._recording, self._plan.program.node(node), self._checked(step), self.findings)
+        return why(self.recording, self.plan.full_graph.node(node), self._checked(step), self.findings)
 
     def kernels(self, node: str) -> tuple[Candidate, ...]:
         """The kernels that were considered for a node, each with its reason. The first that matches ran."""
-        name = self._plan.program.node(node).name
+        name = self.plan.full_graph.node(node).name
         choices = [event for event in self._run_events() if isinstance(event, KernelChosen) and event.node == name]
         return choices[-1].candidates if choices else ()
 
     def schedule(self, phase: str = "forward") -> list[Slot]:
         """Every firing of a pass, with its early and late step, its slack and its measured time."""
         fired = self._fired(phase)
-        early, late = early_and_late(
-            [firing for event in fired if (firing := self._recording.steps[event.step].firing)]
-        )
+        early, late = early_and_late([firing for event in fired if (firing := self.recording.steps[event.step].firing)])
         return [
             Slot(event.node, event.iteration, first, last, event.step, event.seconds)
             for event, first, last in zip(fired, early, late, strict=True)
@@ -165,7 +163,7 @@ class Trace(Displayable):
 
         If that fails, a file that was there stays as it was.
         """
-        write_trace(self._recording, self.step, path)
+        write_trace(self.recording, self.step, path)
 
     def __deepcopy__(self, memo: object) -> "Trace":
         return self  # It never changes.
@@ -180,7 +178,7 @@ class Trace(Displayable):
         return summary(self)
 
     def _run_events(self) -> Iterator[Event]:
-        return (event for step in self._recording.steps[: self.step + 1] for event in step.events)
+        return (event for step in self.recording.steps[: self.step + 1] for event in step.events)
 
     def _fired(self, phase: str) -> list[Fired]:
         if phase not in ("forward", "backward"):
@@ -199,7 +197,7 @@ class Trace(Displayable):
         return have - 1 if iteration is None else operator.index(iteration) % have
 
     def _why_no_value(self, tensor: str) -> str:
-        writer = self._plan.program.writer.get(tensor)
+        writer = self.plan.full_graph.writer.get(tensor)
         return f". {self.why(writer.name)}" if writer else f", because {why_absent(self.graph, tensor)}"
 
 

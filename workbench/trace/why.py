@@ -123,13 +123,13 @@ class _Inquiry:
         chain, seen = [node], set()
         while node not in seen and (starved := self._starved(node)):
             seen.add(node)
-            if (writer := self._plan.program.writer.get(starved[0].tensor)) is None:
+            if (writer := self._plan.full_graph.writer.get(starved[0].tensor)) is None:
                 break
             chain.append(node := writer)
         return chain
 
     def _priors(self, node: Node) -> tuple[str, ...]:
-        writer = self._plan.program.writer
+        writer = self._plan.full_graph.writer
 
         def awaited(stop: Node | str) -> list[Node | str]:
             starved = self._starved(stop) if isinstance(stop, Node) else []

@@ -76,12 +76,12 @@ class _Budget:
 
 def _inspections(subject: Subject) -> Iterator[tuple[str, Json]]:
     trace, outputs, unfinished = subject.trace(subject.last), set(subject.plan.graph.output_tensors), 0
-    for node in subject.plan.program.nodes:
+    for node in subject.plan.full_graph.nodes:
         unfinished += (waits := not any(trace.iterations(name) for name in node.outputs if name))
         step = -1 if waits and unfinished > _MOST_UNFINISHED_EXPLAINED else subject.last
         yield node.name, queries.inspect(subject, node.name, step) | {"inner": []}
     for name in subject.numbers.tensors:
-        if name not in subject.numbers.nodes and (name not in subject.plan.program.writer or name in outputs):
+        if name not in subject.numbers.nodes and (name not in subject.plan.full_graph.writer or name in outputs):
             yield name, queries.inspect(subject, name, subject.last)
 
 

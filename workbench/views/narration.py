@@ -21,10 +21,10 @@ def narrate(plan: Plan, log: Sequence[Event]) -> str:
     sentences = []
     for event in log:
         if isinstance(event, Fired):
-            node = plan.program.by_name[event.node]
+            node = plan.full_graph.by_name[event.node]
             sentences.append(_forward(node, event) if event.phase == "forward" else _backward(plan, node))
         elif isinstance(event, events.Failed):
-            sentences.append(f"It was the turn of {_title(plan.program.by_name[event.node])}, and it could not run.")
+            sentences.append(f"It was the turn of {_title(plan.full_graph.by_name[event.node])}, and it could not run.")
         elif isinstance(event, events.NonFinite):
             sentences.append(f"{_name(event.tensor)} holds {'NaN' if event.nans else 'Inf'}.")
         elif isinstance(event, events.Edited):

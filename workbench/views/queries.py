@@ -17,7 +17,7 @@ from workbench.views import statistics
 from workbench.views.labels import shape_label
 from workbench.views.narration import gradient_formula
 from workbench.views.numbering import Json
-from workbench.views.steps import wordings
+from workbench.views.playback import wordings
 from workbench.views.subjects.comparison import ComparisonSubject
 from workbench.views.subjects.run import Subject
 
@@ -29,9 +29,9 @@ _LONGEST_ATTRIBUTE = 200
 def inspect(subject: Subject, name: str, step: int) -> Json:
     """All about a node, or about an input or weight, except its values."""
     plan = subject.plan
-    node = plan.program.by_name.get(name)
+    node = plan.full_graph.by_name.get(name)
     if node is None:
-        tensor = plan.program.tensor(name)
+        tensor = plan.full_graph.tensor(name)
         role = plan.graph.source_title(tensor).partition(" ")[0] if tensor in plan.graph.sources else "tensor"
         notes = ["Generated from a fixed seed, since no inputs were given."] * (tensor in subject.recording.generated)
         return {"title": role, "name": name, "why": notes, "tensors": [_listed(plan, role, tensor)]}
@@ -80,7 +80,7 @@ def tensor(
         return {"absent": f"It is a sequence of {count(len(array), 'item')}."}
     if not isinstance(array, np.ndarray):
         return {"absent": "It is no tensor."}
-    axes = trace.dims._names.of(trace._plan.primal(name)) or ()
+    axes = trace.dims._names.of(trace.plan.primal(name)) or ()
     return {"axes": axes, "iterations": iterations, "iteration": iteration, **statistics.look_at(array, at)}
 
 
@@ -131,7 +131,7 @@ def _inner_tensors(subject: Subject, node: Node, step: int) -> list[Json]:
     trace = subject.trace(step)
     if step <= 0 or not trace.iterations_inside(node.name):
         return []
-    plan = trace.inside(node.name)._plan
+    plan = trace.inside(node.name).plan
     written = [(inner.op, name) for inner in plan.graph.nodes for name in inner.outputs if name]
     listed = [*(("input", name) for name in plan.graph.inputs), *written]
     return [_listed(plan, role, name) for role, name in listed[:_MOST_LISTED_INSIDE]]

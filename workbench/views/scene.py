@@ -19,7 +19,7 @@ class Scene:
 
     def __init__(self, subject: Subject, *, whole: bool = False) -> None:
         self._subject, self._plan, self._numbers = subject, subject.plan, subject.numbers
-        program = self._plan.program
+        program = self._plan.full_graph
         with few_collections():
             drawn = drawings(self._plan)
             self.drawing = drawn["plain"]
@@ -45,7 +45,7 @@ class Scene:
         }
 
     def _port(self, node: str, index: int) -> list[int]:
-        tensor = self._plan.program.by_name[node].reads[index]
+        tensor = self._plan.full_graph.by_name[node].reads[index]
         return [self._numbers.nodes[node], index, self._numbers.tensors[tensor], self._plan.info(tensor).elements or 0]
 
     def _tensor(self, name: str) -> Json:

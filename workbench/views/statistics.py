@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.diagnosis.elements import index_in
+from workbench.diagnosis.nonfinite.elements import index_in
 from workbench.graph.dtypes import Array, is_float
 
 _BINS = 32

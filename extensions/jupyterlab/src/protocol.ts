@@ -1,4 +1,4 @@
-// What the page and workbench/tab.py say to each other.
+// What the page and workbench/views/jupyter/tab.py say to each other.
 import { PageConfig } from "@jupyterlab/coreutils";
 import { type Kernel, KernelMessage } from "@jupyterlab/services";
 
@@ -11,7 +11,7 @@ const MIME_TYPE = "application/vnd.workbench.tab+json";
 // The working folder leaves the search path first, or an onnx.py beside the model would be imported.
 const CODE = `import sys
 sys.path[:] = filter(None, sys.path)
-from workbench.tab import answer
+from workbench.views.jupyter.tab import answer
 answer(get_ipython().kernel.get_parent()["metadata"]["workbench"])`;
 
 export type Options = {

@@ -52,7 +52,7 @@ class _Reader:
             for at, (fired, log) in enumerate(content["steps"]):
                 if not all(isinstance(event, Event) and event.step == at for event in log) or (at > 0) != bool(fired):
                     raise ValueError(f"step {at} is out of place")
-                firing = Firing(plan.program.by_name[fired[0]], *fired[1:]) if fired else None
+                firing = Firing(plan.full_graph.by_name[fired[0]], *fired[1:]) if fired else None
                 recording.add_step(firing, list(log))
                 recording.nonfinite |= {(e.tensor, e.iteration) for e in log if isinstance(e, NonFinite)}
             for tensor, iteration, step, value in content["values"]:

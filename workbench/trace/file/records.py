@@ -14,7 +14,7 @@ from workbench.findings import Finding
 from workbench.graph.graph import Declaration, Graph
 from workbench.graph.node import Node
 from workbench.limits import Limits
-from workbench.ops.backward import NoGradient
+from workbench.ops.core.backward import NoGradient
 
 FORMAT, VERSION = "wbtrace", 1
 MANIFEST = "trace.json"

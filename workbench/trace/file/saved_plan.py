@@ -12,7 +12,7 @@ from workbench.dims.shapes import Shapes
 from workbench.graph.graph import Graph
 from workbench.graph.node import Node
 from workbench.graph.order import topological
-from workbench.ops.call import Call, Info
+from workbench.ops.core.call import Call, Info
 from workbench.trace.file.records import Typed
 from workbench.trace.plan import Plan
 

@@ -14,11 +14,11 @@ import numpy as np
 
 from workbench.errors import WorkbenchError
 from workbench.formats.files import path_to_write, replacing
-from workbench.formats.weights import check_unchanged
+from workbench.formats.onnx.weights import check_unchanged
 from workbench.graph.collector import few_collections
 from workbench.graph.dtypes import Array
 from workbench.graph.graph import Declaration, Graph
-from workbench.ops.call import Info, worth_folding
+from workbench.ops.core.call import Info, worth_folding
 from workbench.text import byte_size
 from workbench.trace.file.records import (
     FORMAT,

@@ -8,12 +8,12 @@ from workbench.autodiff.driver import BackwardPass
 from workbench.graph.graph import Graph
 from workbench.graph.node import GRADIENT_DOMAIN, Node
 from workbench.graph.order import topological
-from workbench.ops import registry
+from workbench.ops.core import registry
 from workbench.text import count, number, shape_text
 from workbench.trace.plan import Plan
 from workbench.views.drawing.boxes import Box, Drawing, Edge
-from workbench.views.drawing.folding import constant_nodes, shape_arithmetic
 from workbench.views.drawing.groups import Group, grouped
+from workbench.views.drawing.hidden_nodes import constant_nodes, shape_arithmetic
 from workbench.views.drawing.layout import lay_out
 from workbench.views.labels import shape_label, short_name, text_width
 
@@ -30,7 +30,7 @@ _MOST_NODES_DRAWN_WITH_THEIR_GRADIENTS = 90
 
 def drawings(plan: Plan) -> dict[Variant, Drawing]:
     """The plain one; one with the shape arithmetic, if there is any; and one with the backward pass, if small."""
-    graph, program = plan.graph, plan.program
+    graph, program = plan.graph, plan.full_graph
     order = list(dict.fromkeys([*topological(graph), *graph.nodes]))
     constants = constant_nodes(graph)
     arithmetic = shape_arithmetic(plan, order, constants)
@@ -64,7 +64,7 @@ class _Sketch:
         for label, tensor in zip(graph.outputs, graph.output_tensors, strict=True):
             self.drawing.boxes.append(Box("output", tensor, short_name(label)))
             self._connect(tensor, self.drawing.boxes[-1], None)
-        if plan.backward and graph is plan.program:
+        if plan.backward and graph is plan.full_graph:
             self._add_results_of(plan.backward)
         self.drawing.boxes[:0] = self._inputs.values()
         hosts = dict(self._boxes)

@@ -12,9 +12,9 @@ from matplotlib.colors import ListedColormap, Normalize
 from matplotlib.ticker import MaxNLocator
 
 from workbench.errors import WorkbenchError
-from workbench.runtime.history import History
 from workbench.trace.gradients import computed_gradient, norm
 from workbench.trace.trace import Trace
+from workbench.training.history import History
 from workbench.views.plots import canvas, sources
 
 _MOST_STEPS = 12

@@ -15,9 +15,9 @@ from matplotlib.ticker import NullLocator
 from workbench.arguments import one_or_several
 from workbench.errors import WorkbenchError
 from workbench.graph.dtypes import Array
-from workbench.runtime.history import History
 from workbench.text import quoted
 from workbench.trace.trace import Trace
+from workbench.training.history import History
 from workbench.views.labels import short_name
 from workbench.views.plots import canvas, sources
 

@@ -11,11 +11,11 @@ from workbench.arguments import is_whole
 from workbench.errors import WorkbenchError
 from workbench.graph.dtypes import Array, is_float
 from workbench.graph.order import children, reachable
-from workbench.runtime.history import History
 from workbench.runtime.job import Job
 from workbench.runtime.run import run_job
 from workbench.text import count, names, quoted
 from workbench.trace.trace import Trace
+from workbench.training.history import History
 from workbench.views.labels import short_name
 from workbench.views.plots import canvas, maps, sources
 from workbench.views.plots.lettering import as_text, legible
@@ -78,12 +78,12 @@ def _saliency(trace: Trace, name: str, sample: Any) -> maps.Plane:
 
 def _gradient(trace: Trace, tensor: str) -> Array:
     """A training differentiates only its weights, so a step is run again for the gradient of its input."""
-    backward = trace._plan.backward
+    backward = trace.plan.backward
     assert backward is not None
     if (tensor, 0) not in backward.gradients:
         seeds = backward.seed_values()
-        fed = {name: trace.value(name) for name in trace._recording.sources if name not in trace.graph.constants}
-        again = run_job(Job.of(trace.graph, fed, seeds, tensor, None, trace._plan.limits))
+        fed = {name: trace.value(name) for name in trace.recording.sources if name not in trace.graph.constants}
+        again = run_job(Job.of(trace.graph, fed, seeds, tensor, None, trace.plan.limits))
         results = ((sources.numbers(again, name, False), sources.numbers(trace, name, False)) for name in seeds)
         if not all(np.allclose(now, then, atol=0, equal_nan=True) for now, then in results):
             raise WorkbenchError(

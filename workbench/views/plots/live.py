@@ -7,7 +7,7 @@ from typing import Any
 from IPython.display import DisplayHandle
 from matplotlib.figure import Figure
 
-from workbench.runtime.history import History
+from workbench.training.history import History
 from workbench.views.plots.curves import gradient_flow, loss
 
 _SIZE, _DPI = (10.0, 3.4), 80

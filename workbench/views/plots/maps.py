@@ -15,9 +15,9 @@ from matplotlib.ticker import MaxNLocator, NullLocator
 from workbench.arguments import is_whole
 from workbench.errors import WorkbenchError
 from workbench.graph.dtypes import Array
-from workbench.runtime.history import History
 from workbench.text import listing, number, quoted, shape_text
 from workbench.trace.trace import Trace
+from workbench.training.history import History
 from workbench.views.labels import short_name
 from workbench.views.plots import canvas, sources
 from workbench.views.plots.lettering import as_text, legible

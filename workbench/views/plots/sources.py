@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench.diagnosis.health_flow import LAYERS
+from workbench.diagnosis.health.flow import LAYERS
 from workbench.errors import WorkbenchError
 from workbench.graph.dtypes import Array
 from workbench.graph.graph import Graph
@@ -13,9 +13,9 @@ from workbench.graph.learning import learned_weights
 from workbench.graph.node import Node
 from workbench.graph.order import topological
 from workbench.runtime.debugger import Debugger
-from workbench.runtime.history import History
 from workbench.text import quoted
 from workbench.trace.trace import Trace
+from workbench.training.history import History
 
 
 def traces(source: Any, most: int) -> dict[int | None, Trace]:
@@ -90,7 +90,7 @@ def axis_labels(trace: Trace, tensor: str, rank: int) -> list[str]:
 
 
 def require_backward(trace: Trace) -> None:
-    if trace._plan.backward is None:
+    if trace.plan.backward is None:
         raise WorkbenchError("There are no gradients to plot: there was no backward pass. Pass backward=True.")
 
 

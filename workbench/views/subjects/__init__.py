@@ -1,13 +1,13 @@
 """The kinds of thing that the viewer shows."""
 
+from workbench.compare.comparison import Comparison
 from workbench.dims.dims import Dims, infer_dims
 from workbench.errors import WorkbenchError
 from workbench.graph.graph import Graph
-from workbench.planning.memory import MemoryPlan
-from workbench.planning.placement import Placement
+from workbench.planning.memory.arena import MemoryPlan
+from workbench.planning.placement.result import Placement
 from workbench.runtime.debugger import Debugger
 from workbench.trace.trace import Trace
-from workbench.verify.comparison import Comparison
 from workbench.views.subjects.comparison import ComparisonSubject
 from workbench.views.subjects.memory import MemorySubject
 from workbench.views.subjects.placement import PlacementSubject
@@ -19,7 +19,7 @@ def subject_of(obj: object) -> Subject:
         case Debugger():
             return Subject(obj._engine.recording, obj._engine.recording.head, obj)
         case Trace():
-            return Subject(obj._recording, obj.step, obj)
+            return Subject(obj.recording, obj.step, obj)
         case Dims():
             return Subject(without_a_run(obj), -1, obj)
         case Graph():

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from workbench.compare.comparison import Comparison
+from workbench.compare.difference import Difference
+from workbench.compare.rows import Place, Row
+from workbench.compare.verdict import causes, tolerance_text
 from workbench.findings import Finding
 from workbench.text import number, shape_text
-from workbench.verify.comparison import Comparison
-from workbench.verify.difference import Difference
-from workbench.verify.rows import Place, Row
-from workbench.verify.verdict import causes, tolerance_text
 from workbench.views import statistics
 from workbench.views.numbering import Json
 from workbench.views.subjects.run import Subject
@@ -21,7 +21,7 @@ class ComparisonSubject(Subject):
     height = 700
 
     def __init__(self, comparison: Comparison) -> None:
-        super().__init__(comparison.trace._recording, comparison.trace.step, comparison)
+        super().__init__(comparison.trace.recording, comparison.trace.step, comparison)
         self.comparison = comparison
         self._first_shown = comparison.first or next(iter(comparison.worst(1)), None)
 

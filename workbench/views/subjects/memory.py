@@ -1,15 +1,15 @@
 """A memory plan: the run that it was made from, with the blocks of the arena."""
 
 from workbench.findings import Finding
-from workbench.planning.blocks import Block
-from workbench.planning.memory import MemoryPlan
+from workbench.planning.memory.arena import MemoryPlan
+from workbench.planning.memory.blocks import Block
 from workbench.views.numbering import Json
 from workbench.views.subjects.run import Subject
 
 
 class MemorySubject(Subject):
     def __init__(self, memory: MemoryPlan) -> None:
-        super().__init__(memory.trace._recording, memory.trace.step, memory)
+        super().__init__(memory.trace.recording, memory.trace.step, memory)
         self._memory = memory
 
     def findings(self) -> list[tuple[int, Finding]]:

@@ -8,8 +8,8 @@ from workbench.findings import Finding
 from workbench.graph.graph import Graph
 from workbench.graph.names import Namespace
 from workbench.graph.node import Node
-from workbench.planning.decisions import Decision
-from workbench.planning.placement import Placement
+from workbench.planning.placement.decisions import Decision
+from workbench.planning.placement.result import Placement
 from workbench.text import count, duration, listing, number, printable, quoted
 from workbench.trace.trace import Trace
 from workbench.views.drawing.draw import TASK_DOMAIN
@@ -23,7 +23,7 @@ class PlacementSubject(Subject):
         self._placement = placement
         self._lanes = {backend: index for index, backend in enumerate(placement.backends)}
         if placement.trace:
-            recording = placement.trace._recording
+            recording = placement.trace.recording
             self._nodes = {event.task: str(event.node) for event in placement.events}
         else:
             tasks = dict.fromkeys(

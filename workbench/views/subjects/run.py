@@ -10,7 +10,7 @@ from workbench.trace.plan import Plan
 from workbench.trace.recording import Recording
 from workbench.trace.trace import Trace
 from workbench.views.numbering import Json, Numbering
-from workbench.views.steps import run_steps
+from workbench.views.playback import run_steps
 
 _MOST_GRADIENT_NODES_ASKED = 24
 
@@ -37,7 +37,7 @@ class Subject:
 
     @cached_property
     def numbers(self) -> Numbering:
-        return Numbering(self.plan.program)
+        return Numbering(self.plan.full_graph)
 
     def trace(self, step: int) -> Trace:
         """The run as it was at a step. Inputs and weights have their values throughout the dims phase."""

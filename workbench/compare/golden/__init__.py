@@ -1,0 +1,1 @@
+"""A few recorded steps of training, to check a later training against."""

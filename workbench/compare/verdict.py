@@ -1,0 +1,130 @@
+"""A comparison in a few lines of text."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from workbench.compare.difference import Difference
+from workbench.compare.rows import Row, Status
+from workbench.compare.tolerance import LEAST_SQNR
+from workbench.diagnosis.nonfinite.elements import index_text
+from workbench.text import count, listing, number, printable, quoted, shape_text
+
+if TYPE_CHECKING:
+    from workbench.compare.comparison import Comparison
+
+_MOST_SHOWN = 3
+_WORTH_RANKING = 80.0  # In dB. Rounding in float32 stays above it.
+
+
+def causes(comparison: "Comparison") -> list[str]:
+    """The first lines of a verdict: what differs, and what is known about why."""
+    first = comparison.first
+    return [*(_first(comparison, first) if first else ()), *comparison.problems, *comparison.notes]
+
+
+def verdict(comparison: "Comparison") -> str:
+    rows, first = comparison.rows, comparison.first
+    outcome = f"ok{comparison._caveat}" if comparison.ok else "not ok"
+    if comparison.ok and not comparison.trace.ok:
+        outcome = "they agree, but both have a fault"
+    if comparison.culprit is not None:
+        outcome += f", the culprit is {_node(comparison, comparison.culprit)}"
+    lines = causes(comparison)
+    overflows = [row for row in rows if row.status == "differs" and _overflows(row)]
+    if overflows and overflows != [first]:
+        lines.append(f"Inf where the reference is finite: {listing(_name(comparison, row) for row in overflows)}.")
+    lossy = [(row, row.isolated.sqnr) for row in comparison.worst(len(rows)) if row.isolated]
+    lossy = [(row, sqnr) for row, sqnr in lossy if -math.inf < sqnr < _WORTH_RANKING]
+    lowest: dict[str, float] = {}  # A tensor has a row for each iteration.
+    for row, sqnr in lossy:
+        lowest.setdefault(_name(comparison, row), sqnr)
+    if lowest.keys() - {first and _name(comparison, first)}:
+        ranked = [f"{name} ({sqnr:.1f} dB)" for name, sqnr in lowest.items()]
+        lines.append(f"Losing most: {listing(ranked[:_MOST_SHOWN])}.")
+    lines += _totals(comparison)
+    shown = (finding for finding in comparison.trace.findings if finding.kind == "nonfinite")
+    lines += [f"In the subject: {finding}" for finding in shown][:1]
+    head = f"{quoted(comparison.trace.graph.name)} against {comparison.reference}: {outcome}"
+    return "\n".join([head, *(f"  {line}" for line in lines)])
+
+
+def _first(comparison: "Comparison", row: Row) -> Iterator[str]:
+    when = "" if row.phase == "forward" else f" in the {row.phase} phase"
+    if any(other.iteration or other.kind in ("loss", "updated weight") for other in comparison.rows):
+        when = f" in iteration {row.iteration}, {row.phase} phase"
+    error = row.isolated or row.accumulated
+    if error.index is None:
+        ours, theirs = comparison.arrays(row)
+        what = f"is {shape_text(ours.shape)}, and the reference's is {shape_text(theirs.shape)}"
+    else:
+        place = f" at {index_text(error.index)}" if error.index else ""
+        what = f"is {_value(error.value)}{place}, and the reference has {_value(error.expected)}"
+        if row.tolerance and (error.relative > row.tolerance or not row.note) and math.isfinite(error.relative):
+            what += f" ({_size(error)}; the tolerance is {tolerance_text(row)})"
+    node = comparison.trace.graph.by_name.get(row.node or "")
+    note = f" {row.note[0].upper()}{row.note[1:]}." if row.note else ""
+    yield f"First difference{when}: {row.title} {what}.{note}{node.made_at if node else ''}"
+    if comparison.suspects:
+        suspects = listing((_node(comparison, name) for name in comparison.suspects), most=4)
+        yield f"The error may also come from {suspects}, which could not be checked apart from it."
+
+
+def _totals(comparison: "Comparison") -> Iterator[str]:
+    graph, rows = comparison.trace.graph, [row for row in comparison.rows if row.status != "overwritten"]
+    labels = dict(zip(graph.output_tensors, graph.outputs, strict=True))
+    if outputs := [row for row in rows if row.phase == "forward" and row.tensor in labels]:
+        row = max(outputs, key=lambda row: row.accumulated.relative)
+        which = f"The {'worst ' if len(labels) > 1 else ''}output {quoted(labels[row.tensor])}"
+        error = row.accumulated
+        unbounded = (
+            "has another shape" if error.index is None else f"has {_value(error.value)} for {_value(error.expected)}"
+        )
+        size = f"has {_size(error)}" if math.isfinite(error.relative) else unbounded
+        yield f"{which} {size if error.relative else 'is equal'}."
+    statuses = Counter(row.status for row in rows)
+    words: dict[Status, str] = {
+        "agrees": "within tolerance",
+        "differs": "adding an error",
+        "inherited": "inheriting one",
+    }
+    if rows:
+        parts = listing(f"{statuses[status]:,} {word}" for status, word in words.items() if statuses[status])
+        yield f"Compared {count(len(rows), 'tensor')}: {parts}."
+    if comparison.skipped:
+        reasons = Counter(skipped.reason for skipped in comparison.skipped).most_common()
+        parts = "; ".join(f"{amount:,} as {reason}" for reason, amount in reasons[:_MOST_SHOWN])
+        yield f"Skipped {parts}{'; and more, listed in .skipped' if len(reasons) > _MOST_SHOWN else ''}."
+
+
+def _overflows(row: Row) -> bool:
+    return bool(
+        row.isolated
+        and isinstance(value := row.isolated.value, float)
+        and math.isinf(value)
+        and value != row.isolated.expected
+    )
+
+
+def _size(error: Difference) -> str:
+    return f"relative error {error.relative:.2g}, SQNR {error.sqnr:.1f} dB".replace("inf", "Inf")
+
+
+def tolerance_text(row: Row) -> str:
+    return f"{LEAST_SQNR:g} dB" if row.tolerance == 10 ** (-LEAST_SQNR / 20) else f"{row.tolerance:g}"
+
+
+def _value(value: Any) -> str:
+    if not isinstance(value, float):
+        return printable(repr(value))
+    return f"{value:.7g}" if math.isfinite(value) else number(value)
+
+
+def _node(comparison: "Comparison", name: str) -> str:
+    return comparison.trace.graph.by_name[name].title
+
+
+def _name(comparison: "Comparison", row: Row) -> str:
+    """Where several nodes stand for one layer, the tensor keeps the layer's name and the last node does not."""
+    return row.title if row.node is None or row.phase != "forward" else quoted(row.tensor)

@@ -1,0 +1,1 @@
+"""Warnings about gradients that vanish, explode or never arrive."""

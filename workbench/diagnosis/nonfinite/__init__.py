@@ -1,0 +1,1 @@
+"""Where a NaN or Inf began, and why."""

@@ -1,0 +1,164 @@
+"""Writing a Graph as an ONNX model."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from typing import BinaryIO
+
+import numpy as np
+import onnx
+
+from workbench.errors import WorkbenchError
+from workbench.formats.files import path_to_write, replacing
+from workbench.formats.onnx.lowering import lowered
+from workbench.formats.onnx.weights import check_unchanged
+from workbench.formats.signatures import TEXT_SUFFIXES
+from workbench.graph.dtypes import Array, to_onnx
+from workbench.graph.graph import Graph, require_graph
+from workbench.graph.nesting import with_bodies
+from workbench.graph.node import GRADIENT_DOMAIN, OWN_DOMAIN, Node
+from workbench.graph.protos import WriteTensor, as_onnx_has_it, fill_graph, tensor_proto
+from workbench.graph.schemas import find_schema, schema_of
+from workbench.text import quoted
+
+_MOST_INLINE_BYTES = 2**31 - 2**26  # Protobuf ends at 2 GiB, and the nodes need some room.
+_SMALL_BYTES = 1024  # Shape inference reads tensors this small, so they stay in the model.
+_ALIGNMENT = 4096
+_MEANING_CHANGES = {"Softmax": 13, "LogSoftmax": 13, "Hardmax": 13, "GroupNormalization": 21}
+
+
+def save(graph: Graph, path: str | os.PathLike[str]) -> None:
+    """Write a graph as an ONNX file. If that fails, a file that was there stays as it was.
+
+    Past 2 GB the weights go to a second file beside it, with ".data" added to the name.
+    """
+    require_graph(graph, "save")
+    target = path_to_write(path, "wb.save", never=(".wbtrace", *TEXT_SUFFIXES))
+    with ExitStack() as files:
+        model_file = files.enter_context(replacing(target))
+        write: WriteTensor = tensor_proto
+        if sum(array.nbytes for array in _arrays(graph)) > _MOST_INLINE_BYTES:
+            data = target.with_name(f"{target.name}.data")
+            write = _into_file(files.enter_context(replacing(data)), data.name)
+        model_file.write(_typed_model(graph, write).SerializeToString())
+        model_file.flush()  # A full disk must show before the weights take the place of the earlier ones.
+
+
+def to_model(graph: Graph) -> onnx.ModelProto:
+    """The graph as a model that holds its weights. An output that was given another name gets an Identity node."""
+    require_graph(graph, "to_model")
+    return _typed_model(graph, tensor_proto)
+
+
+def _typed_model(graph: Graph, write: WriteTensor) -> onnx.ModelProto:
+    check_unchanged(graph)
+    graph = lowered(graph)
+    for part in with_bodies(graph):
+        for name, reason in part.unreadable.items():
+            raise WorkbenchError(f"The weight {quoted(name)} cannot be saved, as it was not loaded: {reason}")
+        for node in map(as_onnx_has_it, part.nodes):
+            if node.domain in (OWN_DOMAIN, GRADIENT_DOMAIN):
+                dynamic = "If an axis is dynamic, fix it with wb.differentiate(..., shapes=...). "
+                raise WorkbenchError(
+                    f"ONNX has no operator for {node.title}, so this graph cannot be written as ONNX. "
+                    f"{dynamic if node.domain == GRADIENT_DOMAIN else ''}"
+                    f"Leave the node out with graph.subgraph, or save a trace of the graph.{node.made_at}"
+                )
+    model = _model(graph, write)
+    if untyped := [info for info in (*model.graph.input, *model.graph.output) if not info.HasField("type")]:
+        types = _inferred_types(graph)
+        for info in untyped:
+            if info.name in types:
+                info.type.CopyFrom(types[info.name])
+    return model
+
+
+def _model(graph: Graph, write: WriteTensor) -> onnx.ModelProto:
+    model = onnx.ModelProto(producer_name="workbench")
+    if graph.header is not None:
+        model.CopyFrom(graph.header)
+    opsets = _opsets(graph)
+    model.opset_import.extend(onnx.helper.make_opsetid(*entry) for entry in opsets.items())
+    if not model.ir_version:
+        model.ir_version = max(10, onnx.helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True))
+    elif not graph.listed_weights.issuperset(graph.weights):
+        model.ir_version = max(4, model.ir_version)  # Before that, every weight had to be an input too.
+    model.functions.extend(graph.functions)
+    fill_graph(model.graph, graph, write)
+    return model
+
+
+def _inferred_types(graph: Graph) -> dict[str, onnx.TypeProto]:
+    """ONNX wants a type on every input and output, and a Builder or a cut declares none."""
+    types: dict[str, onnx.TypeProto] = {}
+    for whole in dict.fromkeys(graph.cuts.values()):
+        types |= _inferred_types(lowered(whole))
+    with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, TypeError, ValueError):
+        outline = _model(graph, lambda array: _external(array) if _is_large(array) else tensor_proto(array))
+        for info in outline.graph.input:
+            if info.name in types:
+                info.type.CopyFrom(types[info.name])
+        outline.graph.value_info.extend(info for info in outline.graph.output if info.HasField("type"))
+        del outline.graph.output[:]
+        inferred = onnx.shape_inference.infer_shapes(outline, data_prop=True).graph
+        types |= {info.name: info.type for info in inferred.value_info}
+    return types
+
+
+def _opsets(graph: Graph) -> dict[str, int]:
+    """A file has one opset per domain, and a Builder gives a newer operator a newer one."""
+    nodes = [as_onnx_has_it(node) for part in with_bodies(graph) for node in part.nodes]
+    opsets = dict(graph.opsets)
+    for node in nodes:
+        opsets[node.domain] = max(node.opset, opsets.get(node.domain, 1))
+    if graph.aliases:
+        opsets.setdefault("", 17)
+    for node in nodes:
+        if node.opset != (newest := opsets[node.domain]) and not means_the_same(node, newest):
+            raise WorkbenchError(
+                f"{node.title} is of opset {node.opset}, and is written differently in opset {newest}, which another "
+                f"node needs. A file has one opset: build the graph with wb.Builder(opset={newest})."
+            )
+    return opsets
+
+
+def means_the_same(node: Node, opset: int) -> bool:
+    old, new = schema_of(node), find_schema(node.op, opset, node.domain)
+    if old is None or new is None:
+        return old is new
+    return (
+        not node.opset < _MEANING_CHANGES.get(node.op, 0) <= opset
+        and set(node.attributes) <= set(new.onnx.attributes)
+        and all(before.name == after.name for before, after in zip(old.inputs, new.inputs, strict=False))
+    )
+
+
+def _arrays(graph: Graph) -> Iterator[Array]:
+    for part in with_bodies(graph):
+        yield from part.weights.values()
+        yield from (value for node in part.nodes for value in node.attributes.values() if isinstance(value, np.ndarray))
+
+
+def _is_large(array: Array) -> bool:
+    return array.nbytes > _SMALL_BYTES and array.dtype != object
+
+
+def _external(array: Array, **entries: object) -> onnx.TensorProto:
+    tensor = onnx.TensorProto(dims=array.shape, data_type=to_onnx(array.dtype), data_location=onnx.TensorProto.EXTERNAL)
+    for key, value in entries.items():
+        tensor.external_data.add(key=key, value=str(value))
+    return tensor
+
+
+def _into_file(file: BinaryIO, location: str) -> WriteTensor:
+    def write(array: Array) -> onnx.TensorProto:
+        if not _is_large(array):
+            return tensor_proto(array)
+        file.write(bytes(-file.tell() % _ALIGNMENT))
+        offset = file.tell()
+        # ONNX packs the dtypes of less than a byte. The others are written as they lie, with no limit on their size.
+        plain = array.dtype.itemsize > 1 or array.dtype.kind in "iub"
+        file.write(np.ascontiguousarray(array).view(np.uint8).data if plain else tensor_proto(array).raw_data)
+        return _external(array, location=location, offset=offset, length=file.tell() - offset)
+
+    return write

@@ -1,0 +1,1 @@
+"""What an operator's definition is made of, and where definitions are kept."""

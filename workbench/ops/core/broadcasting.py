@@ -1,0 +1,59 @@
+"""The family of operators that work element by element on operands that broadcast."""
+
+from collections.abc import Callable
+from typing import Any
+
+from workbench.graph.graph import Shape
+from workbench.ops.core import links
+from workbench.ops.core.call import Call, Info, Mismatch, differ
+from workbench.ops.core.definition import Family, GradientRule
+from workbench.ops.core.registry import define
+from workbench.text import shape_text
+
+
+def pointwise(
+    op: str,
+    function: Callable[..., Any],
+    gradient: GradientRule | None = None,
+    family: Family = "arithmetic",
+    **parts: Any,
+) -> None:
+    define(op, family, function, gradient=gradient, **{"check": check_broadcast, "axes": links.broadcast, **parts})
+
+
+def like_first(call: Call) -> list[Info]:
+    """The shape rule of an operator whose output has the shape and dtype of its first input."""
+    return [Info(call.info(0).shape, call.info(0).dtype)]
+
+
+def check_broadcast(call: Call) -> None:
+    check_aligned(call, {index: shape for index in call.given if (shape := call.info(index).shape) is not None})
+
+
+def check_aligned(call: Call, shapes: dict[int, Shape]) -> None:
+    """`shapes` are the leading parts of some inputs' shapes, to be aligned from the right."""
+    settled: dict[int, int] = {}  # Axis from the right → the input that gave its size.
+    for index, shape in shapes.items():
+        for back, size in enumerate(reversed(shape), start=1):
+            if size == 1 or not isinstance(size, int):
+                continue
+            other = settled.setdefault(back, index)
+            if differ(shapes[other][-back], size):
+                raise Mismatch(
+                    f"{shape_text(call.shape(other))} and {shape_text(call.shape(index))} do not broadcast: "
+                    f"aligned from the right, {shapes[other][-back]} meets {size}",
+                    call.suspect(other, len(shapes[other]) - back),
+                    call.suspect(index, len(shape) - back),
+                    remedy="Make the two equal, or one of them 1.",
+                )
+
+
+def check_stretches(call: Call, index: int, target: Shape, what: str) -> None:
+    """An input must broadcast to `target`, without making it larger."""
+    shape = call.shape(index)
+    text = f"{what} is {shape_text(shape)}, which does not broadcast to {shape_text(target)}"
+    if len(shape) > len(target):
+        raise Mismatch(text, call.whole(index))
+    for back in range(1, len(shape) + 1):
+        if shape[-back] != 1 and differ(shape[-back], target[-back]):
+            raise Mismatch(text, call.suspect(index, -back))

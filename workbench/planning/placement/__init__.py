@@ -1,0 +1,1 @@
+"""Which backend runs each node, and when."""

@@ -1,0 +1,58 @@
+"""Running a placement. The engine is the usual one; it is handed the outcomes that onnxruntime has computed."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+from workbench.errors import WorkbenchError
+from workbench.events import Candidate
+from workbench.findings import Finding
+from workbench.planning.placement.backend import ONNXRUNTIME
+from workbench.planning.placement.sessions import Refused, Sessions
+from workbench.runtime.engine import Engine
+from workbench.runtime.executor import Outcome
+from workbench.runtime.inputs.given import fed_inputs
+from workbench.runtime.job import Job
+from workbench.scheduler.state import Firing
+from workbench.text import printable, quoted, shape_text
+from workbench.trace.trace import Trace
+
+_CHOICE = (Candidate(ONNXRUNTIME, True, "the placement put the node there"),)
+
+
+def with_inputs(job: Job, inputs: Any) -> Job:
+    """Other values in the same shapes. Other shapes could need a broadcast or a rank that a backend lacks."""
+    fed, planned = fed_inputs(job.graph, inputs), job.sources
+    for name, value in fed.items():
+        shape, expected = getattr(value, "shape", None), getattr(planned.get(name), "shape", None)
+        if shape != expected:
+            raise WorkbenchError(
+                f"The placement was made for {quoted(name)} as {shape_text(expected)}, not {shape_text(shape)}. "
+                "Call wb.place with these inputs."
+            )
+    overridden = {name: value for name, value in job.fed.items() if name not in job.graph.inputs}
+    return replace(job, fed=overridden | fed, generated=())
+
+
+def run_placed(job: Job, on_onnxruntime: Collection[tuple[str, int]]) -> Trace:
+    """`on_onnxruntime` holds (node, iteration). Every other firing runs as in a plain run."""
+    engine = Engine(job)
+    sessions = Sessions(engine.plan)
+    while firing := engine.upcoming:
+        key = firing.node.name, firing.iteration
+        outcomes: Mapping[tuple[str, int], Outcome] = {}
+        if key in on_onnxruntime:
+            operands = [value and engine.recording.load(value) for value in firing.reads]
+            outcomes = {key: _outcome(sessions, firing, operands)}
+        engine.kept = outcomes
+        engine.advance(firing)
+    return Trace(engine.recording, engine.recording.head)
+
+
+def _outcome(sessions: Sessions, firing: Firing, operands: list[Any]) -> Outcome:
+    node = firing.node
+    try:
+        return Outcome(*sessions.run(node, operands), _CHOICE)
+    except Refused as refused:
+        message = f"{node.title} failed on onnxruntime: {printable(str(refused))}.{node.made_at}"
+        return Outcome(None, 0.0, _CHOICE, Finding("kernel", "error", message, node.origin or node.name))

@@ -1,0 +1,180 @@
+"""`wb.heft` and `wb.place`: turning a table of costs, or a graph and its backends, into tasks for the scheduler."""
+
+import heapq
+import math
+import os
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from numbers import Real
+from statistics import fmean
+from typing import Any
+
+from workbench.errors import WorkbenchError
+from workbench.graph.collector import few_collections
+from workbench.graph.graph import Graph
+from workbench.graph.loops import Value
+from workbench.graph.names import Namespace
+from workbench.graph.order import cycle_above
+from workbench.limits import DEFAULT_LIMITS, Limits
+from workbench.planning.placement.backend import REAL, Backend, amount
+from workbench.planning.placement.cost_table import CostTable
+from workbench.planning.placement.demand import Demand, byte_count, demands
+from workbench.planning.placement.heft import Cargo, Task, schedule
+from workbench.planning.placement.profiling import Profiler, available, require_real
+from workbench.planning.placement.result import Placement, warn_unless_ok
+from workbench.planning.workload import Work, Workload
+from workbench.runtime.job import Job
+from workbench.text import listing
+
+
+def heft(costs: Mapping[Any, Mapping[Any, float | None]], transfers: Mapping[tuple[Any, Any], float]) -> Placement:
+    """Schedule tasks on backends, each where it finishes first.
+
+    costs: {task: {backend: time}}. A backend that is left out, or has None or infinity, cannot run the task.
+    transfers: {(parent, child): time}. These are the dependencies too. The time is not paid within one backend.
+
+    The result has `.makespan`, and `.slots[task]` has `.backend`, `.start` and `.finish`.
+    """
+    if not isinstance(costs, Mapping) or not all(isinstance(times, Mapping) for times in costs.values()):
+        raise WorkbenchError("costs must look like {task: {backend: time}}. For a graph, use wb.place.")
+    if not isinstance(transfers, Mapping):
+        raise WorkbenchError("transfers must look like {(parent, child): time}. Pass {} if there are none.")
+    backends = {backend: True for times in costs.values() for backend in times}
+    if None in backends or None in costs:
+        raise WorkbenchError("A task or a backend cannot be called None.")
+    tasks = {key: Task(key, {on: _given_cost(key, on, times) for on in backends}) for key, times in costs.items()}
+    for pair, time in transfers.items():
+        if not isinstance(pair, tuple) or len(pair) != 2:
+            raise WorkbenchError(f"A key of transfers is a pair (parent, child), not {pair!r}.")
+        for key in pair:
+            if key not in tasks:
+                raise WorkbenchError(f"The transfer {pair!r} names the task {key!r}, which is not in costs.")
+        tasks[pair[1]].needs.append(Cargo(tasks[pair[0]], amount(time, f"The time of the transfer {pair!r}")))
+    result = schedule(_parents_first(list(tasks.values())), backends, lambda cargo, source, target: cargo.typical)
+    placement = Placement(result, backends, transfers)
+    warn_unless_ok("placement", placement.ok, placement.findings)
+    return placement
+
+
+def _given_cost(task: Hashable, backend: Hashable, times: Mapping[Any, float | None]) -> float | str:
+    time = times.get(backend)
+    if time is None or (isinstance(time, Real) and time == math.inf):
+        return "it has no cost for this task"
+    return amount(time, f"The cost of the task {task!r} on {backend!r}")
+
+
+def _parents_first(tasks: Sequence[Task]) -> list[Task]:
+    """Ties keep the given order."""
+    position = {task: at for at, task in enumerate(tasks)}
+    missing = {task: len(task.needs) for task in tasks}
+    children: dict[Task | None, list[Task]] = {}
+    for task in tasks:
+        for cargo in task.needs:
+            children.setdefault(cargo.maker, []).append(task)
+    ready, order = [position[task] for task in tasks if not task.needs], []
+    while ready:
+        order.append(tasks[heapq.heappop(ready)])
+        for child in children.get(order[-1], ()):
+            missing[child] -= 1
+            if not missing[child]:
+                heapq.heappush(ready, position[child])
+    if stuck := [task for task in tasks if missing[task]]:
+
+        def stuck_parent(task: Task) -> Task:
+            return next(cargo.maker for cargo in task.needs if cargo.maker and missing[cargo.maker])
+
+        cycle = listing((repr(task.key) for task in cycle_above(stuck[0], stuck_parent, position.__getitem__)), most=12)
+        raise WorkbenchError(f"The transfers form a cycle through {cycle}, so none of those tasks could start.")
+    return order
+
+
+def place(
+    graph: Graph,
+    backends: Any = None,
+    inputs: Any = None,
+    *,
+    backward: Any = False,
+    wrt: Any = None,
+    dims: Mapping[str, int] | None = None,
+    limits: Limits = DEFAULT_LIMITS,
+) -> Placement:
+    """Give each node of a graph to the backend on which it finishes first.
+
+    backends: a CostTable or the path of one; or a list of Backends, CostTables and the names "numpy" and
+        "onnxruntime", which are measured on this graph. By default, the real backends that are installed.
+
+    The other arguments are those of `wb.run`: the graph runs once, to learn its sizes. A node that no backend supports
+    becomes one of the result's `.findings`, with each backend's reason.
+    """
+    given = list(_each_backend(available() if backends is None else backends))
+    if not given:
+        raise WorkbenchError('There is no backend to place nodes on. Pass at least one, such as ["numpy"].')
+    # Finds a repeated name before the long part.
+    CostTable(given)
+    unmeasured = {require_real(backend.name) for backend in given if backend.name in REAL and not backend.costs}
+    workload = Workload(Job.of(graph, inputs, backward, wrt, dims, limits))
+    # A node with a wrong shape or a kernel that raises is the model's fault, and no question for a backend.
+    unsupported = {fault.node for fault in workload.faults if fault.kind == "unsupported"}
+    asked = {work: demand for work, demand in demands(workload) if not work.failed or work.node.name in unsupported}
+    profiler = Profiler(workload, {work: demand for work, demand in asked.items() if not work.failed})
+    table = CostTable(profiler.measure(backend) if backend.name in unmeasured else backend for backend in given)
+    tasks = _tasks(workload, asked, table, profiler)
+
+    def delay(cargo: Cargo, source: Hashable | None, target: Hashable | None) -> float:
+        return sum(table[str(end)]._crossing(cargo.bytes or 0) for end in (source, target) if end is not None)
+
+    result = schedule(tasks, {name: not backend.measured for name, backend in table.items()}, delay)
+    dependencies = [(cargo.maker.key, task.key) for task in tasks for cargo in task.needs if cargo.maker]
+    placement = Placement(result, table, dependencies, workload, table)
+    warn_unless_ok("placement", placement.ok, placement.findings)
+    return placement
+
+
+def _each_backend(backends: Any) -> Iterator[Backend]:
+    is_list = isinstance(backends, Iterable) and not isinstance(backends, str | Mapping)
+    for item in backends if is_list else [backends]:
+        if isinstance(item, os.PathLike) or (isinstance(item, str) and "." in item):
+            item = CostTable.load(item)
+        if isinstance(item, CostTable):
+            yield from item.values()
+        elif isinstance(item, Backend | str):
+            yield item if isinstance(item, Backend) else Backend(require_real(item))
+        else:
+            raise WorkbenchError(
+                f'A backend is a wb.Backend, a wb.CostTable, "numpy" or "onnxruntime", not {type(item).__name__}. '
+                "The inputs come third: wb.place(graph, backends, inputs)."
+            )
+
+
+@few_collections()
+def _tasks(workload: Workload, asked: Mapping[Work, Demand], table: CostTable, profiler: Profiler) -> list[Task]:
+    def cargo(maker: Task | None, value: Value) -> Cargo:
+        size = byte_count(workload.load(value))
+        # Over all pairs of different backends, each is left as often as it is reached.
+        typical = 2 * fmean([backend._crossing(size) for backend in table.values()]) if len(table) > 1 else 0.0
+        return Cargo(maker, typical, value[0], size)
+
+    cargoes = {value: cargo(None, value) for value in workload.inputs}  # Weights are wherever they are needed.
+    results = set(workload.results.values())
+    unused = Namespace(workload.plan.full_graph.by_name)
+    tasks = []
+    for work, demand in asked.items():
+        repeats = not workload.plan.streams.isdisjoint(work.node.outputs)
+        key = unused.fresh(f"{work.node.name}[{work.firing.iteration}]") if repeats else work.node.name
+        task = Task(key, {name: _cost(backend, work, demand, profiler) for name, backend in table.items()}, work=work)
+        task.needs += [cargoes[value] for value in work.reads if value in cargoes]
+        cargoes |= {value: cargo(task, value) for value in work.writes}
+        task.returns += [cargoes[value] for value in work.writes if value in results]
+        tasks.append(task)
+    return tasks
+
+
+def _cost(backend: Backend, work: Work, demand: Demand, profiler: Profiler) -> float | str:
+    """Support first, and only then the cost."""
+    if refusal := backend._refusal(demand) or (backend.name in REAL and profiler.refusal(backend.name, work)):
+        return refusal
+    seconds = backend._cost(demand.key, demand.bytes)
+    if seconds is None:
+        return f"it has no timing for {demand.key}"
+    if work.failed:
+        return "the node must run here once to show its sizes: give it a kernel with wb.register"
+    return seconds

@@ -1,0 +1,1 @@
+"""Whatever can run a model and show some of its tensors."""

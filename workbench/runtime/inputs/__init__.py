@@ -1,0 +1,1 @@
+"""What a run is fed: given by the user, or generated."""

@@ -1,0 +1,1 @@
+"""Gradient descent on a graph, with a history to look at."""

@@ -1,0 +1,1 @@
+"""Graphs made from graphs: in another precision, or cut down to a fault."""

@@ -1,1 +1,0 @@
-"""Checks that run things again: comparing two runs, and gradients against finite differences."""

@@ -1,0 +1,132 @@
+"""`wb.show`: the viewer as a widget.
+
+The browser gets the whole run once and plays it on its own, so a busy kernel does not stop it. It asks for values only
+when something is selected. A Debugger sends its new steps as they are taken.
+"""
+
+from typing import Any
+
+import anywidget
+import traitlets
+
+from workbench.errors import WorkbenchError
+from workbench.runtime.debugger import Debugger
+from workbench.text import quoted, suggestion
+from workbench.views.export import STATIC
+from workbench.views.jupyter import commands
+from workbench.views.picture import picture
+from workbench.views.queries import QUERIES
+from workbench.views.scene import Scene, packed
+from workbench.views.subjects import subject_of
+
+
+def show(obj: object, *, height: int | None = None) -> "Viewer":
+    """The viewer for a graph, dims, trace, debugger, comparison, placement or memory plan.
+
+    The same appears when the object ends a cell. It is an ipywidgets widget with two traits, which can be set,
+    observed and linked:
+
+    cursor: the step that is shown. Step n is the state after n firings; the waves of the dims phase are below 0.
+    selection: the name of the selected node, input or weight, or None.
+
+    height: in pixels. Its lower right corner can be dragged too.
+    """
+    return Viewer(obj, height)
+
+
+class Viewer(anywidget.AnyWidget):
+    _esm = (STATIC / "viewer.js").read_text(encoding="utf-8")
+    _css = (STATIC / "viewer.css").read_text(encoding="utf-8")
+
+    cursor = traitlets.CInt(0).tag(sync=True)
+    selection = traitlets.Unicode(None, allow_none=True).tag(sync=True)
+    _height = traitlets.CInt().tag(sync=True)
+    _scene = traitlets.Bytes().tag(sync=True)
+    _latest = traitlets.Bytes().tag(sync=True)  # The steps that a Debugger took last.
+    _status = traitlets.Dict(None, allow_none=True).tag(sync=True)
+
+    def __init__(self, obj: object, height: int | None) -> None:
+        self._debugger = obj if isinstance(obj, Debugger) else None
+        self._subject = subject_of(obj)
+        scene = Scene(self._subject)
+        self._drawing = scene.drawing
+        self._following = True
+        cursor, selection = self._subject.opening()
+        super().__init__(
+            cursor=self._debugger._step if self._debugger else cursor,
+            selection=selection,
+            _height=height or self._subject.height,
+            _scene=scene.content,
+            _status=self._debugger and commands.status(self._debugger),
+        )
+        self._following = False
+        self.on_msg(self._answer)
+        if self._debugger:
+            self._debugger._watchers.append(self._follow)
+
+    def close(self) -> None:
+        if self._debugger and self._follow in self._debugger._watchers:
+            self._debugger._watchers.remove(self._follow)
+        super().close()
+
+    def __repr__(self) -> str:
+        return self._subject.summary
+
+    def _repr_mimebundle_(self, **options: Any) -> Any:
+        data, metadata = super()._repr_mimebundle_(**options) or ({}, {})
+        still = picture(self._subject, self._drawing, self.cursor, self.selection)
+        return data | {"image/svg+xml": still, "text/plain": repr(self)}, metadata
+
+    @traitlets.validate("cursor")
+    def _within_the_run(self, proposal: Any) -> int:
+        step = max(int(proposal.value), self._subject.first)
+        if self._debugger is None or self._following:
+            return min(step, self._subject.last)
+        self._following = True  # The cursor is being set, so the Debugger's move must not set it again.
+        try:
+            self._debugger.seek(max(step, 0))
+        finally:
+            self._following = False
+        return min(step, self._debugger._step)
+
+    @traitlets.validate("selection")
+    def _in_the_graph(self, proposal: Any) -> str | None:
+        name, numbers = proposal.value, self._subject.numbers
+        if name and name not in numbers:
+            raise WorkbenchError(f"There is no node {quoted(name)} to select.{suggestion(name, numbers.nodes)}")
+        return name or None
+
+    def _follow(self) -> None:
+        assert self._debugger is not None
+        subject, recording = self._subject, self._debugger._engine.recording
+        with self.hold_sync():
+            if subject.recording is not recording:
+                self._subject = subject_of(self._debugger)
+                scene = Scene(self._subject)
+                self._drawing, self._scene, self._latest = scene.drawing, scene.content, b""
+            elif subject.last < recording.head:
+                start, subject.last = subject.last + 1, recording.head
+                self._latest = packed(subject.steps(start))
+            self._status = commands.status(self._debugger)
+            if not self._following and max(self.cursor, 0) != self._debugger._step:
+                self._following = True
+                try:
+                    self.cursor = self._debugger._step
+                finally:
+                    self._following = False
+
+    def _answer(self, _: object, message: dict[str, Any], buffers: object) -> None:
+        kind, arguments = message["kind"], message["arguments"]
+        reply: dict[str, Any]
+        try:
+            if kind == "steps":
+                reply = {"answer": self._subject.steps(arguments["start"])}
+            elif kind in QUERIES:
+                reply = {"answer": QUERIES[kind](self._subject, **arguments)}
+            else:
+                reply = {"answer": {"stopped": bool(commands.COMMANDS[kind](self._debugger, **arguments))}}
+        except KeyboardInterrupt:
+            reply = {"error": "Interrupted."}
+        except Exception as error:  # The page is the only place where anyone would see it.
+            reply = {"error": str(error) if isinstance(error, WorkbenchError) else f"{type(error).__name__}: {error}"}
+        self.send({"id": message["id"], **reply})
