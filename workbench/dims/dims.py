@@ -40,6 +40,7 @@ class Dims(Displayable):
         misfits = _misfits(graph, given, fatal=for_run and not faults)
         # An input of another size explains a different output, and a run reports loose ends as stalls.
         self._findings = root_cause_first([
+            *graph.findings,
             *(() if for_run else loose_ends(graph)),
             *faults,
             *(() if for_run else self._shapes.inner_faults),

@@ -4,11 +4,13 @@ import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
 from workbench.display import Displayable
 from workbench.errors import WorkbenchError
+from workbench.findings import Finding
 from workbench.graph.dtypes import Array, DType
 from workbench.graph.node import EMPTY, Node
 from workbench.text import byte_size, count, names, quoted, suggestion
@@ -58,6 +60,8 @@ class Graph(Displayable):
     header: Any = None  # The file's onnx.ModelProto with only its versions, descriptions and metadata.
     listed_weights: frozenset[str] = frozenset()  # Weights that the file also lists as inputs.
     mapped_files: Mapping[str, Any] = field(default_factory=lambda: EMPTY)  # Path → its os.stat_result at loading.
+    files: tuple[Path, ...] = ()  # Those that it was loaded from, which nothing made from it may replace.
+    findings: tuple[Finding, ...] = ()  # What was found as it was made. Every run of it reports them.
     captured: tuple[str, ...] = ()  # In a branch or loop body: the last inputs, which are outer tensors.
     nested: bool = False  # It is a body in a file. Its declared shapes bind nothing: a loop's state may grow.
 

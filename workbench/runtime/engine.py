@@ -54,7 +54,7 @@ class Engine:
                 {**as_kept(job.graph.weights), **{name: outer.store.keep(job.fed[name]) for name in job.fed}}
             )
         self.store = shared.store
-        self.recording = Recording(self.plan, sources, job.generated)
+        self.recording = Recording(self.plan, sources, job.generated, job.files)
         self._diagnose = blame_nonfinite if outer else diagnose  # How healthy gradients are is asked of the whole.
         scheduler = partial(Scheduler, self.plan.full_graph, self.plan.inferred_shapes, sources, job.limits)
         repeats = straight and next(self.plan.runs) > 0  # Most plans run once, and keeping answers would slow that.

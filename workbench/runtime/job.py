@@ -1,7 +1,9 @@
 """What the user asked to run, and the plan that follows from it."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from workbench.autodiff.driver import backward_pass
@@ -29,6 +31,7 @@ class Job:
     limits: Limits
     request: Request | None
     edits: Mapping[Value, Array]
+    files: tuple[Path, ...] = ()  # Those that the inputs were read from.
 
     @staticmethod
     def of(graph: Graph, inputs: Any, backward: Any, wrt: Any, dims: Mapping[str, Any] | None, limits: Limits) -> "Job":
@@ -48,7 +51,7 @@ class Job:
             )
         generated = tuple(name for name in graph.inputs if name not in graph.cuts and inputs is None)
         fed = generated_inputs(graph, generated, dims or {}, limits) if inputs is None else fed_inputs(graph, inputs)
-        job = Job(graph, fed, generated, limits, None, EMPTY)
+        job = Job(graph, fed, generated, limits, None, EMPTY, _files_among(inputs))
         return replace(job, request=parse_request(job.plan().shapes, backward, wrt))
 
     def edited(self, value: Value, array: Array, plan: Plan) -> "Job":
@@ -75,3 +78,9 @@ class Job:
         if request and any(seed is not None for seed in request.seeds.values()):
             return make()
         return graph.remember(("plan", dims, request and (tuple(request.seeds), request.wrt)), make)
+
+
+def _files_among(inputs: Any) -> tuple[Path, ...]:
+    given = inputs.values() if isinstance(inputs, Mapping) else inputs if isinstance(inputs, list | tuple) else [inputs]
+    paths = (os.path.expanduser(item) for item in given if isinstance(item, str | os.PathLike))  # noqa: PTH111
+    return tuple(Path(path).absolute() for path in paths if os.path.exists(path))  # noqa: PTH110 (It may be any text.)

@@ -1,6 +1,7 @@
 """The log of one run. It only ever grows, so a Trace can be a bookmark in it and never changes."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from workbench.events import Edited, Event, Found
@@ -25,7 +26,10 @@ class Recording:
         runs with their backward passes. differentiated: the step of such a node → that of its gradient.
     """
 
-    def __init__(self, plan: Plan, sources: Mapping[str, Any], generated: tuple[str, ...]) -> None:
+    def __init__(
+        self, plan: Plan, sources: Mapping[str, Any], generated: tuple[str, ...], files: tuple[Path, ...]
+    ) -> None:
+        self.files = files
         self.plan = plan
         self.sources = sources  # The inputs and weights, as they were fed.
         self.generated = generated

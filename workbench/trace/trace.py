@@ -41,6 +41,7 @@ class Trace(Displayable):
         self.dims: Dims = recording.plan.dims
         self.step = step
         self.generated = recording.generated
+        self.files = (*self.graph.files, *recording.files)  # The files and folders that it came from.
 
     @property
     def findings(self) -> list[Finding]:

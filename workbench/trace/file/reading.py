@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
@@ -33,13 +34,14 @@ def open_trace(path: str | os.PathLike[str], *, limits: Limits = DEFAULT_LIMITS)
     if not isinstance(limits, Limits):
         raise WorkbenchError(f"limits takes a wb.Limits, not {limits!r}.")
     with few_collections():
-        recording = _Reader(Parts(user_path(path, "open_trace"), limits)).run(0)
+        recording = _Reader(user_path(path, "open_trace"), limits).run(0)
     return Trace(recording, recording.head)
 
 
 class _Reader:
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
+    def __init__(self, path: Path, limits: Limits) -> None:
+        self._path = path.absolute()
+        self._parts = Parts(path, limits)
         self._shared: dict[object, Any] = {}
         self._layouts: dict[str, list[tuple[int, str, Any]]] = {}
 
@@ -48,7 +50,7 @@ class _Reader:
             content = self._json(name)
             plan = self._once(f"plans/{content['plan']}.json", saved_plan)
             sources = LazyMapping({**as_kept(plan.graph.weights), **{k: _lazy(v) for k, v in content["fed"].items()}})
-            recording = Recording(plan, sources, content["generated"])
+            recording = Recording(plan, sources, content["generated"], (self._path,))
             for at, (fired, log) in enumerate(content["steps"]):
                 if not all(isinstance(event, Event) and event.step == at for event in log) or (at > 0) != bool(fired):
                     raise ValueError(f"step {at} is out of place")

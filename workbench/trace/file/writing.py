@@ -107,7 +107,7 @@ class _Writer:
     def _graph(self, graph: Graph) -> int:
         outlines = {whole: _outline(whole) for whole in set(graph.cuts.values())}
         cuts = {name: outlines[whole] for name, whole in graph.cuts.items()}
-        graph = replace(graph, cuts=cuts, mapped_files={})
+        graph = replace(graph, cuts=cuts, mapped_files={}, files=())
         self._json(
             f"graphs/{(number := self._next('graphs'))}.json", {name: getattr(graph, name) for name in _FIELDS[Graph]}
         )
@@ -217,6 +217,7 @@ def _outline(whole: Graph) -> Graph:
     }
     return replace(
         whole,
+        files=(),
         weights={name: whole.weights[name] for name in whole.weights if name not in large},
         declared={**whole.declared, **large},
         unreadable={**whole.unreadable, **dict.fromkeys(large, "it was not saved with the trace.")},
