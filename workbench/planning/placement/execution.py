@@ -7,8 +7,9 @@ from typing import Any
 from workbench.errors import WorkbenchError
 from workbench.events import Candidate
 from workbench.findings import Finding
+from workbench.ops.core.ort import Refused
 from workbench.planning.placement.backend import ONNXRUNTIME
-from workbench.planning.placement.sessions import Refused, Sessions
+from workbench.planning.placement.sessions import Sessions
 from workbench.runtime.engine import Engine
 from workbench.runtime.executor import Outcome
 from workbench.runtime.inputs.given import fed_inputs

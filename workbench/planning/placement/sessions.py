@@ -13,17 +13,13 @@ from workbench.graph.names import Namespace
 from workbench.graph.node import GRADIENT_DOMAIN, OWN_DOMAIN, Node
 from workbench.graph.protos import node_proto, type_proto
 from workbench.ops.core.call import Call, Info
-from workbench.ops.core.fallback import has_onnxruntime
+from workbench.ops.core.ort import NOT_INSTALLED, Refused, has_onnxruntime, open_session, refusing
 from workbench.planning.traits import has_user_kernel, with_parts
 from workbench.runtime.seeds import may_draw
 from workbench.text import shape_text
 from workbench.trace.plan import Plan
 
 _IR_VERSION = 10
-
-
-class Refused(Exception):
-    """onnxruntime cannot run the node. The text is the reason."""
 
 
 class Sessions:
@@ -41,14 +37,12 @@ class Sessions:
         feeds = {name: np.asarray(operand, order="C") for name, operand in zip(inputs, operands, strict=True) if name}
         types = [None if operand is None else Info(None, operand.dtype) for operand in operands]
         key = _rule(node) or (not node.captures and not node.overload and Call(node, types).signature()) or node
-        try:
+        with refusing():
             if key not in self._sessions:
-                self._sessions[key] = _open(self._model(node, inputs, outputs, feeds))
+                self._sessions[key] = open_session(self._model(node, inputs, outputs, feeds), small=True)
             started = perf_counter()
             computed = self._sessions[key].run(None, feeds)
             seconds = perf_counter() - started
-        except Exception as error:  # Its errors share no base class.
-            raise Refused(str(error).strip().partition("\n")[0].rpartition(" : ")[2].rstrip(".")) from error
         by_name = dict(zip(dict.fromkeys(filter(None, outputs)), computed, strict=True))
         results = [by_name.get(name) for name in outputs]
         for name, result in zip(node.outputs, results, strict=True):
@@ -84,7 +78,7 @@ def _rule(node: Node) -> Graph | None:
 
 def _obstacle(node: Node, operands: Sequence[Any]) -> str | None:
     if not has_onnxruntime():
-        return "it is not installed: pip install onnxruntime"
+        return NOT_INSTALLED
     for part in with_parts(node)[bool(_rule(node)) :]:
         if has_user_kernel(part):
             return "it does not have the kernel that was given to wb.register"
@@ -104,14 +98,3 @@ def _tensor_names(node: Node) -> tuple[Sequence[str], Sequence[str]]:
     unused = Namespace(node.captures)
     inputs = [name and unused.fresh(f"operand {at}") for at, name in enumerate(node.inputs)]
     return [*inputs, *node.captures], [name and unused.fresh(f"result {at}") for at, name in enumerate(node.outputs)]
-
-
-def _open(model: bytes) -> Any:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    options.intra_op_num_threads = 1
-    options.enable_cpu_mem_arena = False  # Each session would keep the most that it ever needed.
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
