@@ -15,7 +15,7 @@ from workbench.graph.dtypes import is_ordinary
 from workbench.graph.graph import Graph
 from workbench.graph.node import EMPTY, OWN_DOMAIN, Node
 from workbench.ops.core.custom import USER_DOMAIN
-from workbench.ops.core.fallback import has_onnxruntime
+from workbench.ops.core.ort import has_onnxruntime
 from workbench.runners.standalone import standalone
 from workbench.text import printable
 from workbench.trace.recording import Recording
