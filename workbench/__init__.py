@@ -19,7 +19,6 @@ from workbench.errors import WorkbenchError, WorkbenchWarning
 from workbench.findings import Finding
 from workbench.formats.onnx.load import load
 from workbench.formats.onnx.save import save
-from workbench.formats.torch.from_torch import from_torch
 from workbench.gradcheck.check import GradientCheck, check_gradients
 from workbench.graph.builder import Builder
 from workbench.graph.collector import few_collections as _few_collections
@@ -33,6 +32,7 @@ from workbench.planning.placement.backend import Backend
 from workbench.planning.placement.cost_table import CostTable
 from workbench.planning.placement.placing import heft, place
 from workbench.planning.placement.result import Placement
+from workbench.pytorch.from_torch import from_torch
 from workbench.runtime.debugger import Debugger, debug
 from workbench.runtime.run import run
 from workbench.trace.file.reading import open_trace

@@ -14,13 +14,13 @@ import numpy as np
 
 from workbench.errors import WorkbenchError, WorkbenchWarning
 from workbench.formats.onnx.load import load
-from workbench.formats.torch.edges import edge_translations
-from workbench.formats.torch.repairs import repair
-from workbench.formats.torch.source_lines import keeping_helpers
-from workbench.formats.torch.splits import split_translations
 from workbench.graph.graph import Graph
 from workbench.graph.names import Namespace
 from workbench.graph.order import reachable
+from workbench.pytorch.edges import edge_translations
+from workbench.pytorch.repairs import repair
+from workbench.pytorch.source_lines import keeping_helpers
+from workbench.pytorch.splits import split_translations
 from workbench.text import listing, names, printable
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in forward')
