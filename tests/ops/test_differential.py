@@ -14,6 +14,7 @@ from workbench.graph.dtypes import HALF_PRECISION, to_onnx
 from workbench.ops.core import registry
 
 RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+ON_SEQUENCES = {op for _, op in registry.built_in if "Sequence" in op} - {"ReverseSequence"} | {"OptionalHasElement"}
 ON_INTEGERS = (
     "Abs Add CumSum Einsum Gemm MatMul Max Min Mul Neg Pad ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceMin ReduceSum "
     "ReduceSumSquare Relu ScatterElements ScatterND Sign Sub TopK"
@@ -50,7 +51,7 @@ def assert_agrees(case):
 
 def test_every_operator_has_a_recipe():
     with_kernel = {op for (domain, op), operator in registry.built_in.items() if not domain and operator.kernels}
-    assert with_kernel - RANDOM - {"OptionalHasElement"} == set(RECIPES)
+    assert with_kernel - RANDOM - ON_SEQUENCES == set(RECIPES)
 
 
 @pytest.mark.parametrize("op", RECIPES)

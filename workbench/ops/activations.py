@@ -39,11 +39,13 @@ pointwise(
     infer=like_first,
 )
 _activation("Relu", positive_part, lambda g: g.own("WherePositive", g.dy, g.y))
-_activation("Tanh", np.tanh, lambda g: g.dy * (1 - g.y * g.y))
-_activation("Sigmoid", sigmoid, lambda g: g.dy * g.y * (1 - g.y))
-_activation("Softplus", softplus, lambda g: g.dy * g.Sigmoid(g.x))
-_activation("Softsign", lambda x: x / (1 + np.abs(x)), lambda g: g.dy / (1 + g.Abs(g.x)) ** 2)
-_activation("Erf", erf, lambda g: g.dy * g.Exp(-g.x * g.x) * (2 / math.sqrt(math.pi)))
+_activation("Tanh", np.tanh, lambda g: g.dy * (1 - g.y * g.y), saturating=True, rounds_against_one=True)
+_activation("Sigmoid", sigmoid, lambda g: g.dy * g.y * (1 - g.y), saturating=True, rounds_against_one=True)
+_activation("Softplus", softplus, lambda g: g.dy * g.Sigmoid(g.x), rounds_against_one=True)
+_activation("Softsign", lambda x: x / (1 + np.abs(x)), lambda g: g.dy / (1 + g.Abs(g.x)) ** 2, saturating=True)
+_activation(
+    "Erf", erf, lambda g: g.dy * g.Exp(-g.x * g.x) * (2 / math.sqrt(math.pi)), saturating=True, rounds_against_one=True
+)
 
 
 def _leaky(x: Array, alpha: Any = 0.01) -> Any:
@@ -78,14 +80,18 @@ def _elu_gradient(g: Backward, alpha: float, width: float = 1.0) -> Any:
     return g.Where(positive, g.dy, g.dy * (alpha / width) * g.Exp(g.Where(positive, 0, g.x) / width))
 
 
-_activation("Elu", _elu, lambda g: _elu_gradient(g, g.call.argument("alpha", 1.0)))
+_activation("Elu", _elu, lambda g: _elu_gradient(g, g.call.argument("alpha", 1.0)), rounds_against_one=True)
 _activation(
-    "Celu", lambda x, alpha=1.0: _elu(x, alpha, alpha), lambda g: _elu_gradient(g, *[g.call.argument("alpha", 1.0)] * 2)
+    "Celu",
+    lambda x, alpha=1.0: _elu(x, alpha, alpha),
+    lambda g: _elu_gradient(g, *[g.call.argument("alpha", 1.0)] * 2),
+    rounds_against_one=True,
 )
 _activation(
     "Selu",
     lambda x, alpha=_SELU_ALPHA, gamma=_SELU_GAMMA: gamma * _elu(x, alpha),
     lambda g: _elu_gradient(g, g.call.argument("alpha", _SELU_ALPHA)) * g.call.argument("gamma", _SELU_GAMMA),
+    rounds_against_one=True,
 )
 
 
@@ -95,7 +101,12 @@ def _hard_sigmoid_gradient(g: Backward) -> Any:
     return g.Where(g.And(line > 0, line < 1), g.dy * alpha, 0)
 
 
-_activation("HardSigmoid", lambda x, alpha=0.2, beta=0.5: np.clip(x * alpha + beta, 0, 1), _hard_sigmoid_gradient)
+_activation(
+    "HardSigmoid",
+    lambda x, alpha=0.2, beta=0.5: np.clip(x * alpha + beta, 0, 1),
+    _hard_sigmoid_gradient,
+    saturating=True,
+)
 _activation(
     "HardSwish",
     lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
@@ -136,9 +147,15 @@ def _gelu_gradient(g: Backward) -> Any:
     return g.dy * 0.5 * (1 + curve + x * slope)
 
 
-_activation("Mish", lambda x: x * np.tanh(softplus(x)), _mish_gradient)
+_activation("Mish", lambda x: x * np.tanh(softplus(x)), _mish_gradient, rounds_against_one=True)
 _activation("Swish", _swish, _swish_gradient)
-_activation("Gelu", _gelu, _gelu_gradient, check=lambda call: check_choice(call, "approximate", "none", "tanh"))
+_activation(
+    "Gelu",
+    _gelu,
+    _gelu_gradient,
+    check=lambda call: check_choice(call, "approximate", "none", "tanh"),
+    rounds_against_one=True,
+)
 _activation(
     "SwiGLU",
     lambda a, b, alpha=1.0: _swish(a, alpha) * b,
@@ -148,6 +165,7 @@ _activation(
     "GeGLU",
     lambda a, b, approximate="none": _gelu(a, approximate) * b,
     lambda g: (_gelu_gradient(g) * g.inputs[1], g.dy * g.Gelu(g.x, **g.call.attributes)),
+    rounds_against_one=True,
 )
 
 
@@ -173,4 +191,14 @@ def _clip_gradient(g: Backward) -> Any:
     return gradients
 
 
-define("Clip", "activation", _clip, check=_check_clip, gradient=_clip_gradient, axes=links.unchanged)
+define(
+    "Clip",
+    "activation",
+    _clip,
+    check=_check_clip,
+    gradient=_clip_gradient,
+    axes=links.unchanged,
+    elementwise=True,
+    in_place=True,
+    guard=True,
+)

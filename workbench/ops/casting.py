@@ -29,10 +29,10 @@ def _only_numbers(call: Call) -> str | None:
     return "it casts only between real numbers" if others else None
 
 
-for _op, _function in {
-    "Cast": lambda x, to, saturate=1, round_mode="up": cast(x, from_onnx(to), saturate, round_mode),
-    "CastLike": lambda x, like, saturate=1, round_mode="up": cast(x, like.dtype, saturate, round_mode),
-}.items():
-    define(
-        _op, "shape", _function, supports=_only_numbers, any_dtype=True, axes=links.unchanged, gradient=lambda g: g.dy
-    )
+def _define(op: str, function: Any, **parts: Any) -> None:
+    facts: dict[str, Any] = {"elementwise": True, "in_place": True, "hands_on": True, "axes": links.unchanged}
+    define(op, "shape", function, supports=_only_numbers, any_dtype=True, gradient=lambda g: g.dy, **facts, **parts)
+
+
+_define("Cast", lambda x, to, saturate=1, round_mode="up": cast(x, from_onnx(to), saturate, round_mode))
+_define("CastLike", lambda x, like, **rounding: cast(x, like.dtype, **rounding), shape_only=(1,))

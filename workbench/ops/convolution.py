@@ -142,7 +142,16 @@ def _second_of_weights(g: Backward) -> Any:
     return g.Conv(x, g.dy, **geometry), g.own("ConvInputGradient", dy, g.dy, shape=g.call.sizes(1), **geometry)
 
 
-define("Conv", "layer", convolve, infer=conv_info, axes=conv_axes, gradient=_conv_gradient, channels_first=True)
+define(
+    "Conv",
+    "layer",
+    convolve,
+    infer=conv_info,
+    axes=conv_axes,
+    gradient=_conv_gradient,
+    channels_first=True,
+    weighted=True,
+)
 for _op, _kernel, _rule in (
     ("ConvInputGradient", _input_gradient, _second_of_input),
     ("ConvWeightGradient", _weight_gradient, _second_of_weights),
@@ -213,4 +222,5 @@ define(
     axes=lambda call: conv_axes(call, filters=1),
     gradient=_transposed_gradient,
     channels_first=True,
+    weighted=True,
 )

@@ -70,6 +70,8 @@ define(
     any_dtype=True,
     infer=_shape_info,
     gradient=zero_gradient,
+    shape_only=(0,),
+    guard=True,
 )
 define(
     "Size",
@@ -78,6 +80,8 @@ define(
     any_dtype=True,
     infer=lambda call: [Info.of(np.array(math.prod(call.sizes()), np.int64))],
     gradient=zero_gradient,
+    shape_only=(0,),
+    guard=True,
 )
 
 
@@ -121,4 +125,5 @@ define(
     any_dtype=True,
     axes=unchanged,
     gradient=zero_gradient,
+    shape_only=(0,),
 )

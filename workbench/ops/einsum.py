@@ -86,5 +86,6 @@ define(
     _einsum,
     infer=_info,
     gradient=lambda g: [_operand_gradient(g, index) for index in g.call.given],
+    weighted=True,
     **laid_out(_layout),
 )

@@ -10,37 +10,65 @@ from workbench.ops.core.backward import Backward
 from workbench.ops.core.broadcasting import pointwise
 from workbench.ops.core.definition import zero_gradient
 
-pointwise("Add", np.add, lambda g: (g.dy, g.dy))
-pointwise("Sub", np.subtract, lambda g: (g.dy, -g.dy))
-pointwise("Mul", np.multiply, lambda g: (g.dy * g.inputs[1], g.dy * g.inputs[0]))
-pointwise("Sum", lambda *terms: functools.reduce(np.add, terms), lambda g: [g.dy] * len(g.inputs))
+
+def _logarithm_error(x: float) -> str | None:
+    return "the logarithm of zero" if x == 0 else "the logarithm of a negative number" if x < 0 else None
+
+
+def _root_error(x: float) -> str | None:
+    return "the square root of a negative number" if x < 0 else None
+
+
+def _division_error(a: float, b: float) -> str | None:
+    return None if b != 0 else "zero divided by zero" if a == 0 else "a division by zero"
+
+
+def _beyond_one(x: float) -> str | None:
+    return "undefined, as the operand must lie between -1 and 1" if abs(x) >= 1 else None
+
+
+def _below_one(x: float) -> str | None:
+    return "undefined, as the operand must be at least 1" if x < 1 else None
+
+
+pointwise("Add", np.add, lambda g: (g.dy, g.dy), symbol="+", commutative=True)
+pointwise("Sub", np.subtract, lambda g: (g.dy, -g.dy), symbol="-")
+pointwise("Mul", np.multiply, lambda g: (g.dy * g.inputs[1], g.dy * g.inputs[0]), symbol="×", commutative=True)
+pointwise(
+    "Sum",
+    lambda *terms: functools.reduce(np.add, terms),
+    lambda g: [g.dy] * len(g.inputs),
+    symbol="+",
+    commutative=True,
+)
 pointwise("Neg", np.negative, lambda g: -g.dy)
 pointwise("Abs", np.abs, lambda g: g.dy * g.Sign(g.x))
-pointwise("Sign", np.sign, zero_gradient)
-pointwise("Floor", np.floor, zero_gradient)
-pointwise("Ceil", np.ceil, zero_gradient)
-pointwise("Reciprocal", np.reciprocal, lambda g: -g.dy * g.y * g.y)
-pointwise("Sqrt", np.sqrt, lambda g: g.dy / (2 * g.y))
+pointwise("Sign", np.sign, zero_gradient, stepwise=True)
+pointwise("Floor", np.floor, zero_gradient, stepwise=True)
+pointwise("Ceil", np.ceil, zero_gradient, stepwise=True)
+pointwise("Reciprocal", np.reciprocal, lambda g: -g.dy * g.y * g.y, domain_error=lambda x: _division_error(1, x))
+pointwise("Sqrt", np.sqrt, lambda g: g.dy / (2 * g.y), domain_error=_root_error)
 pointwise("Exp", np.exp, lambda g: g.dy * g.y)
-pointwise("Log", np.log, lambda g: g.dy / g.x)
-pointwise("Sin", np.sin, lambda g: g.dy * g.Cos(g.x))
-pointwise("Cos", np.cos, lambda g: -g.dy * g.Sin(g.x))
+pointwise("Log", np.log, lambda g: g.dy / g.x, domain_error=_logarithm_error, rounds_against_one=True)
+pointwise("Sin", np.sin, lambda g: g.dy * g.Cos(g.x), rounds_against_one=True)
+pointwise("Cos", np.cos, lambda g: -g.dy * g.Sin(g.x), rounds_against_one=True)
 pointwise("Tan", np.tan, lambda g: g.dy * (1 + g.y * g.y))
-pointwise("Asin", np.arcsin, lambda g: g.dy / g.Sqrt(1 - g.x * g.x))
-pointwise("Acos", np.arccos, lambda g: -g.dy / g.Sqrt(1 - g.x * g.x))
+pointwise("Asin", np.arcsin, lambda g: g.dy / g.Sqrt(1 - g.x * g.x), domain_error=_beyond_one)
+pointwise("Acos", np.arccos, lambda g: -g.dy / g.Sqrt(1 - g.x * g.x), domain_error=_beyond_one)
 pointwise("Atan", np.arctan, lambda g: g.dy / (1 + g.x * g.x))
 pointwise("Sinh", np.sinh, lambda g: g.dy * g.Cosh(g.x))
 pointwise("Cosh", np.cosh, lambda g: g.dy * g.Sinh(g.x))
 pointwise("Asinh", np.arcsinh, lambda g: g.dy / g.Cosh(g.y))
-pointwise("Acosh", np.arccosh, lambda g: g.dy / g.Sinh(g.y))
-pointwise("Atanh", np.arctanh, lambda g: g.dy / (1 - g.x * g.x))
+pointwise("Acosh", np.arccosh, lambda g: g.dy / g.Sinh(g.y), domain_error=_below_one)
+pointwise("Atanh", np.arctanh, lambda g: g.dy / (1 - g.x * g.x), domain_error=_beyond_one)
 pointwise("Expm1", np.expm1, lambda g: g.dy * g.Exp(g.x))
-pointwise("Log1p", np.log1p, lambda g: g.dy / (1 + g.x))
-pointwise("Round", np.rint, zero_gradient)
+pointwise("Log1p", np.log1p, lambda g: g.dy / (1 + g.x), domain_error=lambda x: _logarithm_error(1 + x))
+pointwise("Round", np.rint, zero_gradient, stepwise=True)
 pointwise(
     "Mean",
     lambda *terms: functools.reduce(np.add, terms) / len(terms),
     lambda g: [g.dy / len(g.inputs)] * len(g.inputs),
+    commutative=True,
 )
 
 
@@ -63,8 +91,15 @@ def _remainder(a: Array, b: Array, fmod: int = 0) -> Any:
     return np.fmod(a, b) if fmod else np.mod(a, b)
 
 
-pointwise("Div", _divide, _divide_gradient)
-pointwise("Mod", _remainder, lambda g: (g.dy, -g.dy * g.Round((g.x - g.y) / g.inputs[1])))
+pointwise("Div", _divide, _divide_gradient, symbol="/", domain_error=_division_error)
+pointwise(
+    "Mod",
+    _remainder,
+    lambda g: (g.dy, -g.dy * g.Round((g.x - g.y) / g.inputs[1])),
+    symbol="mod",
+    domain_error=_division_error,
+    stepwise=True,
+)
 
 
 def _power(base: Array, exponent: Array) -> Any:
@@ -85,7 +120,13 @@ def _power_gradient(g: Backward) -> Any:
     return g.dy * exponent * base**lowered, g.dy * g.y * g.Log(g.Where(g.Equal(base, 0), 1, base))
 
 
-pointwise("Pow", _power, _power_gradient)
+def _power_error(base: float, exponent: float) -> str | None:
+    if base == 0 and exponent < 0:
+        return "a negative power of zero"
+    return "a fractional power of a negative number" if base < 0 and not exponent.is_integer() else None
+
+
+pointwise("Pow", _power, _power_gradient, symbol="^", domain_error=_power_error)
 
 
 def _extreme_gradient(g: Backward) -> Any:
@@ -95,5 +136,9 @@ def _extreme_gradient(g: Backward) -> Any:
     return [share * winner for winner in winners]
 
 
-pointwise("Max", lambda *operands: functools.reduce(np.maximum, operands), _extreme_gradient)
-pointwise("Min", lambda *operands: functools.reduce(np.minimum, operands), _extreme_gradient)
+pointwise(
+    "Max", lambda *operands: functools.reduce(np.maximum, operands), _extreme_gradient, commutative=True, guard=True
+)
+pointwise(
+    "Min", lambda *operands: functools.reduce(np.minimum, operands), _extreme_gradient, commutative=True, guard=True
+)

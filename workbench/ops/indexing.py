@@ -45,7 +45,12 @@ def shape_from_attribute(call: Call) -> list[Info]:
     return [Info(call.attributes["shape"], call.dtype())]
 
 
-define("Gather", "shape", _gather, moves="first", axes=_gather_axes, gradient=_gather_gradient)
+def along_axis(call: Call) -> tuple[int, Sequence[Dim]]:
+    """The second input indexes one axis of the first."""
+    return 1, [call.shape()[call.axis(0)]]
+
+
+define("Gather", "shape", _gather, moves="first", axes=_gather_axes, gradient=_gather_gradient, indices=along_axis)
 define(
     "Ungather",
     "shape",

@@ -9,21 +9,22 @@ from workbench.ops.core.broadcasting import check_broadcast, pointwise
 from workbench.ops.core.call import Call
 from workbench.ops.core.layouts import check_choice
 
-pointwise("Equal", np.equal, any_dtype=True)
+pointwise("Equal", np.equal, any_dtype=True, commutative=True, guard=True)
 pointwise("Greater", np.greater)
 pointwise("GreaterOrEqual", np.greater_equal)
 pointwise("Less", np.less)
 pointwise("LessOrEqual", np.less_equal)
-pointwise("And", np.logical_and)
-pointwise("Or", np.logical_or)
-pointwise("Xor", np.logical_xor)
+pointwise("And", np.logical_and, commutative=True)
+pointwise("Or", np.logical_or, commutative=True)
+pointwise("Xor", np.logical_xor, commutative=True)
 pointwise("Not", np.logical_not)
-pointwise("IsNaN", np.isnan)
+pointwise("IsNaN", np.isnan, guard=True)
 pointwise(
     "Where",
     lambda condition, a, b: np.where(condition, a, b),
     lambda g: (None, g.Where(g.inputs[0], g.dy, 0), g.Where(g.inputs[0], 0, g.dy)),
     any_dtype=True,
+    guard=True,
 )
 
 
@@ -36,9 +37,9 @@ def _check_shift(call: Call) -> None:
     check_broadcast(call)
 
 
-pointwise("IsInf", _is_infinite)
-pointwise("BitwiseAnd", np.bitwise_and)
-pointwise("BitwiseOr", np.bitwise_or)
-pointwise("BitwiseXor", np.bitwise_xor)
+pointwise("IsInf", _is_infinite, guard=True)
+pointwise("BitwiseAnd", np.bitwise_and, commutative=True)
+pointwise("BitwiseOr", np.bitwise_or, commutative=True)
+pointwise("BitwiseXor", np.bitwise_xor, commutative=True)
 pointwise("BitwiseNot", np.invert)
 pointwise("BitShift", lambda x, y, direction: x << y if direction == "LEFT" else x >> y, check=_check_shift)

@@ -39,6 +39,8 @@ _loop_node(
     infer=_pop_info,
     axes=lambda call: links.surviving(range(1, call.rank()), range(call.rank() - 1)),
     gradient=_pop_gradient,
+    hands_on=True,
+    guard=True,
 )
 
 
@@ -71,6 +73,8 @@ _loop_node(
     infer=lambda call: [Info(call.info(0).shape, call.info(0).dtype)] * 2,
     axes=_memorize_axes,
     gradient=_memorize_gradient,
+    elementwise=True,
+    hands_on=True,
 )
 _loop_node(
     "Stack",

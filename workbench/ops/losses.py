@@ -41,6 +41,10 @@ def _layout(call: Call) -> Layout:
     return Layout({0: scores, 1: labels, 2: ["classes"]}, [loss, scores])
 
 
+def _labels(call: Call) -> tuple[int, Any]:
+    return 1, call.shape()[1:2]
+
+
 def _likelihood_gradient(g: Backward, x: Any) -> Any:
     target, ignored = g.Cast(g.inputs[1], to=np.int64), g.call.argument("ignore_index")
     skipped = g.Equal(target, -1 if ignored is None else ignored)  # The kernel has refused a label of -1.
@@ -67,6 +71,15 @@ define(
     "reduction",
     _likelihood,
     gradient=lambda g: _likelihood_gradient(g, g.x),
+    indices=_labels,
     **laid_out(_layout),
 )
-define("SoftmaxCrossEntropyLoss", "reduction", _cross_entropy, gradient=_cross_entropy_gradient, **laid_out(_layout))
+define(
+    "SoftmaxCrossEntropyLoss",
+    "reduction",
+    _cross_entropy,
+    gradient=_cross_entropy_gradient,
+    indices=_labels,
+    rounds_against_one=True,
+    **laid_out(_layout),
+)

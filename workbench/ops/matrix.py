@@ -76,7 +76,7 @@ def _matmul_gradient(g: Backward) -> Any:
     return da, g.Squeeze(db, [-1]) if g.call.rank(1) == 1 else db
 
 
-define("MatMul", "layer", matmul, check=check_matmul, axes=matmul_axes, gradient=_matmul_gradient)
+define("MatMul", "layer", matmul, check=check_matmul, axes=matmul_axes, gradient=_matmul_gradient, weighted=True)
 
 
 def _turned(x: Array, flip: int) -> Array:
@@ -138,4 +138,4 @@ def _gemm_gradient(g: Backward) -> Any:
     return da, db, g.dy if beta == 1 else g.dy * beta
 
 
-define("Gemm", "layer", _gemm, check=_check_gemm, axes=_gemm_axes, gradient=_gemm_gradient)
+define("Gemm", "layer", _gemm, check=_check_gemm, axes=_gemm_axes, gradient=_gemm_gradient, weighted=True)

@@ -15,7 +15,7 @@ from workbench.ops.core.call import Call, Info, Mismatch, differ, filled_up
 from workbench.ops.core.layouts import Layout, check_layout, numbered
 from workbench.ops.core.registry import define
 from workbench.ops.reduction import Axes, mean
-from workbench.text import shape_text
+from workbench.text import number, shape_text
 
 _EPSILON = 1e-5
 _MOMENTUM = 0.9
@@ -136,6 +136,11 @@ def _batch_norm_gradient(g: Backward) -> Any:
     return batch.back(dy * scale, *d_batch), collected(dy * batch.normal), collected(dy), *d_running
 
 
+def _variance_not_positive(*operands: Array) -> str | None:
+    least = float(operands[4].min(initial=1))
+    return f"a variance is {number(least)}, and it divides by the square root of that" if least <= 0 else None
+
+
 define(
     "BatchNormalization",
     "normalisation",
@@ -143,6 +148,7 @@ define(
     check=_check_batch_norm,
     axes=links.unchanged,
     gradient=_batch_norm_gradient,
+    nonfinite_cause=_variance_not_positive,
 )
 
 

@@ -114,10 +114,10 @@ def _quantise_dynamically(x: Array) -> Any:
 
 
 _PER_ELEMENT: dict[str, Any] = {"any_dtype": True, "check": _check_parameters, "axes": links.unchanged}
-define("QuantizeLinear", "arithmetic", _quantise, gradient=zero_gradient, **_PER_ELEMENT)
+define("QuantizeLinear", "arithmetic", _quantise, gradient=zero_gradient, stepwise=True, **_PER_ELEMENT)
 define("DequantizeLinear", "arithmetic", _dequantise, gradient=_dequantise_gradient, **_PER_ELEMENT)
 # It has no rule: the gradient that passes through its scale alone would look like the model's, and is not.
-define("DynamicQuantizeLinear", "arithmetic", _quantise_dynamically, axes=links.unchanged)
+define("DynamicQuantizeLinear", "arithmetic", _quantise_dynamically, axes=links.unchanged, stepwise=True)
 
 
 def _centred(x: Array, zero: Array | None) -> tuple[Array, int]:

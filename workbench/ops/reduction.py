@@ -32,7 +32,7 @@ def _reduced(call: Call) -> Axes:
 
 
 def _reduction(
-    op: str, collapse: Callable[[Array, Axes], Any], gradient: Callable[[Backward, Any, Any, Axes], Any]
+    op: str, collapse: Callable[[Array, Axes], Any], gradient: Callable[[Backward, Any, Any, Axes], Any], **facts: Any
 ) -> None:
     """`collapse` keeps the reduced axes, and `gradient` is given dy and y with those axes in place."""
 
@@ -49,7 +49,13 @@ def _reduction(
         return gradient(g, dy, y, axes)
 
     define(
-        op, "reduction", kernel, check=_reduced, axes=lambda call: reduced_links(call, _reduced(call)), gradient=rule
+        op,
+        "reduction",
+        kernel,
+        check=_reduced,
+        axes=lambda call: reduced_links(call, _reduced(call)),
+        gradient=rule,
+        **facts,
     )
 
 
@@ -131,10 +137,19 @@ def norm_gradient(g: Backward, dy: Any, y: Any, _: Axes, p: float = 2) -> Any:
     return dy * (share if p == 2 else g.Sign(g.x) * g.Abs(share) ** (p - 1))
 
 
+def _sum_not_positive(x: Array, *_: Any) -> str | None:
+    return "it takes the logarithm of a sum that is not positive" if np.isfinite(x).all() and (x <= 0).any() else None
+
+
 _reduction("ReduceL1", lambda x, axes: total(np.abs(x), axes), lambda g, dy, y, axes: dy * g.Sign(g.x))
 _reduction("ReduceL2", norm, norm_gradient)
 _reduction("ReduceProd", lambda x, axes: np.multiply.reduce(x, axes, keepdims=True), _product_gradient)
-_reduction("ReduceLogSum", lambda x, axes: np.log(total(x, axes)), lambda g, dy, y, axes: dy / g.sum(g.x, axes))
+_reduction(
+    "ReduceLogSum",
+    lambda x, axes: np.log(total(x, axes)),
+    lambda g, dy, y, axes: dy / g.sum(g.x, axes),
+    nonfinite_cause=_sum_not_positive,
+)
 _reduction("ReduceLogSumExp", _log_sum_exp, lambda g, dy, y, axes: dy * g.Exp(g.x - y))
 _reduction("ReduceSum", total, lambda g, dy, y, axes: g.expand(dy, g.call.sizes()))
 _reduction("ReduceMean", mean, mean_gradient)

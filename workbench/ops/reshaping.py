@@ -24,7 +24,16 @@ def _reshape_back(g: Backward) -> Any:
     return g.reshape(g.dy, g.call.sizes())
 
 
-define("Identity", "shape", lambda x: x, moves="first", axes=links.unchanged, gradient=lambda g: g.dy)
+define(
+    "Identity",
+    "shape",
+    lambda x: x,
+    moves="first",
+    axes=links.unchanged,
+    gradient=lambda g: g.dy,
+    elementwise=True,
+    in_place=True,
+)
 define(
     "Detach",
     "shape",
@@ -34,6 +43,7 @@ define(
     infer=lambda call: [call.info(0)],
     axes=links.unchanged,
     gradient=zero_gradient,
+    elementwise=True,
 )
 
 

@@ -1,12 +1,13 @@
 """Reading and writing single elements, or slices, at the places that a tensor of indices gives."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from workbench.graph.dtypes import Array, is_float
+from workbench.graph.graph import Dim
 from workbench.ops.core import links
 from workbench.ops.core.adjoints import by_tracing, positions, sent_back
 from workbench.ops.core.backward import Backward
@@ -14,6 +15,7 @@ from workbench.ops.core.call import Call, Mismatch
 from workbench.ops.core.layouts import Layout, check_choice, check_layout, laid_out, numbered
 from workbench.ops.core.links import Link, link
 from workbench.ops.core.registry import define
+from workbench.ops.indexing import along_axis
 from workbench.text import shape_text
 
 _REDUCTIONS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -56,6 +58,11 @@ def _slices_layout(call: Call) -> Layout:
     return Layout({0: data, 1: [*picks, None], 2: result}, [result])
 
 
+def _leading_axes(call: Call) -> tuple[int, Sequence[Dim]]:
+    depth = call.shape(1)[-1]
+    return 1, call.shape()[call.argument("batch_dims", 0) :][:depth] if isinstance(depth, int) else ()
+
+
 def _check_scatter_slices(call: Call) -> None:
     check_choice(call, "reduction", *_MODES)
     check_layout(call, _slices_layout(call))
@@ -69,6 +76,7 @@ define(
     check=_check_elements,
     axes=lambda call: (link(axis, axis, input=1) for axis in range(call.rank(1))),
     gradient=by_tracing,
+    indices=along_axis,
 )
 define(
     "GatherND",
@@ -76,6 +84,7 @@ define(
     lambda data, indices, batch_dims=0: np.asarray(data[_slice_places(indices, batch_dims)], data.dtype),
     moves="first",
     gradient=by_tracing,
+    indices=_leading_axes,
     **laid_out(_slices_layout),
 )
 
@@ -139,12 +148,12 @@ def _scatter_slices(data: Array, indices: Array, updates: Array, reduction: str 
     return _scatter(data, _slice_places(indices), updates, reduction)
 
 
-for _op, _kernel, _check in (
-    ("Scatter", _scatter_elements, _check_elements),
-    ("ScatterElements", _scatter_elements, _check_elements),
-    ("ScatterND", _scatter_slices, _check_scatter_slices),
+for _op, _kernel, _check, _indices in (
+    ("Scatter", _scatter_elements, _check_elements, along_axis),
+    ("ScatterElements", _scatter_elements, _check_elements, along_axis),
+    ("ScatterND", _scatter_slices, _check_scatter_slices, _leading_axes),
 ):
-    define(_op, "shape", _kernel, check=_check, axes=links.unchanged, gradient=_scatter_gradient)
+    define(_op, "shape", _kernel, check=_check, axes=links.unchanged, gradient=_scatter_gradient, indices=_indices)
 
 
 def _compress_axes(call: Call) -> Iterator[Link]:
@@ -186,4 +195,5 @@ define(
     check=lambda call: check_layout(call, Layout({2: (2,)})),
     axes=_one_hot_axes,
     gradient=_one_hot_gradient,
+    indices=lambda call: (0, [int(call.argument("depth").item())]),
 )

@@ -47,9 +47,22 @@ def _summed(g: Backward, tensor: Any) -> Any:
     return g.sum(tensor, _normalised_axes(g.call.rank(), **g.call.attributes))
 
 
-for _op, _kernel, _gradient in (
-    ("Softmax", softmax, lambda g: g.y * (g.dy - _summed(g, g.dy * g.y))),
-    ("LogSoftmax", log_softmax, lambda g: g.dy - g.Exp(g.y) * _summed(g, g.dy)),
-    ("Hardmax", _hardmax, zero_gradient),
-):
-    define(_op, "activation", _kernel, check=lambda call: call.axis(-1), axes=links.unchanged, gradient=_gradient)
+def _all_masked(x: Array) -> str | None:
+    if np.isneginf(x).any() and not np.isposinf(x).any():
+        return "every element of that row is -Inf, so the mask leaves nothing to choose from"
+    return None
+
+
+def _define(op: str, kernel: Any, gradient: Any, **facts: Any) -> None:
+    define(op, "activation", kernel, check=lambda call: call.axis(-1), axes=links.unchanged, gradient=gradient, **facts)
+
+
+_define("Softmax", softmax, lambda g: g.y * (g.dy - _summed(g, g.dy * g.y)), nonfinite_cause=_all_masked)
+_define(
+    "LogSoftmax",
+    log_softmax,
+    lambda g: g.dy - g.Exp(g.y) * _summed(g, g.dy),
+    nonfinite_cause=_all_masked,
+    rounds_against_one=True,
+)
+_define("Hardmax", _hardmax, zero_gradient, stepwise=True)

@@ -18,7 +18,8 @@ def pointwise(
     family: Family = "arithmetic",
     **parts: Any,
 ) -> None:
-    define(op, family, function, gradient=gradient, **{"check": check_broadcast, "axes": links.broadcast, **parts})
+    usual: dict[str, Any] = {"check": check_broadcast, "axes": links.broadcast, "broadcasts": True}
+    define(op, family, function, gradient=gradient, elementwise=True, in_place=True, **usual | parts)
 
 
 def like_first(call: Call) -> list[Info]:

@@ -10,7 +10,7 @@ from workbench.errors import WorkbenchError
 from workbench.graph import dtypes as element_types
 from workbench.graph.node import OWN_DOMAIN
 from workbench.graph.schemas import first_opsets, user_operators
-from workbench.ops.core import registry
+from workbench.ops.core import links, registry
 from workbench.ops.core.backward import Backward
 from workbench.ops.core.call import Call, Info, Mismatch
 from workbench.ops.core.definition import GradientRule, Kernel, numpy_kernel
@@ -30,6 +30,12 @@ def register(
     supports: Callable[..., str | None] | None = None,
     shape: Callable[..., Any] | None = None,
     outputs: int | None = None,
+    elementwise: bool | None = None,
+    commutative: bool | None = None,
+    stepwise: bool | None = None,
+    saturating: bool | None = None,
+    random: bool | None = None,
+    domain_error: Callable[..., str | None] | None = None,
 ) -> None:
     """Add an operator, or give an existing one another kernel or gradient rule. Registering again replaces.
 
@@ -48,25 +54,54 @@ def register(
     shape(*input_shapes, **attributes): the output's shape, or a list of shapes, so that it is known before the run.
         The outputs then have the first input's dtype.
     outputs: how many outputs a new operator has; one by default.
+    elementwise: each element of the result comes from the same place in the broadcast inputs. NaN blame then follows
+        single elements, and a memory plan may write the result over an input.
+    commutative: the order of the inputs does not matter.
+    stepwise: a rounding error in an input can move the result by a whole step, as in Floor.
+    saturating: it is an activation that is flat at both ends, as Tanh is.
+    random: two runs may give different results.
+    domain_error(*numbers): for an elementwise operator, what is wrong with these inputs, such as "the logarithm of
+        zero", or None. NaN blame quotes it.
     """
     if not isinstance(op, str) or not op:
         raise WorkbenchError(f"register takes the operator's name first, not {op!r}.")
-    functions = {"kernel": kernel, "gradient": gradient, "supports": supports, "shape": shape}
+    functions = {
+        "kernel": kernel,
+        "gradient": gradient,
+        "supports": supports,
+        "shape": shape,
+        "domain_error": domain_error,
+    }
     for role, function in functions.items():
         if function is not None and not callable(function):
             raise WorkbenchError(f"The {role} of {quoted(op)} must be a function, not {function!r}.")
-    if kernel is None and (dtypes is not None or supports is not None or not (gradient or shape)):
+    facts: dict[str, Any] = {
+        "elementwise": elementwise,
+        "broadcasts": elementwise,
+        "in_place": elementwise,
+        "commutative": commutative,
+        "stepwise": stepwise,
+        "saturating": saturating,
+        "family": "activation" if saturating else None,
+        "random": random,
+        "domain_error": domain_error,
+    }
+    facts = {fact: value for fact, value in facts.items() if value is not None}
+    if kernel is None and (dtypes is not None or supports is not None or not (gradient or shape or facts)):
         raise WorkbenchError(f"Give {quoted(op)} a kernel, a gradient or a shape; dtypes and supports need a kernel.")
     key = _key(op, domain)
     operator = registry.overrides.get(key) or registry.built_in.get(key, registry.UNDEFINED)
     if kernel is not None:
         others = [existing for existing in operator.kernels if existing.name != name]
-        operator = replace(operator, kernels=(_kernel(kernel, name, dtypes, supports), *others), foldable=False)
+        kernels = (_kernel(kernel, name, dtypes, supports), *others)
+        operator = replace(operator, kernels=kernels, foldable=False, in_place=False, hands_on=False, moves=None)
     if gradient is not None:
         operator = replace(operator, gradient=_gradient_rule(gradient))
     if shape is not None:
         operator = replace(operator, infer=_shape_rule(shape))
-    registry.overrides[key] = operator
+    if elementwise and operator.axes is None:
+        operator = replace(operator, axes=links.broadcast)
+    registry.overrides[key] = replace(operator, **facts)
     if op not in first_opsets():
         user_operators[op] = (key[0], outputs or user_operators.get(op, ("", 1))[1])
 

@@ -1,4 +1,4 @@
-"""What defines an operator: its kernels, and optionally its checks, shapes, axis rule and gradient rule."""
+"""What defines an operator: its kernels, its rules for shapes, axes and gradients, and facts about it."""
 
 import inspect
 from collections.abc import Callable, Iterable, Sequence
@@ -8,6 +8,8 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from workbench.graph.dtypes import HALF_PRECISION, DType, is_ordinary
+from workbench.graph.graph import Dim
+from workbench.graph.node import Node
 from workbench.ops.core.backward import Backward
 from workbench.ops.core.call import Call, Info
 from workbench.ops.core.links import Link
@@ -37,15 +39,49 @@ class Kernel:
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class Operator:
+    """How to run an operator, and the facts that the rest of the package asks about it. Every default is safe."""
+
     family: Family = "other"
     kernels: tuple[Kernel, ...] = ()
     check: Callable[[Call], None] | None = None  # Raises Mismatch. ONNX's shape inference does not validate.
     infer: Callable[[Call], Sequence[Info]] | None = None  # Only where ONNX's inference is absent or falls short.
     axes: Callable[[Call], Iterable[Link]] | None = None
     gradient: GradientRule | None = None
-    moves: Literal["first", "all"] | None = None  # The kernel only rearranges these inputs, whatever their dtype.
+    spelling: Callable[..., Any] | None = None  # For one that ONNX lacks: writes it in ONNX's operators, for saving.
+    symbol: str | None = None  # What stands between its operands in a formula.
+
+    # Where the elements of its result come from.
+    elementwise: bool = False  # Each from the same place in the operands.
+    broadcasts: bool = False  # Its operands may differ in shape, and are stretched to fit each other.
+    commutative: bool = False  # The order of its operands does not matter.
+    moves: Literal["first", "all"] | None = None  # It only rearranges these inputs, whatever their dtype.
+    shape_only: tuple[int, ...] = ()  # Of these inputs it reads the shape or dtype, and no element.
+    indices: Callable[[Call], tuple[int, Sequence[Dim]]] | None = None  # The input that indexes, and the sizes indexed.
     channels_first: bool = False  # The first input and output are laid out as N, C and then the spatial axes.
-    foldable: bool = True  # May run during dims propagation: it is ours, and has no randomness.
+    weighted: bool = False  # A matrix product or a convolution: it makes a layer when an operand is a weight.
+    random: bool = False
+    switch: int | None = None  # It is random only if this input is given, and true.
+
+    # How its values behave.
+    stepwise: bool = False  # A rounding error in an operand can move the result by a whole step.
+    saturating: bool = False  # It is flat at both ends, so large operands get no gradient.
+    rounds_against_one: bool = False  # Runtimes compute it to within a rounding error of 1, however small the result.
+    guard: bool = False  # Models use it to drop, or to test for, a NaN or an infinity on purpose.
+    domain_error: Callable[..., str | None] | None = None  # One number per operand → "the logarithm of zero", or None.
+    nonfinite_cause: Callable[..., str | None] | None = None  # Likewise from whole operands, if it is not elementwise.
+
+    # What may be assumed of its kernel.
+    foldable: bool = True  # It may run during dims propagation: it is ours, and has no randomness.
+    in_place: bool = False  # It would work as well if its result were written over an operand.
+    hands_on: bool = False  # It may return its first operand itself, as a Cast to the same dtype does.
+
+    @property
+    def may_give_view(self) -> bool:
+        """Whether a result can share the memory of the first operand. Only a trial tells whether it does."""
+        return self.hands_on or self.moves == "first"
+
+    def may_draw(self, node: Node) -> bool:
+        return self.random and (self.switch is None or any(node.inputs[self.switch :]))
 
 
 def numpy_kernel(
