@@ -25,11 +25,12 @@ def test_no_name_becomes_markup(tmp_path):
 
 
 def test_a_failed_export_leaves_the_earlier_file(tmp_path):
-    (target := tmp_path / "run.html").write_text("earlier")
+    wb.export_html(diamond(), target := tmp_path / "run.html")
+    earlier = target.read_bytes()
     with pytest.raises(wb.WorkbenchError, match="The viewer shows"):
         wb.export_html(3, target)
     with pytest.raises(wb.WorkbenchError, match="value_bytes"):
         wb.export_html(diamond(), target, value_bytes=-1)
     with pytest.raises(wb.WorkbenchError, match="missing"):
         wb.export_html(diamond(), tmp_path / "missing" / "run.html")
-    assert (target.read_text(), list(tmp_path.iterdir())) == ("earlier", [target])
+    assert (target.read_bytes(), list(tmp_path.iterdir())) == (earlier, [target])

@@ -1,16 +1,27 @@
-"""Saying what a file is when it is not what was asked for. Only its first bytes are looked at."""
+"""Telling what kind of file something is. Only its first bytes are looked at."""
 
 import codecs
 import re
 
+HEAD_BYTES = 512
 LFS_POINTER = b"version https://git-lfs"
 TEXT_SUFFIXES = (".json", ".onnxjson", ".onnxtext", ".onnxtxt", ".pbtxt", ".prototxt", ".textproto", ".txtpb")
 """The endings by which the onnx package takes a model for text."""
 _EXPORT = "export it to ONNX first"
 
 
+def is_model(head: bytes) -> bool:
+    """Its ir_version, and then a field that a model has. A tensor's .pb starts with the same byte."""
+    return bool(re.match(rb'\x08.[\x12\x1a"(2:B]', head, re.DOTALL))
+
+
+def is_trace(head: bytes) -> bool:
+    return head.startswith(b"PK") and b"trace.json" in head
+
+
 def what_it_is(content: bytes) -> str:
-    head = content[:512]
+    """For a message about a file that is not what was asked for."""
+    head = content[:HEAD_BYTES]
     if not head:
         return "it is empty"
     if head.startswith(LFS_POINTER):
@@ -18,7 +29,7 @@ def what_it_is(content: bytes) -> str:
     if head.startswith(b"PK"):
         if b"data.pkl" in head:
             return f"it is a PyTorch checkpoint, so {_EXPORT}"
-        if b"trace.json" in head:
+        if is_trace(head):
             return "it is a saved trace, so open it with wb.open_trace"
         return "it is a NumPy .npz of tensors" if b".npy" in head else "it is a zip archive"
     if head[0] == 0x80 and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):

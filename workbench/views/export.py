@@ -6,7 +6,7 @@ from numbers import Real
 from pathlib import Path
 
 from workbench.errors import WorkbenchError
-from workbench.formats.files import replacing, user_path
+from workbench.formats.files import Kind, head_of, replacing, writable
 from workbench.graph.collector import few_collections
 from workbench.runtime.debugger import Debugger
 from workbench.text import printable
@@ -35,6 +35,8 @@ await renderPage(document.body, "{scene}", "{answers}");
 """
 _NO_NETWORK = "default-src 'none'; script-src 'unsafe-inline' data:; style-src 'unsafe-inline'"
 
+PAGE = Kind("export_html", "a page that it wrote", lambda path: " · Workbench</title>".encode() in head_of(path, 2**16))
+
 
 def export_html(obj: object, path: str | os.PathLike[str], *, value_bytes: int = 8 * 2**20) -> None:
     """Write the viewer for anything that `wb.show` takes as one HTML file, which plays with no kernel and no network.
@@ -42,7 +44,7 @@ def export_html(obj: object, path: str | os.PathLike[str], *, value_bytes: int =
     value_bytes: how much of the file the values of tensors may take. Every tensor has its statistics and histogram.
         As many as fit have a heat map and values of one slice, and what is left holds small tensors whole.
     """
-    target = user_path(path, "export_html")
+    target = writable(path, PAGE)
     if not (isinstance(value_bytes, Real) and value_bytes >= 0):
         raise WorkbenchError(f"value_bytes must be a number, 0 or more, not {value_bytes!r}.")
     subject = subject_of(obj.trace if isinstance(obj, Debugger) else obj)

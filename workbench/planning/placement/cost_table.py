@@ -4,10 +4,11 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from workbench.errors import WorkbenchError
-from workbench.formats.files import reading, replacing, user_path
+from workbench.formats.files import Kind, head_of, reading, replacing, user_path, writable
 from workbench.graph.graph import Graph
 from workbench.limits import DEFAULT_LIMITS, Limits
 from workbench.planning.placement.backend import TRAITS, Backend, add_timing
@@ -61,18 +62,18 @@ class CostTable(Mapping[str, Backend]):
     def load(path: str | os.PathLike[str]) -> "CostTable":
         """Read a JSON file that `save` or a person wrote."""
         file = user_path(path, "CostTable.load")
-        with reading(file), file.open("rb") as stream:
-            content = stream.read(_LARGEST_FILE + 1)
+        with reading(file):
+            content = head_of(file, _LARGEST_FILE + 1)
         try:
             return _parsed(_decoded(content))
         except WorkbenchError as error:
             raise WorkbenchError(f"The cost table {quoted(str(file))} cannot be used. {error}") from error
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write it as JSON, with one timing to a line. A file that is there is replaced only once this one is whole."""
+        """Write it as JSON, with one timing to a line. It replaces no file but an earlier cost table."""
         backends = ",\n".join(map(_backend_text, self.values()))
         text = f'{{\n  "format": "{FORMAT}",\n  "version": {VERSION},\n  "backends": [\n{backends}\n  ]\n}}\n'
-        with replacing(user_path(path, "CostTable.save")) as file:
+        with replacing(writable(path, Kind("CostTable.save", "a cost table", _is_cost_table))) as file:
             file.write(text.encode(errors="backslashreplace"))
 
     def __getitem__(self, name: str) -> Backend:
@@ -86,6 +87,14 @@ class CostTable(Mapping[str, Backend]):
 
     def __repr__(self) -> str:
         return f"<CostTable: {', '.join(repr(backend)[1:-1] for backend in self.values()) or 'empty'}>"
+
+
+def _is_cost_table(path: Path) -> bool:
+    try:
+        document = _decoded(head_of(path, _LARGEST_FILE + 1))
+    except WorkbenchError:
+        return False
+    return isinstance(document, dict) and document.get("format") == FORMAT
 
 
 def _backend_text(backend: Backend) -> str:
