@@ -27,7 +27,7 @@ class Recording:
     """
 
     def __init__(
-        self, plan: Plan, sources: Mapping[str, Any], generated: tuple[str, ...], files: tuple[Path, ...]
+        self, plan: Plan, sources: Mapping[str, Any], generated: tuple[str, ...], files: tuple[Path, ...] = ()
     ) -> None:
         self.files = files
         self.plan = plan
