@@ -20,7 +20,6 @@ from benchmarks.timing import Ratio, mebibytes, print_ratios, print_table, secon
 from tests.support import models
 from workbench.runtime.engine import Engine
 from workbench.runtime.job import Job
-from workbench.trace.store import Store
 
 GIB = 2**30
 
@@ -49,10 +48,6 @@ def measure(path: str, inputs: Mapping[str, Any], budget: float) -> Usage:
     assert trace.ok
     peak, elapsed = high_water() - before, time.perf_counter() - started
     weights, store = sum(array.nbytes for array in graph.weights.values()), engine.store
-    if not store.bytes_in_memory:  # A run that is sure to fit its budget counts nothing.
-        store = Store(budget, engine.recording.sources.values())
-        for name in graph.writer:
-            store.keep(trace.value(name))
     sizes = after_loading, peak, weights, store.bytes_in_memory, store.bytes_on_disk
     return Usage(*sizes, elapsed, trace.value(graph.outputs[0]))
 

@@ -18,12 +18,15 @@ class Limits:
 
     tensor_bytes: the largest tensor that may be allocated. A larger one is a finding.
     firings: how often one node of a loop may fire. A longer loop is a finding.
-    memory_bytes: how much of a run's recorded tensors stays in memory. The oldest of the rest go to a temporary file.
+    memory_bytes: how much memory the tensors of all traces in the process may take together, while this run goes on.
+        Past it the oldest go to temporary files, whichever trace they belong to.
+    disk_bytes: how large those files may be together. They never take over half of the free space. More is a finding.
     """
 
     tensor_bytes: int = 4 * 2**30
     firings: int = 100_000
     memory_bytes: int = 4 * 2**30
+    disk_bytes: int = 32 * 2**30
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -29,7 +29,7 @@ class Isolation:
         self._recording = trace.recording
         self._weights = trace.graph.weights
         self._executor = Executor(trace.plan)
-        self._store = Store(trace.plan.limits.memory_bytes)
+        self._store = Store(trace.plan.limits)
         self._changed: dict[Value, Any] = {}  # Where they are not the subject's own. None if one cannot be had.
         self._open: dict[Value, Firing] = {}  # The values that are not pinned.
         self._order: dict[Firing, int] = {}

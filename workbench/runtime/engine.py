@@ -25,9 +25,8 @@ from workbench.runtime.job import Job
 from workbench.scheduler.machine import Scheduler
 from workbench.scheduler.memo import Memoised
 from workbench.scheduler.state import Firing
-from workbench.text import byte_size
 from workbench.trace.recording import Recording
-from workbench.trace.store import LazyMapping, Store, as_kept, loaded
+from workbench.trace.store import LazyMapping, OutOfRoom, Store, as_kept, loaded
 from workbench.trace.trace import Trace
 
 Kept = Mapping[tuple[str, int], Outcome]
@@ -45,14 +44,9 @@ class Engine:
         self.revision = registry.revision()
         self.torn = False  # An interrupt came in the middle of the bookkeeping.
         self.plan = job.plan()
-        sources: Mapping[str, Any] = job.sources
-        # Half, since a kernel's result may be a view of a larger buffer.
-        budget = None if self.plan.most_bytes < job.limits.memory_bytes / 2 else job.limits.memory_bytes
-        shared = outer or Shared(Store(budget, sources.values()), Inference())
-        if outer:  # Its inputs are tensors of the run around it, and must be free to go to disk.
-            sources = LazyMapping(
-                {**as_kept(job.graph.weights), **{name: outer.store.keep(job.fed[name]) for name in job.fed}}
-            )
+        shared = outer or Shared(Store(job.limits, job.graph), Inference())
+        fed = {name: shared.store.keep(value) for name, value in job.fed.items()}
+        sources = LazyMapping({**as_kept(job.graph.weights), **fed})
         self.store = shared.store
         self.recording = Recording(self.plan, sources, job.generated, job.files)
         self._diagnose = blame_nonfinite if outer else diagnose  # How healthy gradients are is asked of the whole.
@@ -124,8 +118,9 @@ class Engine:
             return Outcome([None] * len(firing.writes))
         try:
             self.store.make_room()
-        except OSError as error:
-            return Outcome(None, finding=self._out_of_room(firing.node, error))
+        except OutOfRoom as error:
+            message = f"{firing.node.title} did not run: {error}"
+            return Outcome(None, finding=Finding("kernel", "error", message, firing.node.origin or firing.node.name))
         if self.kept and (kept := self.kept.get((firing.node.name, firing.iteration))):
             return kept._replace(results=kept.results and [*map(loaded, kept.results)])
         recording = self.recording
@@ -152,14 +147,6 @@ class Engine:
                         return {written: result for written, result in pairs if written}, outcome.inside
         return None
 
-    def _out_of_room(self, node: Node, error: OSError) -> Finding:
-        message = (
-            f"{node.title} did not run: the recorded tensors take more than {byte_size(self.job.limits.memory_bytes)}, "
-            f"and no more can go to a temporary file ({error.strerror or error}). Free some disk space, set TMPDIR "
-            "to another folder, or pass limits=wb.Limits(memory_bytes=...)."
-        )
-        return Finding("kernel", "error", message, node.origin or node.name)
-
     def _store(self, firing: Firing, results: Sequence[Any], step: int) -> tuple[list[Shape | None], list[Event]]:
         """Records the results, or the edits that take their place. Gives their shapes, and what is to be logged."""
         recording, edits, phase = self.recording, self.job.edits, self.scheduler.phase
@@ -175,7 +162,7 @@ class Engine:
                 if isinstance(result, np.ndarray):
                     result.setflags(write=False)
                 elif isinstance(result, list):
-                    result = checked_sequence(result, [recording.kept(read) for read in firing.reads if read])
+                    result = checked_sequence(result, [recording.load(read) for read in firing.reads if read])
                 recording.store(value, self.store.keep(result), step)
                 if (edited or not inherits_finiteness) and (counts := count_nonfinite(result)):
                     recording.nonfinite.add(value)

@@ -62,7 +62,7 @@ def node_with_bodies(node: Node) -> Node | None:
 class Executor:
     def __init__(self, plan: Plan, shared: Shared | None = None) -> None:
         self._plan = plan
-        self._shared = shared or Shared(Store(plan.limits.memory_bytes), Inference())
+        self._shared = shared or Shared(Store(plan.limits, plan.graph), Inference())
         self._fallback = plan.graph.remember("fallback", lambda: Fallback(plan.graph))
         self._infer = self._shared.infer
         self._alike: dict[Hashable, tuple[Kernel, tuple[Candidate, ...]]] = {}

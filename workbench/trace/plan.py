@@ -1,7 +1,6 @@
 """All that is settled before the first firing."""
 
 import itertools
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,7 +15,6 @@ from workbench.graph.loops import stream_tensors
 from workbench.graph.node import Node
 from workbench.limits import Limits
 from workbench.ops.core.call import Call, Info
-from workbench.ops.core.control import runs_inside
 from workbench.ops.core.definition import Kernel
 from workbench.scheduler.memo import Exchange
 
@@ -61,14 +59,6 @@ class Plan:
     @cached_property
     def inferred_shapes(self) -> Mapping[str, Shape | None]:
         return {name: info.shape for name, info in self.infos.items()}
-
-    @cached_property
-    def most_bytes(self) -> float:
-        """No run records more. It is infinite if there are loops, bodies, or sizes that only the run can tell."""
-        infos = [self.infos[name] for name in self.full_graph.writer]
-        if self.streams or any(map(runs_inside, self.graph.nodes)) or not all(info.concrete for info in infos):
-            return math.inf
-        return sum((info.elements or 0) * info.dtype.itemsize for info in infos if info.dtype)
 
     @cached_property
     def choices(self) -> dict[Node, tuple[Call, Kernel, tuple[Candidate, ...]]]:

@@ -1,23 +1,43 @@
 """Where recorded tensors are kept: in memory up to a budget, and past it in a temporary file.
 
+The budget is for all traces of the process together. While a run goes on, its limits hold, and the oldest tensors move
+first, whichever trace they belong to.
+
 Reshape, Transpose and Slice give views, so several tensors can lie in one buffer. It is the buffer that is counted and
 moved, and each tensor comes back as the same view of it. That keeps results bit for bit the same at any budget, since
 a float sum depends on the layout of its operand.
+
+Tensors hold their Store and nothing else does for long, so memory and disk are given back as soon as a trace goes. No
+Python code runs at that moment, as Python would swallow an interrupt that came during it.
 """
 
+import gc
+import os
+import shutil
 import tempfile
 import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from functools import cached_property, partial
+from typing import IO, Any
 
 import numpy as np
 
-from workbench.graph.dtypes import Array, DType, read_only
+from workbench.graph.dtypes import Array, read_only
+from workbench.graph.graph import Graph
+from workbench.graph.nesting import bodies_of
+from workbench.graph.order import reachable
+from workbench.limits import Limits
+from workbench.text import byte_size
 
 _SMALL_BYTES = 1024  # Keeping track of a smaller buffer would take as much memory as it has.
+_SHARE_LEFT_IN_MEMORY = 31 / 32  # Of the budget, after making room, so that the next node need not make more.
+
+
+class OutOfRoom(OSError):
+    """Memory and disk are both used up. Its text says why, and what to do."""
 
 
 class Lazy(ABC):
@@ -60,66 +80,193 @@ def as_kept(arrays: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 class Store:
-    """The tensors of one run, and of the runs inside it. `given` are its inputs and weights, which stay as they are.
+    """The tensors of one run, and of the runs inside it. What the graph itself holds stays as it is."""
 
-    With no budget, nothing is counted. That saves a tenth of the time of a model with many small nodes.
-    """
-
-    def __init__(self, budget: float | None, given: Iterable[Any] = ()) -> None:
-        self._budget = budget
-        self._given = {
-            id(owner): owner for value in given if isinstance(value, np.ndarray) for owner in [_owner(value)]
-        }
-        self._file = _File()
-        self._buffers: weakref.WeakValueDictionary[int, _Buffer] = weakref.WeakValueDictionary()  # By id of the memory.
-        self._in_memory: deque[_Buffer] = deque()
+    def __init__(self, limits: Limits, graph: Graph | None = None) -> None:
+        self._limits = limits
+        self._graph = graph
+        self._buffers: dict[int, weakref.ref[_Buffer]] = {}  # By the id of the array that owns the memory.
+        self._in_memory: deque[tuple[weakref.ref[_Buffer | _Sequence], int]] = deque()  # With sizes, oldest first.
+        self._latest_sequence: weakref.ref[_Sequence] | None = None
+        self._file: IO[bytes] | None = None
         self.bytes_in_memory = 0
-
-    @property
-    def bytes_on_disk(self) -> int:
-        return self._file.size
+        self.bytes_on_disk = 0
 
     def keep(self, value: Any) -> Any:
         """What to hold in place of a value. `loaded` gives the value back."""
-        if self._budget is None or not isinstance(value, np.ndarray):
-            return value
+        if type(value) is not np.ndarray:
+            return self._keep_sequence(value) if isinstance(value, list) else value
         owner = value if value.base is None else _owner(value)
-        if owner.nbytes < _SMALL_BYTES or id(owner) in self._given or owner.base is not None or owner.dtype == object:
+        if owner.nbytes < _SMALL_BYTES or id(owner) in self._graphs_own or owner.dtype.hasobject:
             return value
-        if not value.size:
-            return read_only(value.copy())
-        buffer = self._buffers.get(id(owner))
+        if not value.size or not (owner.base is None or owner.flags.forc):  # Another library's memory may have gaps.
+            return self.keep(read_only(value.copy("K")))
+        known = self._buffers.get(id(owner))
+        buffer = known() if known else None
         if buffer is None or buffer.owner() is not owner:
-            buffer = self._buffers[id(owner)] = _Buffer(owner, self._file, self._buffers)
-            self._in_memory.append(buffer)
-            self.bytes_in_memory += buffer.size
-        offset = 0 if value is owner else value.ctypes.data - owner.ctypes.data
-        return View(buffer, value.shape, value.dtype, offset, value.strides)
+            buffer = _Buffer(owner, self)
+            self._buffers[id(owner)] = weakref.ref(buffer)
+            self._count(buffer, owner.nbytes)
+        return buffer if value is owner else _View(buffer, value, value.ctypes.data - owner.ctypes.data)
 
     def make_room(self) -> None:
-        """Moves the oldest buffers to disk until the rest fit the budget. If that raises OSError, nothing is lost."""
-        while self._budget is not None and self.bytes_in_memory > self._budget:
-            self._in_memory[0].move_to_disk()
-            self.bytes_in_memory -= self._in_memory.popleft().size
+        """Moves the oldest tensors to disk until the rest fit the budget. If that raises OutOfRoom, nothing is lost."""
+        if _PROCESS.most_in_memory > self._limits.memory_bytes:
+            try:
+                _PROCESS.make_room(self._limits)
+            except OutOfRoom:
+                gc.collect()  # A trace that is no longer used may still lie in a cycle of the user's objects.
+                _PROCESS.make_room(self._limits)
+
+    @cached_property
+    def _graphs_own(self) -> dict[int, Array]:
+        """The memory of weights and attributes, by id. Moving it to disk would free nothing."""
+        graphs = reachable([self._graph] if self._graph else [], lambda g: [b for n in g.nodes for b in bodies_of(n)])
+        values = [value for graph in graphs for value in graph.weights.values()]
+        values += [value for graph in graphs for node in graph.nodes for value in node.attributes.values()]
+        return {id(owner): owner for owner in (_owner(value) for value in values if isinstance(value, np.ndarray))}
+
+    def _keep_sequence(self, items: list[Any]) -> Any:
+        # A loop's sequence holds nearly the same tensors on every iteration, so most are kept already.
+        before = self._latest_sequence() if self._latest_sequence else None
+        known = dict(zip(map(id, before.whole or ()), before.parts, strict=False)) if before else {}
+        sequence = _Sequence(items, [known[id(item)] if id(item) in known else self.keep(item) for item in items])
+        if set(map(type, sequence.parts)) <= {np.ndarray}:
+            return items
+        self._latest_sequence = weakref.ref(sequence)
+        self._count(sequence, 0)
+        return sequence
+
+    def _count(self, kept: "_Buffer | _Sequence", size: int) -> None:
+        with _PROCESS.lock:
+            if not self._in_memory:
+                _PROCESS.stores.setdefault(weakref.ref(self, _PROCESS.stores.pop))
+            self._in_memory.append((weakref.ref(kept), size))
+            self.bytes_in_memory += size
+            _PROCESS.most_in_memory += size
+
+    def _move_oldest(self, room_on_disk: float) -> None:
+        reference, size = self._in_memory[0]
+        if (kept := reference()) is not None:
+            if size > room_on_disk:
+                raise OutOfRoom
+            kept.leave_memory()
+        self.bytes_in_memory -= size
+        self._in_memory.popleft()
+
+    def _write(self, array: Array) -> int:
+        """Gives its position. The file has no name, so the system removes it however the process ends."""
+        if self._file is None:
+            self._file = tempfile.TemporaryFile(prefix="workbench-", buffering=0)  # noqa: SIM115
+            close_with(self, self._file)
+        self._file.seek(position := self.bytes_on_disk)
+        rest = _memory(array)
+        while rest:
+            rest = rest[self._file.write(rest) :]
+        self.bytes_on_disk += array.nbytes
+        return position
+
+    def _read(self, position: int, into: Array) -> None:
+        file: Any = self._file
+        file.seek(position)
+        rest = _memory(into)
+        while rest and (got := file.readinto(rest)):  # One call reads at most 2 GiB.
+            rest = rest[got:]
+        if rest:
+            raise OSError("the temporary file of this trace was cut short")
 
 
-class View(Lazy):
+class _Process:
+    """All stores of the process. Its lock guards their counts and their files."""
+
+    def __init__(self) -> None:
+        self.start()
+
+    def start(self) -> None:
+        self.lock = threading.RLock()
+        self.stores: dict[weakref.ref[Store], None] = {}  # Oldest first.
+        self.most_in_memory = 0  # Traces that have gone are taken off only when this passes a budget.
+
+    def make_room(self, limits: Limits) -> None:
+        with self.lock:
+            stores = [store for reference in list(self.stores) if (store := reference())]
+            self.most_in_memory = sum(store.bytes_in_memory for store in stores)
+            if self.most_in_memory <= limits.memory_bytes:
+                return
+            on_disk = sum(store.bytes_on_disk for store in stores)
+            try:
+                most_on_disk = min(limits.disk_bytes, (shutil.disk_usage(tempfile.gettempdir()).free + on_disk) // 2)
+                for store in stores:
+                    while store._in_memory and self.most_in_memory > limits.memory_bytes * _SHARE_LEFT_IN_MEMORY:
+                        was_in_memory, was_on_disk = store.bytes_in_memory, store.bytes_on_disk
+                        store._move_oldest(most_on_disk - on_disk)
+                        self.most_in_memory -= was_in_memory - store.bytes_in_memory
+                        on_disk += store.bytes_on_disk - was_on_disk
+            except OSError as error:
+                if self.most_in_memory > limits.memory_bytes:
+                    if isinstance(error, OutOfRoom):
+                        which = "the limit" if most_on_disk == limits.disk_bytes else "half of the free space"
+                        error = OSError(f"{byte_size(most_on_disk)} there is {which}")
+                    raise _out_of_room(limits, error) from None
+
+
+def _out_of_room(limits: Limits, error: OSError) -> OutOfRoom:
+    return OutOfRoom(
+        f"the tensors of all traces take more than {byte_size(limits.memory_bytes)} of memory, and no more can go to "
+        f"disk ({error.strerror or error}). Check that every loop ends, drop traces that you no longer need (in a "
+        "notebook, also with %reset -f out), set TMPDIR to a larger disk, or pass "
+        "limits=wb.Limits(memory_bytes=..., disk_bytes=...)."
+    )
+
+
+_PROCESS = _Process()
+if hasattr(os, "register_at_fork"):  # A forked child must not write to its parent's files.
+    os.register_at_fork(after_in_child=_PROCESS.start)
+
+
+class _Buffer(Lazy):
+    """An array that owns its memory."""
+
+    __slots__ = ("__weakref__", "_array", "_dtype", "_position", "_store", "_strides", "owner", "shape")
+    shape: tuple[int, ...]
+
+    def __init__(self, owner: Array, store: Store) -> None:
+        self.shape, self._dtype, self._strides = owner.shape, owner.dtype, owner.strides
+        self.owner = weakref.ref(read_only(owner))  # It stays in memory for as long as somebody holds a view of it.
+        self._array: Array | None = owner
+        self._store = store
+        self._position = 0
+
+    def load(self) -> Array:
+        owner = self.owner()
+        if owner is None:
+            owner = np.ndarray(self.shape, self._dtype, strides=self._strides)
+            with _PROCESS.lock:
+                self._store._read(self._position, owner)
+            self.owner = weakref.ref(read_only(owner))
+            self._store._buffers[id(owner)] = weakref.ref(self)
+        return owner
+
+    def leave_memory(self) -> None:
+        self._position = self._store._write(self.load())
+        self._array = None
+
+
+class _View(Lazy):
     __slots__ = ("_buffer", "_layout", "shape")
     shape: tuple[int, ...]
 
-    def __init__(
-        self, buffer: "_Buffer", shape: tuple[int, ...], dtype: DType, offset: int, strides: tuple[int, ...]
-    ) -> None:
-        self.shape = shape
+    def __init__(self, buffer: _Buffer, view: Array, offset: int) -> None:
+        self.shape = view.shape
         self._buffer = buffer
-        self._layout = dtype, offset, strides
+        self._layout = view.dtype, offset, view.strides
 
     def load(self) -> Array:
         dtype, offset, strides = self._layout
-        return np.ndarray(self.shape, dtype, self._buffer.content(), offset, strides)
+        return np.ndarray(self.shape, dtype, self._buffer.load().ravel("K").view(np.uint8), offset, strides)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, View) and self._key == other._key
+        return isinstance(other, _View) and self._key == other._key
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -129,61 +276,36 @@ class View(Lazy):
         return self._buffer, self.shape, self._layout
 
 
-class _Buffer:
-    __slots__ = ("__weakref__", "_bytes", "_file", "_known", "_position", "owner", "size")
+class _Sequence(Lazy):
+    """It stays whole until its own turn comes, so that a loop which appends to it does not read it back each time."""
 
-    def __init__(self, owner: Array, file: "_File", known: "weakref.WeakValueDictionary[int, _Buffer]") -> None:
-        self.size = owner.nbytes
-        self.owner = weakref.ref(read_only(owner))
-        self._bytes: Array | None = owner.ravel(order="K").view(np.uint8)  # A view, as the owner has no gaps.
-        self._file = file
-        self._known = known
-        self._position = 0
+    __slots__ = ("__weakref__", "_type", "parts", "shape", "whole")
 
-    def content(self) -> Array:
-        if self._bytes is not None:
-            return self._bytes
-        owner = self.owner()  # It stays in memory for as long as somebody holds a view of it.
-        if owner is None:
-            owner = self._file.read(self._position, self.size)
-            self.owner, self._known[id(owner)] = weakref.ref(owner), self
-        return owner.ravel(order="K").view(np.uint8)
+    def __init__(self, whole: list[Any], parts: list[Any]) -> None:
+        self.shape = None
+        self.whole: list[Any] | None = whole
+        self.parts = parts
+        self._type = type(whole)
 
-    def move_to_disk(self) -> None:
-        self._position = self._file.append(self.content())
-        self._bytes = None
+    def load(self) -> list[Any]:
+        return self.whole or self._type(map(loaded, self.parts))
+
+    def leave_memory(self) -> None:
+        self.whole = None
 
 
-class _File:
-    """Has no name, so the system removes it however the process ends. It is closed with the last tensor in it."""
+_CLOSERS: dict[weakref.ref[Any], weakref.ref[Any]] = {}
 
-    def __init__(self) -> None:
-        self.size = 0
-        self._handle: Any = None
-        self._lock = threading.Lock()
 
-    def append(self, content: Array) -> int:
-        with self._lock:
-            if self._handle is None:
-                self._handle = tempfile.TemporaryFile(prefix="workbench-", buffering=0)  # noqa: SIM115
-                weakref.finalize(self, self._handle.close)
-            self._handle.seek(position := self.size)
-            rest = content.data
-            while rest:
-                rest = rest[self._handle.write(rest) :]
-            self.size += content.size
-        return position
+def close_with(holder: object, file: IO[bytes]) -> None:
+    """Closes a file when its holder goes. Unlike `weakref.finalize`, it runs no Python code then."""
+    # A callback is called only if its reference is still alive. The key's, which is called last, clears the entry.
+    key = weakref.ref(holder, _CLOSERS.pop)
+    _CLOSERS[key] = weakref.ref(holder, partial(file.__exit__, None, None))
 
-    def read(self, position: int, size: int) -> Array:
-        content = np.empty(size, np.uint8)
-        with self._lock:
-            self._handle.seek(position)
-            rest = content.data
-            while rest and (got := self._handle.readinto(rest)):  # One call reads at most 2 GiB.
-                rest = rest[got:]
-        if rest:
-            raise OSError("the temporary file of this trace was cut short")
-        return read_only(content)
+
+def _memory(owner: Array) -> memoryview:
+    return owner.ravel("K").view(np.uint8).data  # No copy, as an owner has no gaps.
 
 
 def _owner(array: Array) -> Array:
