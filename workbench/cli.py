@@ -1,61 +1,97 @@
-"""The `workbench` command. It exits with 0 if all is well, 1 if the model has a fault, and 2 if it could not tell."""
+"""The `workbench` command."""
 
 import json
 import sys
-from collections.abc import Sequence
+import traceback
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from enum import IntEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import click
 from tqdm import tqdm
 
 import workbench as wb
+from workbench.formats.files import TRACE, Kind, writable
+from workbench.graph.checks import unloaded_weight
 from workbench.limits import DEFAULT_LIMITS
 from workbench.runtime.job import Job
 from workbench.runtime.run import run_job
-from workbench.text import printable
+from workbench.text import count, printable, quoted
 from workbench.trace.summary import passes
+from workbench.views.export import PAGE
 from workbench.views.jupyter.lab import server_arguments
 
 _PATH = click.Path(path_type=Path)
 _SECONDS_BEFORE_A_PROGRESS_BAR = 1
 
 
-class _Unusable(click.ClickException):
-    exit_code = 2
+class _Status(IntEnum):
+    """The exit statuses, from the best to the worst."""
+
+    OK = 0
+    FAULT = 1
+    UNUSABLE = 2
+
+
+class _Outcome(NamedTuple):
+    """Of one run or comparison. `report` gives its JSON."""
+
+    status: _Status
+    result: Any
+    report: Callable[[], dict[str, Any]]
 
 
 class _Commands(click.Group):
+    """Left to themselves, Python and Click exit with 1, which would say that the model has a fault."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except wb.WorkbenchError as error:
-            raise _Unusable(str(error)) from error
+        except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
+            raise
         except KeyboardInterrupt:
-            ctx.exit(130)  # Click's own 1 would say that the model has a fault.
+            ctx.exit(130)
+        except wb.WorkbenchError as error:
+            click.echo(f"Error: {error}", err=True)
+        except Exception:
+            traceback.print_exc()
+        sys.exit(_Status.UNUSABLE)
 
 
 def _sizes(context: click.Context, option: click.Parameter, given: Sequence[str]) -> dict[str, int]:
-    sizes = {}
+    sizes: dict[str, int] = {}
     for text in given:
         name, _, size = text.rpartition("=")
         if not (name and size.isdecimal()):
             raise click.BadParameter(f"write NAME=N, as in batch_size=2, and not {printable(text)}.")
-        sizes[name] = int(size)
+        if sizes.setdefault(name, int(size)) != int(size):
+            raise click.BadParameter(f"{quoted(name)} is given two sizes. Keep one.")
     return sizes
 
 
+def _only_one(context: click.Context, option: click.Parameter, given: Sequence[float]) -> float | None:
+    if len(given) > 1:
+        raise click.BadParameter("it is given more than once. Keep one.")
+    return given[0] if given else None
+
+
+# Every option with a value is `multiple`, since Click would otherwise keep the last one and say nothing.
 _inputs = click.option(
     "--inputs",
     type=_PATH,
+    multiple=True,
     metavar="FILE",
-    help="A .npz, .npy or .pb file, or a test_data_set folder. Without it, inputs are generated.",
+    help="A .npz, .npy or .pb file, or a test_data_set folder. Repeat it for several runs. Without it, inputs are "
+    "generated.",
 )
 _dims = click.option(
     "--dim", "dims", multiple=True, metavar="NAME=N", callback=_sizes, help="The size of a generated dynamic axis."
 )
-_html = click.option("--html", type=_PATH, metavar="FILE", help="Write the viewer as one file that works offline.")
+_html = click.option(
+    "--html", type=_PATH, multiple=True, metavar="FILE", help="Write the viewer as one file that works offline."
+)
 _json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 
@@ -73,30 +109,29 @@ def main() -> None:
 @_inputs
 @_dims
 @click.option("--backward", is_flag=True, help="Also run the backward pass, from ones in every float output.")
-@click.option("--save", type=_PATH, metavar="TRACE", help="Save the whole run as a .wbtrace file.")
+@click.option("--save", type=_PATH, multiple=True, metavar="TRACE", help="Save the whole run as a .wbtrace file.")
 @_html
 @_json
 def run(
     model: Path,
-    inputs: Path | None,
+    inputs: Sequence[Path],
     dims: dict[str, int],
     backward: bool,
-    save: Path | None,
-    html: Path | None,
+    save: Sequence[Path],
+    html: Sequence[Path],
     as_json: bool,
 ) -> None:
     """Run an ONNX model, and say what went wrong."""
-    _check_targets([save, html], [model, inputs])
-    job = Job.of(wb.load(model), inputs, backward, None, dims, DEFAULT_LIMITS)
-    nodes = len(job.plan().full_graph.nodes)
-    with tqdm(total=nodes, unit="node", delay=_SECONDS_BEFORE_A_PROGRESS_BAR, leave=False, disable=None) as bar:
-        trace = run_job(job, bar.update)
-    click.echo(json.dumps(_report(trace), indent=2) if as_json else repr(trace))
-    if save:
-        trace.save(save)
-    if html:
-        wb.export_html(trace, html)
-    sys.exit(0 if trace.ok else 1)
+    graph = wb.load(model)
+
+    def outcome(given: Path | None) -> _Outcome:
+        job = Job.of(graph, given, backward, None, dims, DEFAULT_LIMITS)
+        nodes = len(job.plan().full_graph.nodes)
+        with tqdm(total=nodes, unit="node", delay=_SECONDS_BEFORE_A_PROGRESS_BAR, leave=False, disable=None) as bar:
+            trace = run_job(job, bar.update)
+        return _Outcome(_status_of(trace), trace, lambda: _report(trace))
+
+    _for_each(inputs, outcome, as_json, save, html)
 
 
 @main.command()
@@ -104,30 +139,37 @@ def run(
 @click.argument("reference", default="onnxruntime")
 @_inputs
 @_dims
-@click.option("--tolerance", type=click.FloatRange(0), help="The relative error that a node may add.")
+@click.option(
+    "--tolerance",
+    type=click.FloatRange(0),
+    multiple=True,
+    callback=_only_one,
+    help="The relative error that a node may add.",
+)
 @_html
 @_json
 def compare(
     model: Path,
     reference: str,
-    inputs: Path | None,
+    inputs: Sequence[Path],
     dims: dict[str, int],
     tolerance: float | None,
-    html: Path | None,
+    html: Sequence[Path],
     as_json: bool,
 ) -> None:
     """Find the first node at which an ONNX model and a reference part ways.
 
     REFERENCE is another model, a saved trace, a golden file or a file of tensors. By default it is onnxruntime.
     """
-    _check_targets([html], [model, inputs, Path(reference)])
     graph = wb.load(model)
-    given = Job.of(graph, inputs, False, None, dims, DEFAULT_LIMITS).fed if dims else inputs
-    comparison = wb.compare(graph, reference, given, tolerance=tolerance)
-    click.echo(json.dumps(comparison.to_dict(), indent=2) if as_json else repr(comparison))
-    if html:
-        wb.export_html(comparison, html)
-    sys.exit(0 if comparison.ok and comparison.trace.ok else 1)
+
+    def outcome(given: Path | None) -> _Outcome:
+        fed = Job.of(graph, given, False, None, dims, DEFAULT_LIMITS).fed if dims else given
+        comparison = wb.compare(graph, reference, fed, tolerance=tolerance)
+        status = _Status.OK if comparison.ok else _Status.FAULT
+        return _Outcome(_worst(status, _status_of(comparison.trace)), comparison, comparison.to_dict)
+
+    _for_each(inputs, outcome, as_json, (), html)
 
 
 @main.command(context_settings={"ignore_unknown_options": True})
@@ -144,15 +186,71 @@ def lab(arguments: Sequence[str]) -> None:
     LabApp.launch_instance(server)  # type: ignore[no-untyped-call]
 
 
-def _check_targets(targets: Sequence[Path | None], sources: Sequence[Path | None]) -> None:
-    """Before the run, which may be long."""
-    taken = {path.resolve() for path in sources if path}
-    for target in filter(None, targets):
-        if target.resolve() in taken:
-            raise click.UsageError(f"{printable(str(target))} is named twice, and would be written over.")
-        if target.is_dir() or not target.parent.is_dir():
-            raise click.UsageError(f"Cannot write {printable(str(target))}: name a file in a folder that exists.")
-        taken.add(target.resolve())
+def _for_each(
+    inputs: Sequence[Path],
+    outcome_of: Callable[[Path | None], _Outcome],
+    as_json: bool,
+    traces: Sequence[Path],
+    pages: Sequence[Path],
+) -> NoReturn:
+    """Prints and saves an outcome for each file of inputs, and exits with the worst status."""
+    _check_targets(len(inputs) or 1, {"--save": (traces, TRACE), "--html": (pages, PAGE)})
+    several, worst = len(inputs) > 1, _Status.OK
+    reports: list[dict[str, Any]] = []
+    for at, given in enumerate(inputs or [None]):
+        if several and not as_json:
+            click.echo(f"With {quoted(str(given))}:")
+        report: dict[str, Any] = {"inputs_file": str(given)} if several else {}
+        try:
+            outcome = outcome_of(given)
+            worst = _worst(worst, outcome.status)
+            if as_json:
+                report |= outcome.report()
+            else:
+                click.echo(repr(outcome.result))
+            if traces:
+                outcome.result.save(traces[at])
+            if pages:
+                wb.export_html(outcome.result, pages[at])
+            del outcome  # So that one run is in memory at a time.
+        except wb.WorkbenchError as error:
+            click.echo(f"Error: {error}", err=True)
+            worst = _Status.UNUSABLE
+            if several:
+                report |= {"ok": False, "error": str(error)}
+        reports.append(report)
+    if as_json and any(reports):
+        click.echo(json.dumps(reports if several else reports[0], indent=2))
+    sys.exit(worst)
+
+
+def _worst(*statuses: _Status) -> _Status:
+    return max(statuses, key=list(_Status).index)
+
+
+def _status_of(trace: wb.Trace) -> _Status:
+    """A weights file that is missing is no fault of the model."""
+    if trace.ok:
+        return _Status.OK
+    for finding in trace.findings:
+        if finding.kind == "stall" and finding.tensor and finding.tensor in trace.graph.unreadable:
+            click.echo(f"Error: {unloaded_weight(trace.graph, finding.tensor, None)}", err=True)
+            return _Status.UNUSABLE
+    return _Status.FAULT
+
+
+def _check_targets(runs: int, options: dict[str, tuple[Sequence[Path], Kind]]) -> None:
+    """Before the runs, which may be long."""
+    taken = set()
+    for option, (paths, kind) in options.items():
+        if paths and len(paths) != runs:
+            raise wb.WorkbenchError(
+                f"{option} names {count(len(paths), 'file')} for {count(runs, 'run')}. Give it once for each --inputs."
+            )
+        for path in paths:
+            if (real := writable(path, kind._replace(writer=option)).resolve()) in taken:
+                raise wb.WorkbenchError(f"{quoted(str(path))} is named twice, and would be written over.")
+            taken.add(real)
 
 
 def _report(trace: wb.Trace) -> dict[str, Any]:

@@ -7,14 +7,17 @@ from collections.abc import Iterable, Sequence
 UNNAMED = "?"
 """Starts the stand-in name of a dynamic size that has none."""
 
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that a name from a file cannot break a line or drive a terminal."""
+    """Spell out control characters, so that a name from a file cannot break a line or drive a terminal.
+
+    The bytes of a file's name that are not UTF-8 are spelled out too, since they cannot be printed or saved.
+    """
     if text.isprintable():
         return text
-    return _CONTROL.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
+    return _CONTROL.sub(lambda match: match.group().encode("unicode_escape").decode().replace(r"\udc", r"\x"), text)
 
 
 def quoted(name: str) -> str:

@@ -3,11 +3,14 @@
 import importlib.util
 import os
 import pickle
+import re
 import sys
+import tracemalloc
 import zipfile
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -16,6 +19,7 @@ from onnx import helper, numpy_helper
 import workbench as wb
 from tests.support.control import CASES, LOCAL, NESTED, parsed
 from tests.support.examples import from_text, only_finding
+from workbench.formats.onnx.save import to_model
 from workbench.graph import nesting
 
 
@@ -35,10 +39,55 @@ def test_nodes_in_any_order_and_with_any_names_run():
     nodes = [helper.make_node("Neg", tensors[i : i + 1], [tensors[i + 1]], name) for i, name in enumerate(names)]
     graph = wb.load(model_of(nodes[::-1]))
     trace = wb.run(graph, [1, 2])
-    assert (trace.findings, trace.value("y").tolist()) == ([], [1, 2])
+    assert (trace.ok, trace.value("y").tolist()) == (True, [1, 2])
     assert len({node.name for node in graph.nodes} - {""}) == 8
     assert set(names) - {""} <= {node.name for node in graph.nodes}
     assert trace.order() == [node.name for node in reversed(graph.nodes)]
+
+
+def refusers(model):
+    found = set()
+    for name, accept in {
+        "onnxruntime": lambda: onnxruntime.InferenceSession(model.SerializeToString()),
+        "onnx.checker": lambda: onnx.checker.check_model(model),
+    }.items():
+        try:
+            accept()
+        except Exception:
+            found.add(name)
+    return found
+
+
+@pytest.mark.parametrize("where", ["graph", "branch", "function"])
+@pytest.mark.parametrize(
+    ("names", "step", "faulty"),
+    [(["", ""], 1, False), (["if", "b"], 1, False), (["a", "a"], 1, True), (["a", "b"], -1, True)],
+)
+def test_a_warning_says_who_refuses_the_file(names, step, faulty, where):
+    last, options = "y" if where == "graph" else "inner", {}
+    nodes = [helper.make_node("Neg", ["x"], ["t"], names[0]), helper.make_node("Abs", ["t"], [last], names[1])][::step]
+    if where == "function":
+        function = helper.make_function("local", "F", ["x"], [last], nodes, [helper.make_opsetid("", 17)])
+        options = {"functions": [function], "opsets": [("", 17), ("local", 1)]}
+        nodes = [helper.make_node("F", ["x"], ["y"], domain="local")]
+    if where == "branch":
+        body = helper.make_graph(nodes, "body", [], [helper.make_tensor_value_info(last, onnx.TensorProto.FLOAT, [2])])
+        yes = helper.make_node("Constant", [], ["yes"], value=numpy_helper.from_array(np.array(True)))
+        nodes = [yes, helper.make_node("If", ["yes"], ["y"], "if", then_branch=body, else_branch=body)]
+    trace = wb.run(wb.load(model := model_of(nodes, **options)), [1, -2])
+    assert (trace.ok, trace.value("y").tolist()) == (True, [1, 2])
+    named = {who for finding in trace.findings for who in re.findall(r"onnxruntime|onnx.checker", finding.message)}
+    assert named == refusers(model)
+    assert bool(named) == faulty
+    assert where == "function" or not refusers(to_model(trace.graph))
+
+
+def test_an_opset_that_onnx_does_not_know_is_a_warning():
+    newest, nodes = onnx.defs.onnx_opset_version(), [helper.make_node("Neg", ["x"], ["y"])]
+    assert not wb.run(wb.load(model_of(nodes, opsets=[("", newest), ("vendor", 999)]))).findings
+    trace = wb.run(wb.load(model_of(nodes, opsets=[("", newest + 1)])))
+    assert trace.ok
+    assert f"opset {newest + 1}, and the installed onnx knows them only up to {newest}" in only_finding(trace).message
 
 
 def test_a_description_in_another_encoding_does_no_harm():
@@ -102,12 +151,49 @@ def external(tmp_path):
     return folder / "m.onnx"
 
 
-def test_external_weights_are_mapped(external):
-    weight = wb.load(external).weights["w"]
-    np.testing.assert_array_equal(weight, WEIGHT)
-    while isinstance(weight, np.ndarray):
-        weight = weight.base
-    assert type(weight.obj).__name__ == "mmap"
+@pytest.mark.parametrize("content", [bytes(WEIGHT.nbytes), b"", None], ids=["written over", "cut", "deleted"])
+def test_nothing_changes_with_the_files_that_it_came_from(external, content):
+    np.save(inputs := external.with_name("x.npy"), WEIGHT)
+    np.savez(dump := external.with_name("dump.npz"), y=2 * WEIGHT)
+    graph = wb.load(external)
+    trace, debugger, held = wb.run(graph, inputs), wb.debug(graph, inputs), graph.weights["w"]
+    comparison = wb.compare(trace, dump)
+    trace.save(saved := external.with_name("run.wbtrace"))
+    opened = wb.open_trace(saved)
+    for file in list(external.parent.iterdir()):
+        file.unlink() if content is None else file.write_bytes(content)
+    debugger.resume()
+    np.testing.assert_array_equal(held, WEIGHT)
+    np.testing.assert_array_equal(comparison.arrays("y")[1], 2 * WEIGHT)
+    for each in trace, debugger.trace, opened, wb.run(graph, WEIGHT), wb.run(opened.graph, WEIGHT):
+        np.testing.assert_array_equal([each.value(name) for name in "xwy"], [WEIGHT, WEIGHT, 2 * WEIGHT])
+
+
+def stored_at(external, offsets, length):
+    """The model with weights that take `length` bytes of w.bin from each offset."""
+    model = onnx.load(external, load_external_data=False)
+    del model.graph.initializer[:]
+    for at, offset in enumerate(offsets):
+        weight = model.graph.initializer.add(name=f"w{at}", dims=[length // 4], data_type=1, data_location=1)
+        for key, value in {"location": "w.bin", "offset": offset, "length": length}.items():
+            weight.external_data.add(key=key, value=str(value))
+    external.write_bytes(model.SerializeToString())
+    return external
+
+
+def test_loading_takes_about_the_size_of_the_weights(external):
+    external.with_name("w.bin").write_bytes(bytes(2**23 + 1))
+    stored_at(external, [1, 1, 2**22 + 1], 2**22)  # Tied, and not aligned.
+    tracemalloc.start()
+    wb.load(external)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1.1 * 2**23
+
+
+def test_a_small_file_cannot_stand_for_many_weights(external):
+    with pytest.raises(wb.WorkbenchError, match="over 4 times"):
+        wb.load(stored_at(external, range(100), 4096))
 
 
 @pytest.mark.parametrize(
@@ -121,6 +207,7 @@ def test_a_model_without_its_weights_opens_and_a_run_names_the_file(external, co
     assert wb.infer_dims(graph).shape("y") == (2048,)
     assert wb.show(graph).selection == "add"
     trace = wb.run(graph)
+    assert only_finding(wb.infer_dims(graph)).message.startswith(f'"{weights}"')
     assert "w.bin" in only_finding(trace).message
     assert words in only_finding(trace).message
     assert trace.order() == ["relu"]
@@ -147,13 +234,37 @@ def test_a_download_cache_may_link_both_files_into_one_folder(external, tmp_path
     assert wb.run(wb.load(snapshot / "m.onnx")).ok
 
 
-def test_mapped_weights_that_were_written_over_are_noticed(external):
-    graph, weights = wb.load(external), external.with_name("w.bin")
-    trace = wb.run(graph)
-    weights.write_bytes(b"short")
-    for use in (lambda: wb.run(graph), lambda: wb.save(graph, external), lambda: trace.save(f"{external}.wbtrace")):
-        with pytest.raises(wb.WorkbenchError, match="have changed"):
-            use()
+ANNEXED = ".git/annex/objects/{0}/Zz/SHA256E-s1--{0}/SHA256E-s1--{0}"
+
+
+@pytest.mark.parametrize(
+    ("model", "weights", "opens"),
+    [
+        ("blobs/aa/" + "a" * 64, "blobs/bb/" + "b" * 64, True),
+        ("repo/blobs/" + "a" * 40, "blobs/bb/" + "b" * 64, True),
+        ("blobs/aa/" + "a" * 64, "repo/blobs/" + "b" * 64, True),
+        ("repo/" + ANNEXED.format("aa"), "repo/" + ANNEXED.format("bb"), True),
+        ("repo/snapshots/1/real.onnx", "repo/" + ANNEXED.format("bb"), True),
+        ("blobs/aa/" + "a" * 64, "token", False),
+        ("blobs/aa/" + "a" * 64, "blobs/bb/secret", False),
+        ("blobs/aa/" + "a" * 64, "other/blobs/" + "b" * 64, False),
+        ("repo/" + ANNEXED.format("aa"), "repo/.git/config", False),
+        ("repo/" + ANNEXED.format("aa"), "other/" + ANNEXED.format("bb"), False),
+    ],
+    ids=range(10),
+)
+def test_links_may_lead_into_the_store_of_a_cache_and_nowhere_else(external, tmp_path, model, weights, opens):
+    (snapshot := tmp_path / "repo/snapshots/1").mkdir(parents=True)
+    for name, stored in {"m.onnx": tmp_path / model, "w.bin": tmp_path / weights}.items():
+        stored.parent.mkdir(parents=True, exist_ok=True)
+        (snapshot / name).symlink_to(os.path.relpath(external.with_name(name).rename(stored), snapshot))
+    if opens:
+        np.testing.assert_array_equal(wb.load(snapshot / "m.onnx").weights["w"], WEIGHT)
+        (tmp_path / weights).unlink()
+        assert "Fetch the file that it links to" in only_finding(wb.run(wb.load(snapshot / "m.onnx"))).message
+    else:
+        with pytest.raises(wb.WorkbenchError, match="outside the model's folder"):
+            wb.load(snapshot / "m.onnx")
 
 
 def test_large_weights_are_read_beside_the_message(tmp_path):

@@ -294,7 +294,8 @@ def test_other_files_are_told_apart(tmp_path):
 @pytest.mark.parametrize("save", [wb.Trace.save, lambda trace, path: wb.save(trace.graph, path)], ids=["trace", "onnx"])
 def test_a_full_disk_leaves_the_earlier_file_whole(save, tmp_path):
     trace, usual = RUNS["cnn"](), resource.getrlimit(resource.RLIMIT_FSIZE)
-    (tmp_path / "t").write_bytes(b"earlier")
+    save(RUNS["nan"](), tmp_path / "t")
+    earlier = (tmp_path / "t").read_bytes()
     assert signal.getsignal(signal.SIGXFSZ) is signal.SIG_IGN  # So a write past the limit fails, as on a full disk.
     resource.setrlimit(resource.RLIMIT_FSIZE, (500, usual[1]))
     try:
@@ -302,7 +303,7 @@ def test_a_full_disk_leaves_the_earlier_file_whole(save, tmp_path):
             save(trace, tmp_path / "t")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, usual)
-    assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("t", b"earlier")]
+    assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("t", earlier)]
 
 
 def test_a_part_that_packs_very_well_still_opens(tmp_path):

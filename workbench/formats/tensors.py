@@ -1,23 +1,25 @@
-"""Reading tensors from .npz, .npy and ONNX .pb files, and from folders of them. Nothing is unpickled."""
+"""Tensor files: reading .npz, .npy and ONNX .pb files and folders of them, and writing .npz. Nothing is unpickled."""
 
 import os
 import re
-from collections.abc import Mapping
+import zipfile
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
 from workbench.errors import WorkbenchError
-from workbench.formats.files import reading, user_path
-from workbench.formats.signatures import what_it_is
-from workbench.graph.dtypes import Array
+from workbench.formats.archives import whole_archive
+from workbench.formats.files import reading, replacing, user_path
+from workbench.formats.signatures import HEAD_BYTES, is_trace, what_it_is
+from workbench.graph.dtypes import Array, is_float, require_plain
 from workbench.graph.graph import Declaration
 from workbench.graph.node import EMPTY
 from workbench.graph.reading import MissingWeights, inline_tensor
-from workbench.text import count, names, quoted
+from workbench.text import count, names, printable, quoted
 
 _NUMPY = (b"PK", b"\x93NUMPY")
 _HOW_TO_SAVE = "Save arrays with np.savez(file, name=array)"
@@ -35,9 +37,9 @@ def read_tensors(
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir can raise.)
         return _folder(path, expected, role)
     with reading(path), path.open("rb") as file:
-        head = file.read(512)
+        head = file.read(HEAD_BYTES)
         file.seek(0)
-        if head.startswith(_NUMPY) and not any(mark in head for mark in (b"data.pkl", b"trace.json")):
+        if head.startswith(_NUMPY) and b"data.pkl" not in head and not is_trace(head):
             return _numpy(file, path, expected)
     if len(expected) == 1:
         return {name: _protobuf(path, declared)[1] for name, declared in expected.items()}
@@ -45,20 +47,40 @@ def read_tensors(
     return {name: value} if name else value
 
 
-def _numpy(file: Any, path: Path, expected: Mapping[str, Declaration]) -> dict[str, Any] | Array:
+def _numpy(file: IO[bytes], path: Path, expected: Mapping[str, Declaration]) -> dict[str, Any] | Array:
+    what, arrays = quoted(str(path)), {}
+    is_archive = file.read(2) == b"PK"
+    file.seek(0)
     try:
-        content = np.load(file, allow_pickle=False)
-        if isinstance(content, np.ndarray):
-            return content
-        arrays = dict(content)
+        if not is_archive:
+            return _array(file, what)
+        archive = whole_archive(file)
+        for entry in archive.infolist():  # Not by name, since a damaged name may be that of another entry.
+            with archive.open(entry) as part:
+                name = entry.filename.removesuffix(".npy")
+                if not (entry.is_dir() or name.startswith("__MACOSX/")):  # Zipping a folder by hand adds these.
+                    arrays[name] = _array(part, f"{quoted(name)} in {what}")
+    except WorkbenchError:
+        raise
     except Exception as error:  # A damaged file trips zipfile, zlib and NumPy in many ways.
-        reason = f"it is cut short or damaged ({error})"
+        reason = f"it is cut short or damaged ({printable(str(error)[:200])})"
         if "allow_pickle" in str(error):
             reason = f"it holds Python objects, which are never unpickled. {_HOW_TO_SAVE}"
-        raise WorkbenchError(f"Cannot read the tensors in {quoted(str(path))}: {reason}.") from error
+        raise WorkbenchError(f"Cannot read the tensors in {what}: {reason}.") from error
     if expected and list(arrays) == [f"arr_{index}" for index in range(len(expected))] and "arr_0" not in expected:
         return dict(zip(expected, arrays.values(), strict=True))  # As np.savez names what it is given by position.
     return arrays
+
+
+def _array(file: IO[bytes], what: str) -> Array:
+    array: Array = np.lib.format.read_array(file, allow_pickle=False)
+    if file.read(1):  # An archive compares its checksum only at the end.
+        raise WorkbenchError(f"Cannot read {what}: more follows its array, so it is damaged or was saved to twice.")
+    try:
+        require_plain(array.dtype)
+    except ValueError as error:
+        raise WorkbenchError(f"Cannot read {what}: {error}.") from error
+    return array if array.dtype.isnative else array.byteswap(inplace=True).view(array.dtype.newbyteorder())
 
 
 def _folder(folder: Path, expected: Mapping[str, Declaration], role: str) -> dict[str, Any]:
@@ -110,3 +132,22 @@ def _value(message: Any) -> Any:
         held = [field for field in ("tensor_value", "sequence_value") if message.HasField(field)]
         return _value(getattr(message, held[0])) if held else None
     return inline_tensor(message)
+
+
+def require_array(name: str, value: Any) -> None:
+    if not isinstance(value, np.ndarray):
+        raise WorkbenchError(f"{quoted(name)} is a sequence, a map or an optional, which a .npz cannot hold.")
+
+
+def write_npz(path: Path, arrays: Iterable[tuple[str, Any]], comment: bytes = b"") -> None:
+    """Unlike np.savez, it takes any name, and the arrays one at a time. Types that NumPy lacks are widened, exactly."""
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        archive.comment = comment
+        for name, array in arrays:
+            require_array(name, array)
+            if array.dtype == object:
+                array = array.astype(str)
+            elif array.dtype.type.__module__ != "numpy":
+                array = array.astype(np.float32 if is_float(array.dtype) else np.int8)
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                np.lib.format.write_array(entry, array, allow_pickle=False)

@@ -25,13 +25,18 @@ def second_writers(graph: Graph) -> Iterator[Finding]:
 
 def loose_ends(graph: Graph) -> Iterator[Finding]:
     """Tensors that nothing writes, and cycles. A run reports these as stalls, with their counters."""
+    files: set[str] = set()  # One file may hold hundreds of weights.
     for name in dict.fromkeys((*graph.readers, *graph.output_tensors)):
-        if name in graph.unreadable or (name not in graph.writer and name not in graph.sources):
-            reader = graph.readers[name][0] if name in graph.readers else None
+        reader = graph.readers[name][0] if name in graph.readers else None
+        if name in graph.unreadable and graph.unreadable[name] not in files:
+            files.add(graph.unreadable[name])
+            message = unloaded_weight(graph, name, reader)
+        elif name not in graph.writer and name not in graph.sources:
             who = f"{reader.title} reads {quoted(name)}" if reader else f"{quoted(name)} is an output"
-            yield Finding(
-                "graph", "error", f"{who}, but {why_absent(graph, name)}", reader.name if reader else None, name
-            )
+            message = f"{who}, but {why_absent(graph, name)}"
+        else:
+            continue
+        yield Finding("graph", "error", message, reader.name if reader else None, name)
     settled = set(topological(graph))
     position = {node: index for index, node in enumerate(graph.nodes)}
 
@@ -44,6 +49,23 @@ def loose_ends(graph: Graph) -> Iterator[Finding]:
             cycle = cycle_above(node, unsettled_parent, position.__getitem__)
             yield Finding("graph", "error", describe_cycle(cycle), cycle[0].name, path=cycle_tensors(cycle))
             reachable(cycle, lambda parent: children(graph, parent), settled)
+
+
+def read_too_early(graph: Graph) -> tuple[Node, str] | None:
+    """The first node that comes before the writer of a tensor that it reads, unless a cycle leaves no better order."""
+    written: set[str] = set()
+    for node in graph.nodes:
+        for name in node.reads:
+            if name not in written and name in graph.writer:
+                return (node, name) if len(topological(graph)) == len(graph.nodes) else None
+        written.update(node.outputs)
+    return None
+
+
+def unloaded_weight(graph: Graph, weight: str, reader: Node | None) -> str:
+    """It begins with the file, which is what has to be mended."""
+    needed = f", which {reader.title} reads" if reader else ""
+    return f"{graph.unreadable[weight]} It holds the weight {quoted(weight)}{needed}."
 
 
 def why_absent(graph: Graph, tensor: str) -> str:

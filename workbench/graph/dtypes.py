@@ -9,6 +9,7 @@ import onnx
 from numpy.typing import NDArray
 
 from workbench.errors import WorkbenchError
+from workbench.text import names
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -54,7 +55,7 @@ def to_onnx(dtype: DType) -> int:
 def parse(dtype: Any) -> DType:
     """The dtype that a user named, if ONNX has it."""
     try:
-        return from_onnx(to_onnx(np.dtype(dtype)))
+        return from_onnx(to_onnx(np.dtype(dtype).newbyteorder("=")))
     except (TypeError, ValueError, KeyError) as error:
         raise WorkbenchError(f"{dtype!r} is not a dtype that a graph can hold.") from error
 
@@ -75,6 +76,7 @@ def converted(value: Any, dtype: DType | None, what: str) -> Array:
             value = value.float().numpy().astype(narrow)
     try:
         given = _as_array(value)
+        require_plain(given.dtype)
         if dtype is None:
             dtype = FLOAT32 if given.dtype.kind == "f" and not hasattr(value, "dtype") else parse(given.dtype)
         if (given.dtype.kind in "OUSc") != (dtype.kind in "Oc") or given.dtype.kind in "Mm":
@@ -90,6 +92,13 @@ def converted(value: Any, dtype: DType | None, what: str) -> Array:
         if changed.any():
             raise WorkbenchError(f"{what} must be {dtype}, which cannot hold its value {given[changed].flat[0]}.")
     return read_only(array)
+
+
+def require_plain(dtype: DType) -> None:
+    if dtype.names:
+        raise ValueError(f"it is a structured array, with the fields {names(dtype.names)}. Take each by its name")
+    if dtype.type is np.void:
+        raise ValueError("it holds bytes of no dtype, which is how np.save writes bfloat16. Save that as float32")
 
 
 def _as_array(value: Any) -> Array:

@@ -40,7 +40,7 @@ class Scope(NamedTuple):
 
 def inline_tensor(tensor: onnx.TensorProto) -> Array:
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
-        raise MissingWeights("it is stored in another file. Load the model by its path, so that this is found.")
+        raise MissingWeights("Another file was not looked for. Load the model by its path.")
     try:
         if min(tensor.dims, default=0) < 0:
             raise ValueError("it has a negative size")

@@ -6,17 +6,30 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import onnx
+
 from workbench.compare.comparison import Comparison
 from workbench.errors import WorkbenchError
-from workbench.formats.files import user_path
-from workbench.formats.npz import require_array, write_npz
+from workbench.formats.archives import directory_of
+from workbench.formats.files import Kind, head_of, user_path, writable
 from workbench.formats.onnx.save import save
+from workbench.formats.tensors import require_array, write_npz
 from workbench.graph.loops import Value
 from workbench.graph.node import EMPTY, Node
+from workbench.graph.reading import detached
 from workbench.runners.standalone import standalone
 from workbench.text import quoted
 from workbench.trace.gradients import computed_gradient
 from workbench.trace.trace import Trace
+
+_MARK = b"Written by wb.save_reproduction."
+"""The model's description and the comment of each .npz. It tells them from the user's own model and inputs."""
+_REPRODUCTION = Kind(
+    "save_reproduction",
+    "an earlier reproduction",
+    lambda path: _MARK in head_of(path) or directory_of(path)[1] == _MARK,
+    (),
+)
 
 
 def save_reproduction(source: Trace | Comparison, path: str | os.PathLike[str], node: str | None = None) -> list[Path]:
@@ -28,7 +41,8 @@ def save_reproduction(source: Trace | Comparison, path: str | os.PathLike[str], 
         holds the gradients of the node's outputs.
     node: another node to write instead.
 
-    Returns the paths. The files hold the node's weights and data, so look before you share them.
+    Returns the paths. It replaces only the files of an earlier reproduction, and not those that `source` came from.
+    The files hold the node's weights and data, so look before you share them.
     """
     if not isinstance(source, Trace | Comparison):
         raise WorkbenchError(f"save_reproduction takes a trace or a comparison, not {type(source).__name__}.")
@@ -49,10 +63,12 @@ def save_reproduction(source: Trace | Comparison, path: str | os.PathLike[str], 
         for name, array in arrays.items():
             require_array(name, array)
     stem = target.name.removesuffix(".onnx")
-    paths = [target.parent / f"{stem}{suffix}" for suffix in (".onnx", *files)]
-    save(replace(part, name=nodes[-1].name, outputs=outputs, aliases=EMPTY), paths[0])
+    paths = [writable(target.parent / f"{stem}{end}", _REPRODUCTION, trace.files) for end in (".onnx", *files)]
+    header = detached(part.header) if part.header else onnx.ModelProto(producer_name="workbench")
+    header.doc_string = _MARK.decode()
+    save(replace(part, name=nodes[-1].name, outputs=outputs, aliases=EMPTY, header=header), paths[0])
     for file, arrays in zip(paths[1:], files.values(), strict=True):
-        write_npz(file, arrays.items())
+        write_npz(file, arrays.items(), _MARK)
     return paths
 
 
@@ -73,7 +89,8 @@ def _blamed(source: Trace | Comparison, trace: Trace, node: str | None) -> _Blam
             what = f"the update of {quoted(first.tensor)}" if first.node else first.title
             raise WorkbenchError(f"The first difference is in {what}, which no node computes.")
         return _Blamed((*source.suspects, first.node), first.turn, first.phase == "backward", source._operands)
-    finding = next(iter(trace.findings), None)
+    notes_on_file = [each for each in trace.graph.findings if each.severity != "error"]
+    finding = next((each for each in trace.findings if each not in notes_on_file), None)
     if finding is None or finding.node is None:
         cause = f" {finding.message}" if finding else ""
         raise WorkbenchError(f'No node is blamed here.{cause} Name one with node="...".')

@@ -35,7 +35,7 @@ await renderPage(document.body, "{scene}", "{answers}");
 """
 _NO_NETWORK = "default-src 'none'; script-src 'unsafe-inline' data:; style-src 'unsafe-inline'"
 
-PAGE = Kind("export_html", "a page that it wrote", lambda path: " · Workbench</title>".encode() in head_of(path, 2**16))
+PAGE = Kind("export_html", "an exported viewer", lambda path: " · Workbench</title>".encode() in head_of(path, 2**16))
 
 
 def export_html(obj: object, path: str | os.PathLike[str], *, value_bytes: int = 8 * 2**20) -> None:

@@ -48,7 +48,7 @@ def settings_array(optimizer: Optimizer, loss: str, trained: tuple[str, ...]) ->
 
 
 def looks_golden(arrays: Mapping[str, Any]) -> bool:
-    """Also true of one whose writer forgot the settings, so that it is told."""
+    """Also true of one whose writer forgot the settings, or that lost them with its end, so that this is told."""
     return SETTINGS in arrays or (
         bool(arrays) and all(_KEY.fullmatch(key) or key.startswith("initial/") for key in arrays)
     )
@@ -88,7 +88,7 @@ def parse_golden(arrays: Mapping[str, Any], title: str) -> Golden:
 
 def _settings(arrays: Mapping[str, Any]) -> Golden:
     if SETTINGS not in arrays:
-        raise ValueError(f'it has no key "{SETTINGS}", which must name the version and the optimizer')
+        raise ValueError(f'it has no key "{SETTINGS}", with the version and the optimizer. Its end may be lost')
     stored = np.asarray(arrays[SETTINGS])
     is_bytes = stored.dtype.kind in "iu" and stored.itemsize == 1
     text: Any = stored.tobytes() if is_bytes else stored.item() if stored.size == 1 else stored

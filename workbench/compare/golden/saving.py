@@ -9,8 +9,9 @@ import numpy as np
 
 from workbench.compare.golden.entries import SETTINGS, settings_array
 from workbench.errors import WorkbenchError
-from workbench.formats.files import user_path
-from workbench.formats.npz import write_npz
+from workbench.formats.archives import directory_of
+from workbench.formats.files import Kind, writable
+from workbench.formats.tensors import write_npz
 from workbench.graph.dtypes import Array, is_float
 from workbench.graph.graph import Graph, require_graph
 from workbench.runtime.job import Job
@@ -21,6 +22,8 @@ from workbench.trace.trace import Trace
 from workbench.training.batches import batches, step_count
 from workbench.training.optimizers import PLAIN_SGD, Optimizer
 from workbench.training.steps import TrainingStep, training_steps
+
+_GOLDEN = Kind("save_golden", "a golden file", lambda path: f"{SETTINGS}.npy" in directory_of(path)[0], ())
 
 
 def save_golden(
@@ -36,10 +39,11 @@ def save_golden(
     """Train for a few steps, and write every output, gradient, updated weight and loss to a .npz golden file.
 
     data, steps, optimizer, loss and wrt are as in `wb.train`. `wb.compare(graph, path)` checks against the file.
-    A training that is not ok raises WorkbenchError, and a file that was there stays as it was.
+    A training that is not ok raises WorkbenchError, and an earlier golden file stays as it was. No other
+    kind of file is replaced.
     """
     require_graph(graph, "save_golden")
-    target, total = user_path(path, "save_golden"), step_count(graph, data, steps)
+    target, total = writable(path, _GOLDEN, graph.files), step_count(graph, data, steps)
     if target.suffix.lower() != ".npz":
         raise WorkbenchError(f"The name of a golden file ends in .npz, and {quoted(target.name)} does not.")
 
@@ -49,13 +53,14 @@ def save_golden(
             if not step.ok:
                 raise WorkbenchError(f"No golden file was written: in iteration {done - 1}, {step.findings[0]}")
             if done == 1:
-                yield SETTINGS, settings_array(optimizer, loss_of(step.trace), step.trained)
+                settings = settings_array(optimizer, loss_of(step.trace), step.trained)
                 yield from ((f"initial/{name}", graph.weights[name]) for name in step.weights)
             yield from ((f"{done - 1}/{key}", array) for key, array in _recorded(step))
         if done < (total or 1):
             raise WorkbenchError(
                 f"No golden file was written: the data ran out after {done:,} of {total or 1:,} steps."
             )
+        yield SETTINGS, settings  # Last, so that a file that has lost its end is refused.
 
     write_npz(target, entries())
 

@@ -1,27 +1,29 @@
 """`wb.load`: opening an ONNX model."""
 
 import io
-import mmap
 import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError
 
 from workbench.errors import WorkbenchError
+from workbench.findings import Finding
 from workbench.formats.files import reading, user_path
 from workbench.formats.onnx.weights import Weights
 from workbench.formats.onnx.wire import parse_model
-from workbench.formats.signatures import what_it_is
+from workbench.formats.signatures import HEAD_BYTES, what_it_is
+from workbench.graph.checks import read_too_early
 from workbench.graph.collector import few_collections
 from workbench.graph.graph import Graph
 from workbench.graph.nesting import bodies_of, check_limits, checked_extent
 from workbench.graph.order import reachable
 from workbench.graph.reading import MissingWeights, Reader, Scope, detached, opsets_of
 from workbench.limits import MOST_NESTING
-from workbench.text import quoted
+from workbench.text import printable, quoted
 
 _HEADER_FIELDS = ("ir_version", "producer_name", "producer_version", "domain", "model_version", "doc_string")
 _HINTS = {
@@ -37,28 +39,24 @@ def load(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Graph:
     """Open an ONNX model from a path, from its bytes, or from an `onnx.ModelProto`.
 
     A model that is wrong still opens, so that it can be drawn and run up to its fault. A file that is no ONNX model
-    raises WorkbenchError. Weights in external files are mapped into memory, so leave those files as they are.
+    raises WorkbenchError. All weights are read into memory, so the files may change or go afterwards.
     """
     if isinstance(source, onnx.ModelProto):
         return _graph(source, Weights(None), "This model")
     if isinstance(source, bytes | bytearray | memoryview):
-        content = bytes(source)
-        return _read(content, io.BytesIO(content), None)
+        return _read(io.BytesIO(source), None)
     if not isinstance(source, str | os.PathLike):
         hint = next((hint for attribute, hint in _HINTS.items() if hasattr(source, attribute)), "")
         raise WorkbenchError(f"load takes a path, bytes or an onnx.ModelProto, not {type(source).__name__}.{hint}")
     path = user_path(source, "load")
     with reading(path, holding="*.onnx"), path.open("rb") as file:
-        if not path.stat().st_size:
-            return _read(b"", file, path)
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapping:
-            return replace(_read(mapping, file, path), name=path.name)
+        return replace(_read(file, path), name=printable(path.name))
 
 
-def _read(content: Any, file: io.BufferedIOBase, path: Path | None) -> Graph:
-    what, head = quoted(str(path)) if path else "These bytes", content[:512]
+def _read(file: io.BufferedIOBase, path: Path | None) -> Graph:
+    what, head = quoted(str(path)) if path else "These bytes", file.read(HEAD_BYTES)
     try:
-        model, spans = parse_model(content)
+        model, spans = parse_model(file)
     except DecodeError as error:
         if head[:1] == b"\x08" and "depth" in str(error).lower():
             check_limits(0, MOST_NESTING + 1)
@@ -67,18 +65,19 @@ def _read(content: Any, file: io.BufferedIOBase, path: Path | None) -> Graph:
         raise WorkbenchError(f"{what} cannot be opened as an ONNX model: {what_it_is(head)}.")
     if not model.opset_import and model.ir_version >= 3:
         raise WorkbenchError(f"{what} cannot be opened as an ONNX model: it names no opset, so it may be cut short.")
-    if isinstance(content, mmap.mmap):
-        content.close()  # Its pages would count as ours, beside the arrays.
-    return _graph(model, Weights(path, file, spans), what)
+    graph = _graph(model, weights := Weights(path, file, spans), what)
+    return replace(graph, files=tuple(file.absolute() for file in (path, *weights.files.values()) if file))
 
 
 def _graph(model: onnx.ModelProto, weights: Weights, what: str) -> Graph:
     try:
         with few_collections():
             graph = Reader(weights, model.functions).graph(model.graph, Scope(opsets_of(model.opset_import)))
-        _check_text(graph)
+        parts = reachable([graph], lambda outer: [body for node in outer.nodes for body in bodies_of(node)])
+        _check_text(parts)
+        warnings = tuple(Finding("graph", "warning", message) for message in _objections(model, parts))
         functions = tuple(map(detached, model.functions))
-        graph = replace(graph, functions=functions, header=_header(model), mapped_files=weights.mapped)
+        graph = replace(graph, functions=functions, header=_header(model), findings=warnings)
     except MissingWeights as missing:
         raise WorkbenchError(f"{what} has a sparse weight that could not be loaded: {missing}") from missing
     except KeyError as error:
@@ -91,10 +90,43 @@ def _graph(model: onnx.ModelProto, weights: Weights, what: str) -> Graph:
     return graph
 
 
-def _check_text(graph: Graph) -> None:
+def _objections(model: onnx.ModelProto, parts: Sequence[Graph]) -> Iterator[str]:
+    """What runs here, and is refused elsewhere. `parts` are the graph and its bodies."""
+    known = onnx.defs.C.schema_version_map()
+    for domain, version in parts[0].opsets.items():
+        if domain in known and version > (newest := known[domain][1]):
+            yield (
+                f"The model is of opset {version}{domain and f' of {domain}'}, and the installed onnx knows them only "
+                f"up to {newest}. Its nodes run as of opset {newest}, which is wrong for an operator that has changed "
+                "since. Upgrade onnx and Workbench."
+            )
+    if repeated := next(_repeated_names(model.graph, *model.functions), None):
+        yield (
+            f"Several nodes are called {quoted(repeated)}, so onnxruntime refuses the file. Here the later ones have "
+            "a number added."
+        )
+    for part in parts:
+        if early := read_too_early(part):
+            refusers = "onnx.checker refuses" if part is parts[0] else "onnx.checker and onnxruntime refuse"
+            yield (
+                f"{early[0].title} comes before the writer of {quoted(early[1])}, which it reads, so {refusers} the "
+                "file. List each node after those that it reads from."
+            )
+            break
+
+
+def _repeated_names(*parts: onnx.GraphProto | onnx.FunctionProto) -> Iterator[str]:
+    """A name must be unique within its graph, body or function. The limit on nesting bounds the recursion."""
+    for part in parts:
+        yield from (name for name, amount in Counter(node.name for node in part.node).items() if name and amount > 1)
+        attributes = (attribute for node in part.node for attribute in node.attribute)
+        yield from _repeated_names(*(attribute.g for attribute in attributes if attribute.HasField("g")))
+
+
+def _check_text(parts: Sequence[Graph]) -> None:
     """Protobuf hands over bytes where a name is not UTF-8, and joining refuses those."""
     try:
-        for part in reachable([graph], lambda outer: [body for node in outer.nodes for body in bodies_of(node)]):
+        for part in parts:
             for node in part.nodes:
                 "".join((node.name, node.op, node.domain, node.overload, *node.inputs, *node.outputs, *node.attributes))
             sizes = (size for declared in part.declared.values() for size in declared.shape or ())

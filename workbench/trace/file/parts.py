@@ -2,18 +2,20 @@
 
 import json
 import math
+import shutil
+import tempfile
 import weakref
-import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from workbench.errors import WorkbenchError
-from workbench.formats.files import reading
-from workbench.formats.signatures import what_it_is
+from workbench.formats.archives import whole_archive
+from workbench.formats.files import head_of, reading
+from workbench.formats.signatures import is_model, what_it_is
 from workbench.graph.dtypes import Array, DType, read_only
 from workbench.limits import Limits
 from workbench.text import byte_size, printable, quoted
@@ -30,14 +32,13 @@ class Parts:
         self._what = quoted(str(path))
         self._limits = limits
         with reading(path):
-            file = path.open("rb")
-            weakref.finalize(self, file.close)
-            head = file.read(512)
+            head = head_of(path)
         if not head.startswith(b"PK"):
-            what = "it looks like an ONNX model, so open it with wb.load" if head[:1] == b"\x08" else what_it_is(head)
+            what = "it looks like an ONNX model, so open it with wb.load" if is_model(head) else what_it_is(head)
             raise WorkbenchError(f"{self._what} is no saved trace: {what}.")
+        file = self._copy_of(path)
         try:
-            self._archive = zipfile.ZipFile(file)
+            self._archive = whole_archive(file)
         except Exception as error:  # A damaged directory trips zipfile in many ways.
             raise WorkbenchError(
                 f"{self._what} is cut short or damaged. Copy it again, or save the trace again."
@@ -54,6 +55,21 @@ class Parts:
                     f"reads up to version {VERSION}. Upgrade Workbench to open it."
                 )
             self.fields: dict[str, list[str]] = manifest["records"]
+
+    def _copy_of(self, path: Path) -> IO[bytes]:
+        """Parts are read when they are asked for, and by then the file may have been written over."""
+        try:
+            copy = tempfile.TemporaryFile(prefix="workbench-")  # noqa: SIM115
+            weakref.finalize(self, copy.close)
+            with path.open("rb") as file:
+                shutil.copyfileobj(file, copy, FREE_BYTES)
+            copy.flush()
+        except OSError as error:
+            raise WorkbenchError(
+                f"Cannot open {self._what}: it is read from a temporary copy, which could not be made "
+                f"({error.strerror}). Set TMPDIR to a folder with room for it."
+            ) from error
+        return copy
 
     @contextmanager
     def checked(self, name: str) -> Iterator[None]:
