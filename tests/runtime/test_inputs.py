@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import onnx
 import pytest
@@ -5,6 +7,8 @@ from onnx import numpy_helper
 
 import workbench as wb
 from tests.support.examples import from_text
+from workbench.runtime.inputs.generated import generated_inputs
+from workbench.runtime.inputs.sets import input_sets
 
 A, B = np.float32([1, 2]), np.float32([10, 30])
 
@@ -212,3 +216,91 @@ def test_each_input_may_have_a_file_of_its_own(tmp_path):
 def test_what_is_no_plain_array_of_numbers_is_refused(given):
     with pytest.raises(wb.WorkbenchError, match="cannot be read as an array"):
         wb.run(one(), given)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "int32", "bool"])
+@pytest.mark.parametrize("name", ["x", "mask", "position"])
+def test_generating_takes_little_more_memory_than_the_input(dtype, name):
+    b = wb.Builder()
+    graph = b.build(b.Identity(b.input(name, (4_000_000,), dtype)))
+    tracemalloc.start()
+    array = generated_inputs(graph, [name], {}, wb.Limits())[name]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < array.nbytes + 3e6
+
+
+@pytest.mark.parametrize(
+    ("nodes", "inputs", "shapes"),
+    [
+        ("t = Transpose(x) y = Acosh(t)", "float[2, 3] x", [(2, 3)]),
+        ("y = Add(a, b)", "float[1, 4] a, float[2, M] b", [(1, 4), (2, 4)]),
+        ("y = Concat<axis = 1>(a, b)", "float[5, 4] a, float[batch, 3] b", [(5, 4), (5, 3)]),
+        (
+            "t = Relu(a) u = MatMul(t, w) y = Add(u, b)",
+            "float[?, ?] a, float[5, 7] w, float[L] b",
+            [(1, 5), (5, 7), (7,)],
+        ),
+        ("s = Constant<value_ints = [1, 784]>() y = Reshape(x, s)", "float[batch, H, W] x", [(1, 28, 28)]),
+        ("y = Reshape(x, s)", "float[2, 3, 4] x, int64[2] s", [(2, 3, 4), (2,)]),
+        ("t = Cast<to = 7>(s) y = Reshape(x, t)", "float[2, 3] x, int32[4] s", [(2, 3), (4,)]),
+        ('y = Resize(x, "", s)', "float[1, 1, 2, 2] x, float[4] s", [(1, 1, 2, 2), (4,)]),
+    ],
+)
+def test_inputs_are_made_to_fit(nodes, inputs, shapes):
+    assert [value.shape for value in generated(from_text(nodes, f"({inputs}) => (y)")).values()] == shapes
+
+
+def test_the_model_is_not_blamed_for_sizes_that_were_made_up():
+    graph = from_text("t = Concat<axis = 0>(a, a, a) y = Add(t, b)", "(float[M] a, float[3333] b) => (y)")
+    assert generated(graph)["a"].shape == (1111,)
+    graph = from_text("t = Concat<axis = 0>(a, c) y = Add(t, b)", "(float[M] a, float[50] b, float[9] c) => (y)")
+    with pytest.raises(wb.WorkbenchError, match=r"Could not generate inputs .* With M = 8: Add"):
+        wb.run(graph)
+
+
+@pytest.mark.parametrize("inputs", ["float[batch, T, 4] x", "float[batch, 2, 4] x"])
+def test_a_mismatch_at_any_size_is_the_models(inputs):
+    nodes = "s = Constant<value_ints = [0, 0, -1]>() t = Reshape(x, s) y = MatMul(t, w)"
+    [finding] = wb.run(from_text(nodes, f"({inputs}, float[5, 3] w) => (y)")).findings
+    assert finding.message.startswith("MatMul")
+
+
+def test_grouped_attention_gets_its_head_size():
+    graph = from_text(
+        "y, k2, v2 = com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2>"
+        "(q, k, v, past_k, past_v, seqlens_k, total_sequence_length)",
+        "(float[batch, T, 128] q, float[batch, T, 64] k, float[batch, T, 64] v, float[batch, heads, past, size] past_k, "
+        "float[batch, heads, past, size] past_v, int32[batch] seqlens_k, int32 total_sequence_length) => (y, k2, v2)",
+    )
+    trace = wb.run(graph)
+    assert trace.ok
+    assert (trace.inputs["past_k"].shape, trace.value("k2").shape) == ((1, 2, 8, 32), (1, 2, 16, 32))
+
+
+def test_both_signs_go_only_where_operators_are_defined():
+    graph = from_text(
+        "t = Sqrt(a) u = Mul(b, b) v = Log(u) w = Pow(d, c) y = Sum(t, v, w)",
+        "(float[2] a, float[2] b, float[2] c, float[2] d) => (y)",
+    )
+    plain, signed = input_sets(graph)
+    np.testing.assert_equal(plain.inputs, dict(wb.run(graph).inputs))
+    assert signed.description == "generated inputs of both signs"
+    assert [name for name, x in signed.inputs.items() if x.min() < 0 < x.max()] == ["b", "c"]
+    assert len(list(input_sets(from_text("y = Log(x)", "(float[2] x) => (y)")))) == 1
+
+
+def test_a_padded_mask_and_second_sizes():
+    sets = dict(input_sets(decoder("total"), {"past_sequence_length": 1}))
+    assert sets["generated inputs with a padded mask"]["attention_mask"].tolist() == [[1] * 9, [1] * 6 + [0] * 3]
+    assert sets["generated inputs with sequence_length = 11 and batch_size = 2"]["attention_mask"].shape == (2, 12)
+    assert all(wb.run(decoder("total"), inputs).ok for inputs in sets.values())
+
+
+def test_second_sizes_fit_but_a_named_batch_is_taken_at_its_word():
+    graph = from_text("y = Add(a, b)", "(int32[M, 4] a, int32[K, L] b) => (y)")
+    assert [each.inputs["b"].shape for each in input_sets(graph)] == [(8, 4)]
+    graph = from_text("y = Add(a, b)", "(int32[M] a, int32[K] b) => (y)")
+    assert [each.inputs["b"].shape for each in input_sets(graph)] == [(8,), (16,)]
+    graph = from_text("s = Constant<value_ints = [1, 4]>() y = Reshape(x, s)", "(int32[batch, 4] x) => (y)")
+    assert [each.inputs["x"].shape for each in input_sets(graph)] == [(1, 4), (2, 4)]

@@ -42,6 +42,12 @@ def explain(graph: Graph, calls: Mapping[Node, Call], call: Call, mismatch: Mism
     return Finding(kind, "error", message, node.name, path[0] if path else None, path=tuple(dict.fromkeys(path)))
 
 
+def origins(graph: Graph, calls: Mapping[Node, Call], call: Call, mismatch: Mismatch) -> list[Clue]:
+    """Where the trails of a mismatch's numbers end."""
+    trail = _Trail(graph, calls, Call(call.node, call.inputs, mismatch.outputs))
+    return trail.walk([clue for suspect in mismatch.suspects for clue in trail.clues(suspect)])[0]
+
+
 def axis_links(call: Call) -> list[Link]:
     """What the operator's axis rule says, or nothing if it has none or too little is known."""
     rule = registry.find(call.node).axes
@@ -65,8 +71,8 @@ class _Trail:
         axes = [Clue(tensor, "axis", axis) for axis in suspect.axes or ()]
         return axes + [Clue(tensor, "element", element) for element in suspect.elements or ()]
 
-    def follow(self, clues: Sequence[Clue]) -> tuple[str, list[str]]:
-        """Where the clues lead, as the end of a sentence, and the tensors on the way from there."""
+    def walk(self, clues: Sequence[Clue]) -> tuple[list[Clue], dict[Clue, list[Clue]]]:
+        """The clues that have no cause, and what follows from each clue on the way there."""
         effects: dict[Clue, list[Clue]] = {}
         origins: list[Clue] = []
 
@@ -78,10 +84,14 @@ class _Trail:
             return found
 
         visited = reachable(clues, causes)
+        return origins or visited[-1:], effects
+
+    def follow(self, clues: Sequence[Clue]) -> tuple[str, list[str]]:
+        """Where the clues lead, as the end of a sentence, and the tensors on the way from there."""
+        origins, effects = self.walk(clues)
         # What the user fed is what they can change, so the sizes of weights are left out when an input plays a part.
         if any(clue.tensor in self._graph.inputs for clue in origins):
             origins = [clue for clue in origins if clue.tensor in self._graph.inputs or clue.about == "element"]
-        origins = origins or visited[-1:]
         way = reachable(origins, lambda clue: effects.get(clue, ()))
         tensors = list(dict.fromkeys(clue.tensor for clue in way))
         by_tensor: dict[str, list[Clue]] = {}

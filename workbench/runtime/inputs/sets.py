@@ -1,0 +1,88 @@
+"""Several sets of generated inputs, for checks that try harder than one run does."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from workbench.findings import Finding
+from workbench.graph.graph import Graph
+from workbench.limits import DEFAULT_LIMITS, Limits
+from workbench.runtime.inputs.generated import filled, sizes_for
+from workbench.runtime.inputs.sizing import Axis, Sizing, is_batch, sources_of
+from workbench.runtime.job import Job
+from workbench.runtime.run import run_job
+
+
+class InputSet(NamedTuple):
+    description: str  # It can end a sentence such as "They differ on ...".
+    inputs: dict[str, Any]
+
+
+def input_sets(
+    graph: Graph, dims: Mapping[str, Any] | None = None, limits: Limits = DEFAULT_LIMITS
+) -> Iterator[InputSet]:
+    """What `wb.run` generates; then both signs, a padded mask and other sizes, where the graph takes them.
+
+    Each is tried in a run of its own, so that one is left out if it makes a NaN or a failure that the first does not.
+    """
+    job = Job.of(graph, None, False, None, dims, limits)
+    yield InputSet("generated inputs", dict(job.fed))
+    sizing = sizes_for(graph, job.generated, dims or {}, limits)
+    known: set[str | None] | None = None
+
+    def new_faults(inputs: Mapping[str, Any]) -> list[Finding]:
+        nonlocal known
+        if not (faults := _faults(replace(job, fed={**job.fed, **inputs}))):
+            return []
+        known = {fault.node for fault in _faults(job)} if known is None else known
+        return [fault for fault in faults if fault.node not in known]
+
+    signed = set(sizing.infos)
+    while _differ(inputs := filled(sizing, signed=signed), filled(sizing, signed=())) and signed:
+        if not (faults := new_faults(inputs)):
+            yield InputSet("generated inputs of both signs", {**job.fed, **inputs})
+            break
+        culprit = graph.by_name.get(faults[0].node or "")
+        suspects = signed & sources_of(graph, culprit.reads) if culprit else signed
+        harmful = {name for name in suspects if len(suspects) > 1 and new_faults(filled(sizing, signed={name}))}
+        signed = signed - (harmful or suspects or signed)
+
+    batched = sizing.changed({axis: 2 for axis in sizing.chosen if is_batch(axis) and sizing.chosen[axis] == 1})
+    for each in dict.fromkeys([batched, sizing]):
+        if each.fits and _differ(inputs := filled(each, padded=True), filled(each)) and not new_faults(inputs):
+            yield InputSet("generated inputs with a padded mask", {**job.fed, **inputs})
+            break
+
+    # A batch that the model calls dynamic has to be: if 2 does not fit, that is worth showing.
+    promised = sizing.changed({axis: batched.chosen[axis] for axis in sizing.chosen if isinstance(axis, str)})
+    resized = _resized(promised if promised.fits else sizing)
+    others = [] if resized is sizing or new_faults(filled(resized)) else [resized]
+    for each in others if others and promised.fits else dict.fromkeys([*others, promised]):
+        if changed := [axis for axis in each.chosen if each.chosen[axis] != sizing.chosen[axis]]:
+            yield InputSet(f"generated inputs with {each.described(changed)}", {**job.fed, **filled(each)})
+
+
+def _resized(sizing: Sizing) -> Sizing:
+    """Another size for as many axes as can have one. Best are odd sizes that differ, which show a swap of two axes."""
+    axes = [axis for axis, size in sizing.chosen.items() if not (is_batch(axis) and size > 1)]
+    first = dict(sizing.chosen)
+
+    def proposals(group: list[Axis]) -> Iterator[dict[Axis, int]]:
+        yield {axis: 2 if is_batch(axis) else first[axis] + 3 + 2 * axes.index(axis) for axis in group}
+        yield {axis: 2 * first[axis] for axis in group}
+
+    kinds = [[axis for axis in axes if is_batch(axis) == batch] for batch in (True, False)]
+    for group in [axes, *kinds, *([axis] for axis in axes if isinstance(axis, str))]:
+        if group and all(sizing.chosen[axis] == first[axis] for axis in group):
+            sizing = next((each for each in map(sizing.changed, proposals(group)) if each.fits), sizing)
+    return sizing
+
+
+def _faults(job: Job) -> list[Finding]:
+    return [each for each in run_job(job).findings if each.severity == "error" or each.kind == "nonfinite"]
+
+
+def _differ(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    return not all(np.array_equal(first[name], second[name]) for name in first)
