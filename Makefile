@@ -2,14 +2,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 FRONT_ENDS := extensions/viewer extensions/jupyterlab
+# The tests in a browser wait on clocks, so they run apart from these, one at a time.
+QUICK := --ignore=tests/browser --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
-.PHONY: lab test test-models lint bench pictures viewer extension system
+.PHONY: lab test test-models test-oldest lint bench pictures viewer extension system
 
 lab: .venv/product
 	$(BIN)/workbench lab $(ARGS)
 
 test: lint system
-	$(BIN)/pytest
+	$(BIN)/pytest $(QUICK)
+	$(BIN)/pytest tests/browser
+
+test-oldest: .venv/oldest/installed
+	.venv/oldest/bin/pytest $(QUICK)
 
 test-models: .venv/models system
 	$(BIN)/pytest -m models
@@ -52,9 +58,17 @@ INSTALLED := pyproject.toml extensions/jupyterlab/labextension/sources.sha256
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
 
-# The version of PyTorch is fixed, since it is the oracle and its exporter writes the test models.
+# The oldest versions that pyproject.toml allows, in an environment of their own.
+.venv/oldest/installed: $(INSTALLED) | $(BIN)/pip
+	$(PYTHON) -m venv --clear .venv/oldest
+	$(BIN)/python scripts/lower_bounds.py product onnxruntime > .venv/oldest/bounds.txt
+	.venv/oldest/bin/pip install --quiet --requirement .venv/oldest/bounds.txt --editable ".[dev]"
+	touch $@
+
+# The version of PyTorch is fixed at its lower bound, since it is the oracle and its exporter writes the test models.
 .venv/models: .venv/dev
-	$(BIN)/pip install --quiet torch==2.13.0 onnxscript transformers
+	$(BIN)/python scripts/lower_bounds.py torch > .venv/torch.txt
+	$(BIN)/pip install --quiet --requirement .venv/torch.txt transformers
 	touch $@
 
 %/node_modules: %/package.json | system

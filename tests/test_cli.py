@@ -137,6 +137,12 @@ def test_a_failure_of_our_own_is_no_fault_of_the_model(monkeypatch):
     assert (result.exit_code, "ZeroDivisionError" in result.stderr) == (2, True)
 
 
+def test_a_terminal_that_lacks_a_letter_gets_it_spelled_out():
+    Path("good.onnx").rename("层.onnx")
+    result = CliRunner(charset="latin-1").invoke(main, "run 层.onnx")
+    assert (result.exit_code, r"\u5c42.onnx" in result.stdout) == (0, True)
+
+
 def test_files_may_have_names_in_latin_1():
     name = os.fsdecode("café".encode("latin-1"))
     Path("good.onnx").rename(f"{name}.onnx")

@@ -1,5 +1,6 @@
 """The `workbench` command."""
 
+import io
 import json
 import sys
 import traceback
@@ -102,6 +103,8 @@ def main() -> None:
 
     Exit status: 0 if all is well, 1 if the model has a fault or differs, 2 if the call or a file is unusable.
     """
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Not every encoding has "→", or the names in a model.
 
 
 @main.command()
