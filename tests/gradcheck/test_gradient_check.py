@@ -44,7 +44,11 @@ def test_the_message_gives_one_wrong_slope():
     graph = b.build(b.Cube(b.Cube(b.input("x", (2, 2)), name="first"), name="second"))
     check = wb.check_gradients(graph, [[1, 0.5], [-1, 1.2]])
     assert check.culprit == "second"
-    for words in ('"second"[1, 0] in "first"[1, 0] is 3 by', "the rule gives -3.", 'also wrong at "first"'):
+    for words in (
+        '"second"[1, 0] in "first"[1, 0], which is -1, is 3 by',
+        "the rule gives -3.",
+        'also wrong at "first"',
+    ):
         assert words in repr(check)
 
 
@@ -178,3 +182,72 @@ def test_a_faulty_rule_in_a_real_model():
     graph = wb.load(models.minilm_path())
     check = wb.check_gradients(graph, models.minilm_inputs())
     assert check.culprit == [node.name for node in graph.nodes if node.op == "Erf"][-1] and len(check.findings) == 1
+
+
+@pytest.mark.parametrize("op", ["Abs", "Relu"])
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "[mine] y = {op}(x)",
+        "s = Sigmoid(x) [mine] a = {op}(s) y = Log(a)",
+        "c = Constant<value = bool {{1}}>() [mine] y = If(c) <then_branch = t () => (a) {{ s = Exp(x) a = {op}(s) }}, "
+        "else_branch = e () => (b) {{ b = Neg(x) }}>",
+    ],
+    ids=["at the input", "behind a Sigmoid", "in a branch"],
+)
+def test_both_signs_are_tried_at_any_depth(op, nodes):
+    graph = from_text(nodes.format(op=op))
+    assert_all_right(graph)
+    wb.register(op, gradient=lambda dy, x: dy)
+    assert wb.check_gradients(graph).culprit == "mine"
+    assert wb.check_gradients(graph, [1, 2]).ok
+
+
+def test_a_rule_that_is_wrong_only_when_another_operand_is_negative():
+    wb.register("Mul", gradient=lambda dy, a, b: (dy * b, dy * np.abs(a)))
+    assert not wb.check_gradients(from_text("y = Mul(a, b)", "(float a, float b) => (float y)")).ok
+
+
+def test_signs_at_which_an_operator_is_not_defined_are_no_alarm():
+    wb.register(
+        "Root", kernel=lambda a, b: a * np.sqrt(b), gradient=lambda dy, a, b: (dy * b**0.5, dy * a / 2 / b**0.5)
+    )
+    b = wb.Builder()
+    assert_all_right(b.build(b.Root(b.Log(b.input("a", (3,))), b.input("b", (3,)))))
+
+
+@pytest.mark.parametrize(
+    ("rule", "words"), [(lambda dy, x: 3 * x**2, "ignores dy"), (lambda dy, x: dy**2 * 3 * x**2, "not proportional")]
+)
+def test_a_rule_that_misuses_dy_is_told_so(rule, words):
+    wb.register("Cube", kernel=lambda x: x**3, gradient=rule)
+    assert words in only_finding(wb.check_gradients(around("Cube"))).message
+
+
+@pytest.mark.parametrize("size", [1000, 100_000])
+@pytest.mark.parametrize("at", [0, 333, 617, 999])
+def test_one_per_cent_in_one_element_of_many(size, at):
+    wb.register("Sin", gradient=lambda dy, x: dy * np.cos(x) * np.where(np.arange(size) == at, 1.01, 1))
+    check = wb.check_gradients(from_text("y = Sin(x)", f"(float[{size}] x) => (y)"))
+    assert f'"y"[{at}] in "x"[{at}]' in only_finding(check).message
+
+
+def test_one_wrong_operand_of_many():
+    b = wb.Builder()
+    graph = b.build(b.Sum(*(b.input(f"x{n}", (3,)) for n in range(40))))
+    assert_all_right(graph)
+    wb.register("Sum", gradient=lambda dy, *xs: [dy * (1.01 if n == 29 else 1) for n in range(len(xs))])
+    assert 'in "x29"' in only_finding(wb.check_gradients(graph)).message
+
+
+@pytest.mark.parametrize(("nodes", "size"), [("y = Floor(x)", 2), ("y = Sin(x)", 0)])
+def test_having_nothing_to_check_is_not_ok(nodes, size):
+    check = wb.check_gradients(from_text(nodes, f"(float[{size}] x) => (y)"))
+    assert (check.ok, check.checked) == (False, [])
+
+
+def test_skipping_the_users_rule_is_not_ok():
+    random = np.random.default_rng(0)
+    wb.register("Noisy", kernel=lambda x: x + random.random(x.shape).astype(x.dtype), gradient=lambda dy, x: dy)
+    check = wb.check_gradients(around("Noisy"))
+    assert check.checked and list(check.skipped) == ["mine"] and not check.ok

@@ -270,8 +270,8 @@ def test_grouped_attention_gets_its_head_size():
     graph = from_text(
         "y, k2, v2 = com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2>"
         "(q, k, v, past_k, past_v, seqlens_k, total_sequence_length)",
-        "(float[batch, T, 128] q, float[batch, T, 64] k, float[batch, T, 64] v, float[batch, heads, past, size] past_k, "
-        "float[batch, heads, past, size] past_v, int32[batch] seqlens_k, int32 total_sequence_length) => (y, k2, v2)",
+        "(float[batch, T, 128] q, float[batch, T, 64] k, float[batch, T, 64] v, float[batch, H, past, size] past_k, "
+        "float[batch, H, past, size] past_v, int32[batch] seqlens_k, int32 total_sequence_length) => (y, k2, v2)",
     )
     trace = wb.run(graph)
     assert trace.ok

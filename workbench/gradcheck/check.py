@@ -3,28 +3,30 @@
 A difference over the whole model would say only that something is wrong, and would cross the kinks of every Relu.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from workbench.diagnosis.nonfinite.elements import index_text
 from workbench.findings import Finding
-from workbench.gradcheck.probe import CannotProbe, Probe
-from workbench.gradcheck.trial import Trial
-from workbench.graph.dtypes import FLOAT32
+from workbench.gradcheck.differences import CannotProbe, Point, Probe, Trial, is_float_array
+from workbench.graph.dtypes import FLOAT32, read_only
 from workbench.graph.graph import Graph
 from workbench.graph.loops import loop_role
+from workbench.graph.nesting import bodies_of
 from workbench.graph.node import GRADIENT_DOMAIN, Node
 from workbench.limits import DEFAULT_LIMITS, Limits
 from workbench.ops.core import registry
 from workbench.runtime.job import Job
 from workbench.runtime.run import run_job
 from workbench.scheduler.state import Firing
-from workbench.text import count, names, number, quoted
+from workbench.text import count, names, quoted
 from workbench.trace.trace import Trace
 
 _MOST_LISTED = 10
+_MOST_GROUPS = 8  # A node with more operands has them checked several at a time, as each run reads them all.
 
 
 class GradientCheck:
@@ -38,11 +40,12 @@ class GradientCheck:
     def __init__(self, graph: Graph, findings: Sequence[Finding], checked: Sequence[str], skipped: Mapping[str, str]):
         self._name = graph.name
         self.findings, self.checked, self.skipped = list(findings), list(checked), dict(skipped)
+        self._missed_a_users_rule = any(_is_the_users(graph.by_name[name]) for name in skipped)
 
     @property
     def ok(self) -> bool:
-        """Whether no rule is wrong or missing. A check that had to skip every node is not ok."""
-        return not self.findings and bool(self.checked or not self.skipped)
+        """Whether no rule is wrong or missing. To have checked no node, or skipped a user's rule, is not ok."""
+        return bool(self.checked) and not self.findings and not self._missed_a_users_rule
 
     @property
     def culprit(self) -> str | None:
@@ -53,6 +56,8 @@ class GradientCheck:
         verdict = "ok" if self.ok else "not ok"
         lines = [f"Gradients of {quoted(self._name)}: {verdict}; right at {count(len(self.checked), 'node')}"]
         lines += map(str, self.findings[:_MOST_LISTED])
+        if not (self.checked or self.skipped or self.findings):
+            lines.append("No gradient passes through a node, so there was nothing to check.")
         by_reason: dict[str, list[str]] = {}
         for name, reason in self.skipped.items():
             by_reason.setdefault(reason, []).append(name)
@@ -71,29 +76,31 @@ def check_gradients(
     """Find the node whose gradient rule is wrong. The arguments are those of `wb.run`.
 
     Each node between `wrt` and the outputs is run alone on the values that it had, in float64 if its kernel allows,
-    and its rule is set against finite differences. Elements at a kink, such as a Relu at 0, are left out.
+    and its rule is set against finite differences. Elements at a kink, such as a Relu at 0, are left out. With no
+    inputs given, a node is also tried with its operands negated, if it is defined there.
     """
     trace = run_job(
         Job.of(graph, inputs, True if backward is None or backward is False else backward, wrt, dims, limits)
     )
-    checked, skipped, wrong = [], {}, dict[tuple[str, str], list[Node]]()
-    messages: dict[Node, str] = {}
+    checked, skipped, wrong = [], {}, dict[tuple[str, str], tuple[str, list[Node]]]()
+    seen: set[tuple[str, str]] = set()  # A built-in rule is tried with other signs once.
     with np.errstate(all="ignore"):
         for node, firings in _on_the_path(trace).items():
+            key = node.domain, node.op
+            both_signs = inputs is None and (key not in seen or _is_the_users(node))
+            seen.add(key)
             try:
-                failure = _first_failure(trace, firings)
-                if failure and (node.domain, node.op) not in wrong:
-                    messages[node] = _message(*failure)
+                if (complaint := _complaint(trace, firings, both_signs=both_signs)) is None:
+                    checked.append(node.name)
+                elif key in wrong:
+                    wrong[key][1].append(node)
+                else:
+                    wrong[key] = complaint(), [node]
             except CannotProbe as reason:
                 skipped[node.name] = str(reason)
-                continue
-            if failure:
-                wrong.setdefault((node.domain, node.op), []).append(node)
-            else:
-                checked.append(node.name)
-    findings = [_finding(messages[nodes[0]], nodes) for nodes in wrong.values()]
     errors = [finding for finding in trace.findings if finding.severity == "error"]
-    return GradientCheck(graph, [*findings, *errors], checked, skipped)
+    findings = [*(_finding(*each) for each in wrong.values()), *errors]
+    return GradientCheck(graph, findings, checked, skipped)
 
 
 def _on_the_path(trace: Trace) -> dict[Node, list[Firing]]:
@@ -110,73 +117,93 @@ def _on_the_path(trace: Trace) -> dict[Node, list[Firing]]:
     return {node: list(dict.fromkeys([*every[-1:], *every[:1]])) for node, every in firings.items() if every}
 
 
-def _first_failure(trace: Trace, firings: Sequence[Firing]) -> tuple[Probe, Trial] | None:
-    """Raises CannotProbe if the rule is not found wrong, but some input could not be judged."""
-    backward, doubt = trace.plan.backward, None
+def _complaint(trace: Trace, firings: Sequence[Firing], *, both_signs: bool) -> Callable[[], str] | None:
+    """What to say if a node's rule is wrong. Raises CannotProbe if it is not, but some input could not be judged."""
+    backward, doubt, judged = trace.plan.backward, None, False
     assert backward is not None
     for firing in firings:
         operands = {read[0]: trace.recording.load(read) for read in firing.reads if read}
         outputs = [value[0] for value in firing.writes if value and value in backward.gradients]
-        for read in dict.fromkeys(firing.reads):
-            if read and read in backward.gradients and getattr(operands[read[0]], "size", None) != 0:
-                try:
-                    if failure := _judged(_probes(trace, firing.node, operands, read[0], outputs)):
-                        return failure
-                except CannotProbe as reason:
-                    doubt = reason
-    if doubt:
-        raise doubt
+        point = Point(trace, firing.node, operands, outputs)
+        reads = (read[0] for read in dict.fromkeys(firing.reads) if read and read in backward.gradients)
+        tensors = [name for name in reads if getattr(operands[name], "size", None) != 0]
+        for group in (tensors[start::_MOST_GROUPS] for start in range(min(len(tensors), _MOST_GROUPS))):
+            try:
+                wrong, judged = _wrong_trial(point, group), True
+            except CannotProbe as reason:
+                wrong, doubt = None, reason
+            for mirrored in _with_other_signs(point, group, tensors) if both_signs else ():
+                with suppress(CannotProbe):  # It is not defined there.
+                    wrong = wrong or _wrong_trial(mirrored, group)
+            if wrong:
+                return wrong.complaint
+    if both_signs and (inner := _complaint_inside(trace, firings[0].node)):
+        return inner
+    if doubt or not judged:
+        raise doubt or CannotProbe("its operands are empty")
     return None
 
 
-def _probes(
-    trace: Trace, node: Node, operands: Mapping[str, Any], tensor: str, outputs: Sequence[str]
-) -> Iterator[Probe]:
-    """In float64 if the kernel that ran takes it, and then with the coarse steps that float32 allows."""
-    if not isinstance(operands[tensor], np.ndarray):
-        raise CannotProbe("it reads a sequence or an optional")
-
-    def probe(operands: Mapping[str, Any], wide: bool) -> Probe:
-        return Probe(trace.graph, node, operands, tensor, outputs, trace.plan.limits, wide=wide)
-
-    def kernel(run: Trace) -> str | None:
-        return next((candidate.kernel for candidate in run.kernels(node.name) if candidate.matches), None)
-
-    try:
-        wide = probe(operands, wide=True)
-        if registry.find(node) is registry.find_built_in(node) or kernel(wide.first_run) == kernel(trace):
-            yield wide
-    except CannotProbe:
-        pass
-    as_it_ran = probe(operands, wide=False)
-    as_it_ran.coarsest = min(as_it_ran.coarsest, FLOAT32, key=lambda dtype: dtype.itemsize)
-    yield as_it_ran
+def _with_other_signs(point: Point, group: Sequence[str], tensors: Sequence[str]) -> Iterator[Point]:
+    """The operands that are being checked negated, then the others, then all."""
+    others = [name for name in tensors if name not in group]
+    for negated in [group, others, tensors] if others else [group]:
+        if all(is_float_array(point.operands[name]) for name in negated):
+            changed = {name: read_only(np.asarray(-point.operands[name])) for name in negated}
+            yield point._replace(operands={**point.operands, **changed})
 
 
-def _judged(probes: Iterator[Probe]) -> tuple[Probe, Trial] | None:
+def _complaint_inside(trace: Trace, node: Node) -> Callable[[], str] | None:
+    """Other signs at the input of a body need not reach its nodes, so each of those is tried too."""
+    runs = trace.iterations_inside(node.name)
+    for inside in (trace.inside(node.name, at) for at in {0, runs - 1} if runs):
+        for part, firings in _on_the_path(inside).items() if inside.plan.backward else ():
+            with suppress(CannotProbe):
+                if complaint := _complaint(inside, firings, both_signs=True):
+                    text = f"So is that of {part.title} inside it. {complaint()}"
+                    return partial(str, text)
+    return None
+
+
+def _wrong_trial(point: Point, tensors: Sequence[str]) -> Trial | None:
     """A rule is wrong only if it is also wrong beside the point: at a tie, any of several slopes may be given."""
+    if not all(is_float_array(point.operands[name]) for name in tensors):
+        raise CannotProbe("it reads a sequence or an optional")
     random = np.random.default_rng(0)
-    for probe in probes:
+    for probe in _probes(point, tensors):
         if (at_the_point := Trial(probe, random, shaken=False)).verdict == "right":
             return None
         if (beside_it := Trial(probe, random, shaken=True)).verdict == "right":
             return None
         if beside_it.verdict == "wrong":
-            return probe, at_the_point if at_the_point.verdict == "wrong" else beside_it
+            return at_the_point if at_the_point.verdict == "wrong" else beside_it
     raise CannotProbe("it is not smooth and finite at enough of its values")
 
 
-def _message(probe: Probe, trial: Trial) -> str:
-    slope = trial.wrong_slope()
-    return (
-        f"The gradient rule of {probe.node.title} is wrong. The slope of {quoted(slope.output)}"
-        f"{index_text(slope.position)} in {quoted(probe.tensor)}{index_text(slope.input)} is {number(slope.measured)} "
-        f"by finite differences, but the rule gives {number(slope.by_rule)}."
-    )
+def _probes(point: Point, tensors: Sequence[str]) -> Iterator[Probe]:
+    """In float64 if the kernel that ran takes it, and then with the coarse steps that float32 allows."""
+
+    def kernel(run: Trace) -> str | None:
+        return next((candidate.kernel for candidate in run.kernels(point.node.name) if candidate.matches), None)
+
+    with suppress(CannotProbe):
+        wide = Probe(point, tensors, wide=True)
+        if not _is_the_users(point.node) or kernel(wide.first_run) == kernel(point.trace):
+            yield wide
+    as_it_ran = Probe(point, tensors, wide=False)
+    as_it_ran.itemsize = min(as_it_ran.itemsize, FLOAT32.itemsize)
+    yield as_it_ran
 
 
-def _finding(message: str, nodes: Sequence[Node]) -> Finding:
+def _is_the_users(node: Node) -> bool:
+    """Whether `wb.register` has changed its operator, or one inside it."""
+    parts = (part for body in bodies_of(node) for part in body.nodes)
+    return registry.find(node) is not registry.find_built_in(node) or any(map(_is_the_users, parts))
+
+
+def _finding(complaint: str, nodes: Sequence[Node]) -> Finding:
     first, *others = nodes
     also = f" It is also wrong at {names(node.name for node in others)}." if others else ""
     remedy = " Replace it with wb.register(op, gradient=...)."
-    return Finding("gradient", "error", message + also + remedy + first.made_at, first.name, phase="backward")
+    message = f"The gradient rule of {first.title} is wrong. {complaint}{also}{remedy}{first.made_at}"
+    return Finding("gradient", "error", message, first.name, phase="backward")

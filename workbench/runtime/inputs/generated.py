@@ -99,9 +99,7 @@ def doubted(finding: Finding, graph: Graph, generated: Collection[str]) -> Findi
 
     upstream = sources_of(graph, node.reads)
     guesses = [name for name in generated if name in upstream and is_a_guess(name)]
-    doubt = (
-        f"Could not generate inputs on which {node.title} runs. Feed {names(guesses)} to see if the model is at fault."
-    )
+    doubt = f"Could not generate inputs on which {node.title} runs, so the model may be right. Feed {names(guesses)}."
     return replace(finding, message=f"{doubt} {finding.message}") if guesses else finding
 
 

@@ -74,7 +74,8 @@ def _resized(sizing: Sizing) -> Sizing:
         yield {axis: 2 * first[axis] for axis in group}
 
     kinds = [[axis for axis in axes if is_batch(axis) == batch] for batch in (True, False)]
-    for group in [axes, *kinds, *([axis] for axis in axes if isinstance(axis, str))]:
+    alone: list[list[Axis]] = [[axis] for axis in axes if isinstance(axis, str)]
+    for group in [axes, *kinds, *alone]:
         if group and all(sizing.chosen[axis] == first[axis] for axis in group):
             sizing = next((each for each in map(sizing.changed, proposals(group)) if each.fits), sizing)
     return sizing
