@@ -1,5 +1,6 @@
 import ml_dtypes
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
@@ -170,3 +171,77 @@ def test_an_overflow_that_onnxruntime_hides_is_blamed_where_it_happens():
     x = b.input("x", (4,), dtype="float16")
     graph = b.build(b.Div(x, b.Sqrt(b.ReduceMean(b.Mul(x, x, name="square")))))
     assert wb.compare(graph, "onnxruntime", {"x": [300, 1, 1, 1]}).culprit == "square"
+
+
+def parsed(text):
+    return wb.load(onnx.parser.parse_model('<ir_version: 10, opset_import: ["" : 17, "local" : 1]>' + text))
+
+
+def assert_overflows(graph, x, **options):
+    assert wb.run(graph, x).ok
+    narrow = wb.with_precision(graph, **options)
+    with pytest.warns(wb.WorkbenchWarning, match="overflows float16"):
+        assert not wb.run(narrow, x).ok
+    return narrow
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "n = SimplifiedLayerNormalization(e, scale) y = MatMul(n, w)",
+        "y = com.microsoft.FusedMatMul(e, w)",
+        "n = custom.Same(e) y = MatMul(n, w)",
+        "s = SequenceConstruct(e) n = ConcatFromSequence<axis = 0>(s) y = MatMul(n, w)",
+    ],
+)
+def test_an_overflow_at_or_behind_an_operator_of_unknown_dtype(nodes):
+    wb.register("Same", kernel=lambda x: x)
+    weights = "<float[1, 2] table = {1, 1}, float[2] scale = {1, 1}, float[2, 1] w = {59795, 59795}>"
+    graph = parsed(f"g (int64[1] ids) => (y) {weights} {{ e = Gather(table, ids) {nodes} }}")
+    assert not wb.compare(assert_overflows(graph, [0]), graph, [0]).ok
+
+
+BODIES = {
+    "If": """g (float[2] x) => (float[2] y) <bool c = {1}> { s = Abs(x)
+        y = If(c) <then_branch = t () => (float[2] a) { [square] m = Mul(s, s) a = Sqrt(m) },
+                   else_branch = e () => (float[2] b) { b = Identity(s) }> }""",
+    "Loop": """g (float[2] x) => (float[2] y) <int64 n = {2}, bool c = {1}> { s = Abs(x)
+        y = Loop(n, c, s) <body = b (int64 i, bool go, float[2] old) => (bool on, float[2] new) { on = Identity(go)
+            new = If(go) <then_branch = t () => (float[2] a) { [square] m = Mul(old, s) a = Sqrt(m) },
+                          else_branch = e () => (float[2] b) { b = Neg(old) }> }> }""",
+    "Scan": """g (float[2] x) => (float[2] y) {
+        y = Scan(x) <num_scan_inputs = 1, body = b (float row) => (float a) {
+            [square] m = Mul(row, row) a = Sqrt(m) }> }""",
+    "function": """g (float[2] x) => (float[2] y) { s = local.Size(x) y = local.Size(s) }
+        <domain: "local", opset_import: ["" : 17]> Size (p) => (q) { [square] m = Mul(p, p) q = Sqrt(m) }""",
+}
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_bodies_are_converted(name, tmp_path):
+    graph, large, small = parsed(BODIES[name]), np.float32([300, 1]), np.float32([0.1, 3.3])
+    narrow = assert_overflows(graph, large)
+    assert wb.run(wb.with_precision(graph, keep=["Mul", "Sqrt"] if name in ("If", "Loop") else "Sqrt"), small).ok
+    assert wb.run(wb.with_precision(graph, "bfloat16"), large).ok
+    wb.save(narrow, tmp_path / "half.onnx")
+    onnx.checker.check_model(tmp_path / "half.onnx", full_check=True)
+    y = wb.run(narrow, small).outputs["y"]
+    assert (
+        y.tolist()
+        == small.astype(np.float16).tolist()
+        == wb.run(wb.load(tmp_path / "half.onnx"), small).outputs["y"].tolist()
+    )
+    np.testing.assert_allclose(onnxruntime.InferenceSession(tmp_path / "half.onnx").run(None, {"x": small})[0], y, 2e-3)
+
+
+def test_a_kept_node_keeps_all_inside_it():
+    assert wb.run(wb.with_precision(parsed(BODIES["Loop"]), keep="Loop"), [300, 1]).ok
+
+
+def test_what_no_run_reaches_is_named_and_inputs_reach_it():
+    wb.register("Same", kernel=lambda x: x)
+    graph = parsed("g (float[] x) => (y) { r = Relu(x) [same] s = custom.Same(r) [square] y = Mul(s, s) }")
+    with pytest.warns(wb.WorkbenchWarning, match='left Same "same" and Mul "square" as they were'):
+        wb.with_precision(graph)
+    assert_overflows(graph, [300], inputs=[1])
