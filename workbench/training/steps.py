@@ -13,7 +13,7 @@ from workbench.errors import WorkbenchError
 from workbench.findings import Finding, no_errors
 from workbench.graph.dtypes import FLOAT32, Array, read_only
 from workbench.graph.graph import Graph
-from workbench.graph.learning import learned_weights, running_statistics
+from workbench.graph.learning import learned_weights, running_statistics, updated_statistics, weights_inside
 from workbench.limits import DEFAULT_LIMITS, Limits
 from workbench.runtime.finiteness import count_nonfinite
 from workbench.runtime.job import Job
@@ -73,7 +73,7 @@ class _Trainer:
         self._graph, self._limits = graph, limits
         self._loss = None if loss is None else graph.tensor(loss)
         self._trained = _trained(graph, wrt)
-        self._statistics = {name: new for name, new in running_statistics(graph).items() if name not in self._trained}
+        self._statistics = {name: name for name in running_statistics(graph) if name not in self._trained}
         self._weights = {name: graph.weights[name] for name in (*self._trained, *self._statistics)}
         # An update is often smaller than the last digit of a half-precision weight, so the sum is kept wider.
         self._precise = {name: _widened(graph.weights[name]) for name in self._trained}
@@ -101,8 +101,12 @@ class _Trainer:
         return step
 
     def _update(self, trace: Trace, gradients: Mapping[str, Array]) -> list[Finding]:
-        weights = {name: trace.value(updated) for name, updated in self._statistics.items()}
+        weights: dict[str, Array] = {}
         with np.errstate(all="ignore"):
+            for name, momentum, old, new in _normalisations(trace, self._statistics):
+                if name in weights:  # As in PyTorch, each call of a layer goes on from where the last left off.
+                    new = read_only((new + momentum * (weights[name] - old)).astype(new.dtype))
+                weights[name] = new
             for name, gradient in gradients.items():
                 self._precise[name] = np.asarray(self._precise[name] - self._descents[name](_widened(gradient)))
                 weights[name] = read_only(self._precise[name].astype(gradient.dtype, copy=False))
@@ -114,6 +118,18 @@ class _Trainer:
                     return [Finding("nonfinite", "error", message, tensor=name, phase="backward")]
         self._weights = self._weights | weights
         return []
+
+
+def _normalisations(trace: Trace, weights: Mapping[str, str]) -> Iterator[tuple[str, float, Array, Array]]:
+    """Each update of a running statistic, in order: the weight, the momentum, and the value read and written."""
+    for name in dict.fromkeys(trace.order()) if weights else ():
+        node = trace.graph.node(name)
+        for old, new in updated_statistics(node).items():
+            for iteration in range(trace.iterations(new)) if old in weights else ():
+                yield weights[old], node.attributes.get("momentum", 0.9), trace.value(old), trace.value(new, iteration)
+        if inside := weights_inside(node, weights):
+            for iteration in range(trace.iterations_inside(name)):
+                yield from _normalisations(trace.inside(name, iteration), inside)
 
 
 def _widened(array: Array) -> Array:

@@ -69,7 +69,7 @@ class Updates:
                 updated = np.asarray(before - self._descents.setdefault(name, self._optimizer._descent())(wide))
             return None if gradient is None else updated, value in judge.reference.counterparts
         if name in self._statistics and name in step.weights:
-            return judge.isolation.value((self._statistics[name], 0)), False
+            return (judge.isolation.value((new, 0)) if (new := self._statistics[name]) else None), False
         return before, True
 
     def _is_amplified_noise(self, judge: Judge, row: Row, alone: Array | None) -> bool:

@@ -19,6 +19,7 @@ from workbench.formats.signatures import HEAD_BYTES, what_it_is
 from workbench.graph.checks import read_too_early
 from workbench.graph.collector import few_collections
 from workbench.graph.graph import Graph
+from workbench.graph.learning import with_outer_weights
 from workbench.graph.nesting import bodies_of, check_limits, checked_extent
 from workbench.graph.order import reachable
 from workbench.graph.reading import MissingWeights, Reader, Scope, detached, opsets_of
@@ -72,6 +73,7 @@ def _read(file: io.BufferedIOBase, path: Path | None) -> Graph:
 def _graph(model: onnx.ModelProto, weights: Weights, what: str) -> Graph:
     try:
         with few_collections():
+            model = with_outer_weights(model)
             graph = Reader(weights, model.functions).graph(model.graph, Scope(opsets_of(model.opset_import)))
         parts = reachable([graph], lambda outer: [body for node in outer.nodes for body in bodies_of(node)])
         _check_text(parts)
