@@ -1,5 +1,8 @@
 import gc
+import signal
 import tracemalloc
+import weakref
+from functools import partial
 
 import numpy as np
 import pytest
@@ -178,19 +181,38 @@ def test_memory_does_not_grow_with_steps_that_are_not_kept():
         gc.enable()
 
 
-def test_an_interrupt_in_a_notebook_loses_nothing(monkeypatch):
+@pytest.mark.parametrize("where", ["in the step", "in a finaliser", "turned into another error", "between steps"])
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_an_interrupt_stops_the_training_and_loses_nothing(where, monkeypatch):
     graph, data = regression()
+    interrupt = partial(signal.raise_signal, signal.SIGINT)
 
     def batch(step):
-        if step == 3:
-            raise KeyboardInterrupt
+        if step == 3 and where == "in the step":
+            interrupt()
+        elif step == 3 and where == "in a finaliser":
+            weakref.finalize(set(), interrupt)
+        elif step == 3:
+            try:
+                interrupt()
+            except KeyboardInterrupt:
+                raise TypeError from None
         return data
 
-    with pytest.raises(KeyboardInterrupt):
-        wb.train(graph, batch)
-    monkeypatch.setattr("workbench.training.train.in_notebook", lambda: True)
-    history = wb.train(graph, batch, keep=-1, progress=False)
+    def add(history, step, add=wb.History._add):
+        if len(history.losses) == 2 and where == "between steps":
+            interrupt()
+        add(history, step)
+
+    monkeypatch.setattr(wb.History, "_add", add)
+    with pytest.raises(KeyboardInterrupt) as caught:
+        wb.train(graph, batch, keep=-1)
+    monkeypatch.undo()
+    history = caught.value.history
     assert (len(history.losses), list(history.traces)) == (3, [2]) and "interrupted" in repr(history)
+    np.testing.assert_array_equal(history.graph.weights["w"], wb.train(graph, data, 3).graph.weights["w"])
+    assert wb.History.unfinished is history and "wb.History.unfinished" in caught.value.__notes__[0]
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from types import MappingProxyType
+from typing import ClassVar
 
 import numpy as np
 
@@ -20,7 +21,10 @@ class History:
 
     traces: step → Trace, for the steps in `keep` and for the first that went non-finite or failed.
     findings: those of the last step.
+    History.unfinished: the latest training that an interrupt or an exception ended, or None.
     """
+
+    unfinished: ClassVar["History | None"] = None
 
     def __init__(self, graph: Graph) -> None:
         self.traces: dict[int, Trace] = {}

@@ -1,6 +1,8 @@
 """`wb.train`: gradient descent that keeps the numbers of every step and the traces of a few."""
 
 import math
+import signal
+import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -45,8 +47,8 @@ def train(
     progress: whether to show a progress bar and, in a notebook, a live plot.
 
     Training stops at the first step that is not ok, such as one whose loss is NaN, and keeps that step's trace.
-    Interrupting it in a notebook returns the history so far. An exception after the first step, as from a bad batch,
-    carries it as `.history`.
+    An interrupt, or an exception after the first step as from a bad batch, carries the history so far as `.history`.
+    That is also `wb.History.unfinished`, until another training ends early.
     """
     require_graph(graph, "train")
     total = step_count(graph, data, steps)
@@ -54,16 +56,17 @@ def train(
     history = History(graph)
     taken = training_steps(graph, batches(graph, data, total), optimizer, loss, wrt, limits)
     try:
-        _follow(_record(taken, history, kept), history, total, progress)
-    except KeyboardInterrupt:
-        if not in_notebook():
-            raise
-        history._was_interrupted = True
-        return history
-    except Exception as error:
-        if steps_taken := len(history.losses):  # One bad batch must not cost hours of training.
-            vars(error)["history"] = history
-            error.add_note(f"It came at step {steps_taken:,}. This exception's .history holds the training so far.")
+        with _Interrupts() as interrupts:
+            _follow(_record(taken, history, kept, interrupts), history, total, progress)
+    except (Exception, KeyboardInterrupt) as error:  # Neither Ctrl-C nor one bad batch may cost hours of training.
+        history._was_interrupted, steps_taken = True, len(history.losses)
+        vars(error)["history"] = history
+        if steps_taken:
+            History.unfinished = history
+            error.add_note(
+                f"It came at step {steps_taken:,}. The training so far is wb.History.unfinished, and this exception's "
+                ".history."
+            )
         raise
     done = len(history.losses)
     if not done:
@@ -75,10 +78,54 @@ def train(
     return history
 
 
-def _record(steps: Iterator[TrainingStep], history: History, kept: set[int]) -> Iterator[float]:
+class _Interrupts:
+    """Ctrl-C ends a step at once. Between steps it waits, so that the history is whole and the plot is drawn.
+
+    It is also remembered, because Python swallows one that comes during a finaliser, of which matplotlib has many.
+    """
+
+    def __enter__(self) -> "_Interrupts":
+        self._came = self._is_in_a_step = False
+        self._listens = (
+            threading.current_thread() is threading.main_thread()
+            and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        )
+        if self._listens:
+            signal.signal(signal.SIGINT, self._notice)
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if self._listens:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+        if not isinstance(error, KeyboardInterrupt):
+            self._raise_if_one_came()
+
+    def take(self, steps: Iterator[TrainingStep]) -> TrainingStep | None:
+        self._is_in_a_step = True
+        try:
+            self._raise_if_one_came()
+            step = next(steps, None)
+            self._raise_if_one_came()
+        finally:
+            self._is_in_a_step = False
+        return step
+
+    def _notice(self, *_: object) -> None:
+        is_second, self._came = self._came, True
+        if self._is_in_a_step or is_second:
+            raise KeyboardInterrupt
+
+    def _raise_if_one_came(self) -> None:
+        if self._came:
+            raise KeyboardInterrupt
+
+
+def _record(
+    steps: Iterator[TrainingStep], history: History, kept: set[int], interrupts: _Interrupts
+) -> Iterator[float]:
     """Takes the steps, and yields the loss of each. A trace that is not kept is let go before the next one is made."""
     index, was_finite, latest = 0, True, None
-    while step := next(steps, None):
+    while step := interrupts.take(steps):
         is_finite = math.isfinite(step.loss) and all(finding.kind != "nonfinite" for finding in step.findings)
         history._add(step)
         if latest is not None:
@@ -106,7 +153,7 @@ def _follow(losses: Iterator[float], history: History, total: int | None, progre
                     plot.update()
     finally:
         if plot:
-            plot.update(now=True)
+            plot.finish()
 
 
 def _steps_to_keep(keep: Any, total: int | None) -> set[int]:

@@ -1,5 +1,6 @@
 """The plot that follows a training in a notebook. It is a picture, so a saved notebook keeps its last state."""
 
+import gc
 import io
 import time
 from typing import Any
@@ -21,9 +22,14 @@ class LivePlot:
         self._output: Any = None
         self._due = time.monotonic() + _LEAST_PAUSE_SECONDS
 
-    def update(self, *, now: bool = False) -> None:
+    def finish(self) -> None:
+        self._due = 0.0
+        self.update()
+        gc.collect()  # Later, the finalisers of these figures could swallow an interrupt of other work.
+
+    def update(self) -> None:
         started = time.monotonic()
-        if not (now or started >= self._due) or not len(self._history.losses):
+        if started < self._due or not len(self._history.losses):
             return
         figure = Figure(_SIZE, layout="constrained")
         left, right = figure.subplots(1, 2, width_ratios=(2, 3))
