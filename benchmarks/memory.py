@@ -17,11 +17,16 @@ import onnx
 
 import workbench as wb
 from benchmarks.timing import Ratio, mebibytes, print_ratios, print_table, seconds
+from tests.support import kernel as kernels
 from tests.support import models
 from workbench.runtime.engine import Engine
 from workbench.runtime.job import Job
 
 GIB = 2**30
+CELLS = {
+    "display(trace)": "trace = wb.run(graph, inputs, backward=True); display(trace)",
+    "a cell that ends in the trace": "wb.run(graph, inputs, backward=True)",
+}
 
 
 class Usage(NamedTuple):
@@ -57,6 +62,19 @@ def usage(path: Any, inputs: Mapping[str, Any], budget: float = 64 * GIB) -> Usa
         return pool.apply(measure, (str(path), inputs, budget))
 
 
+def peak_of_a_kernel(name: str, cell: str) -> Ratio:
+    """The whole process, imports included, after the cell has run 30 times."""
+    with kernels.kernel() as kernel:
+        kernel.run("import workbench as wb; from benchmarks.memory import high_water, models")
+        kernel.run("graph, inputs = wb.load(models.resnet_path()), models.resnet_inputs()")
+        for _ in range(30):
+            kernel.run(cell)
+        peak, weights = map(
+            int, kernel.run("print(high_water(), sum(w.nbytes for w in graph.weights.values()))").split()
+        )
+    return Ratio(name, peak, "budget + weights", wb.Limits().memory_bytes + weights, 1.25, mebibytes)
+
+
 def main() -> None:
     cases = {
         "ResNet-50, 1×3×224×224": usage(models.resnet_path(), models.resnet_inputs()),
@@ -74,6 +92,10 @@ def main() -> None:
         Ratio("loading DistilGPT-2, external weights", mapped.after_loading, "weights", mapped.weights, None, mebibytes)
     )
     print_ratios("Peak memory", rows)
+    print_ratios(
+        "Peak memory of a kernel that shows ResNet-50 forward and backward 30 times",
+        [peak_of_a_kernel(*cell) for cell in CELLS.items()],
+    )
     tight = usage(models.resnet_path(), models.resnet_inputs(32), GIB)
     assert np.array_equal(tight.output, free.output)
     print_table(

@@ -1,4 +1,4 @@
-// The entry point for anywidget: it joins a Store to the widget's model. See workbench/views/widget.py.
+// The entry point for anywidget: it joins a Store to the widget's model. See workbench/views/jupyter/widget.py.
 import "./styles/viewer.css";
 import { html } from "./dom";
 import { unpack } from "./packing";
@@ -9,6 +9,7 @@ import { Viewer } from "./viewer";
 
 const REPORT_MILLISECONDS = 200;
 const STEPS_BEFORE_A_BURST = 20;
+const REDRAW_MILLISECONDS = 2000; // A cell that is moved is removed, and then drawn again.
 
 interface Traits {
   cursor: number;
@@ -23,6 +24,7 @@ interface Reply {
   id: string;
   answer?: unknown;
   error?: string;
+  rollCall?: boolean;
 }
 
 interface Model {
@@ -77,7 +79,7 @@ function kernelOf(model: Model): Kernel {
   };
 }
 
-async function render({ model, el }: { model: Model; el: HTMLElement }): Promise<() => void> {
+async function draw(model: Model, el: HTMLElement): Promise<() => void> {
   let scene = model.get("_scene");
   let latest: Traits["_latest"] | undefined;
   const store = new Store(new Run(await unpack<Scene>(scene)), kernelOf(model));
@@ -119,5 +121,29 @@ async function render({ model, el }: { model: Model; el: HTMLElement }): Promise
   return () => viewer.dispose();
 }
 
-export default { render };
+// One for each widget on this page. It tells the kernel whether it is shown: see workbench/views/jupyter/visibility.py.
+export default function widget() {
+  let views = 0;
+  let tell = (_kind: "drawn" | "removed" | "absent") => {};
+  return {
+    initialize({ model }: { model: Model }): void {
+      tell = (kind) => {
+        try {
+          model.send({ kind });
+        } catch {
+          // The kernel is gone, or the notebook was closed.
+        }
+      };
+      model.on("msg:custom", ({ rollCall }) => {
+        if (rollCall && views) tell("drawn");
+        else if (rollCall) setTimeout(() => views || tell("absent"), REDRAW_MILLISECONDS);
+      });
+    },
+    render({ model, el, signal }: { model: Model; el: HTMLElement; signal: AbortSignal }): Promise<() => void> {
+      if (!signal.aborted && ++views === 1) tell("drawn");
+      signal.addEventListener("abort", () => --views || tell("removed"));
+      return draw(model, el);
+    },
+  };
+}
 export { renderPage } from "./offline";

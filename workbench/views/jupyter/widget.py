@@ -4,9 +4,9 @@ The browser gets the whole run once and plays it on its own, so a busy kernel do
 when something is selected. A Debugger sends its new steps as they are taken.
 """
 
+import weakref
 from typing import Any
 
-import anywidget
 import traitlets
 
 from workbench.errors import WorkbenchError
@@ -14,10 +14,14 @@ from workbench.runtime.debugger import Debugger
 from workbench.text import quoted, suggestion
 from workbench.views.export import STATIC
 from workbench.views.jupyter import commands
+from workbench.views.jupyter.visibility import WidgetThatLetsGo
 from workbench.views.picture import picture
 from workbench.views.queries import QUERIES
 from workbench.views.scene import Scene, packed
 from workbench.views.subjects import subject_of
+from workbench.views.subjects.run import Subject
+
+_GONE = "The kernel let go of this run while it was not shown. Run the cell again to see its values."
 
 
 def show(obj: object, *, height: int | None = None) -> "Viewer":
@@ -34,7 +38,7 @@ def show(obj: object, *, height: int | None = None) -> "Viewer":
     return Viewer(obj, height)
 
 
-class Viewer(anywidget.AnyWidget):
+class Viewer(WidgetThatLetsGo):
     _esm = (STATIC / "viewer.js").read_text(encoding="utf-8")
     _css = (STATIC / "viewer.css").read_text(encoding="utf-8")
 
@@ -46,31 +50,48 @@ class Viewer(anywidget.AnyWidget):
     _status = traitlets.Dict(None, allow_none=True).tag(sync=True)
 
     def __init__(self, obj: object, height: int | None) -> None:
+        subject = subject_of(obj)
+        self._kept: Subject | None = subject
+        self._shown = weakref.ref(obj)
         self._debugger = obj if isinstance(obj, Debugger) else None
-        self._subject = subject_of(obj)
-        scene = Scene(self._subject)
-        self._drawing = scene.drawing
+        scene = Scene(subject)
+        self._drawing: Any = scene.drawing
         self._following = True
-        cursor, selection = self._subject.opening()
+        cursor, selection = subject.opening()
         super().__init__(
             cursor=self._debugger._step if self._debugger else cursor,
             selection=selection,
-            _height=height or self._subject.height,
+            _height=height or subject.height,
             _scene=scene.content,
             _status=self._debugger and commands.status(self._debugger),
         )
         self._following = False
-        self.on_msg(self._answer)
+        self._watcher = self._callback("_follow")
         if self._debugger:
-            self._debugger._watchers.append(self._follow)
+            self._debugger._watchers.append(self._watcher)
 
-    def close(self) -> None:
-        if self._debugger and self._follow in self._debugger._watchers:
-            self._debugger._watchers.remove(self._follow)
-        super().close()
+    @property
+    def _subject(self) -> Subject:
+        if (subject := self._kept) is None:
+            raise WorkbenchError(_GONE)
+        return subject
+
+    def _let_go(self) -> None:
+        if self._debugger:
+            self._debugger._watchers.remove(self._watcher)
+        self._debugger = self._drawing = self._kept = None
+
+    def _take_back(self) -> None:
+        """It still can if something else has kept the run."""
+        if self._kept is None and (obj := self._shown()) is not None:
+            self._kept = subject_of(obj)
+            if isinstance(obj, Debugger):
+                self._debugger = obj
+                obj._watchers.append(self._watcher)
+                self._follow(anew=True)
 
     def __repr__(self) -> str:
-        return self._subject.summary
+        return self._kept.summary if self._kept else "<A viewer that has let go of its run>"
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
         data, metadata = super()._repr_mimebundle_(**options) or ({}, {})
@@ -79,6 +100,8 @@ class Viewer(anywidget.AnyWidget):
 
     @traitlets.validate("cursor")
     def _within_the_run(self, proposal: Any) -> int:
+        if self._kept is None:  # The page plays on without the run.
+            return int(proposal.value)
         step = max(int(proposal.value), self._subject.first)
         if self._debugger is None or self._following:
             return min(step, self._subject.last)
@@ -91,17 +114,17 @@ class Viewer(anywidget.AnyWidget):
 
     @traitlets.validate("selection")
     def _in_the_graph(self, proposal: Any) -> str | None:
-        name, numbers = proposal.value, self._subject.numbers
-        if name and name not in numbers:
+        name = proposal.value
+        if name and self._kept and name not in (numbers := self._subject.numbers):
             raise WorkbenchError(f"There is no node {quoted(name)} to select.{suggestion(name, numbers.nodes)}")
         return name or None
 
-    def _follow(self) -> None:
+    def _follow(self, *, anew: bool = False) -> None:
         assert self._debugger is not None
         subject, recording = self._subject, self._debugger._engine.recording
         with self.hold_sync():
-            if subject.recording is not recording:
-                self._subject = subject_of(self._debugger)
+            if anew or subject.recording is not recording:
+                self._kept = subject_of(self._debugger)
                 scene = Scene(self._subject)
                 self._drawing, self._scene, self._latest = scene.drawing, scene.content, b""
             elif subject.last < recording.head:
@@ -115,14 +138,15 @@ class Viewer(anywidget.AnyWidget):
                 finally:
                     self._following = False
 
-    def _answer(self, _: object, message: dict[str, Any], buffers: object) -> None:
+    def _answer(self, message: dict[str, Any]) -> None:
         kind, arguments = message["kind"], message["arguments"]
         reply: dict[str, Any]
         try:
+            subject = self._subject
             if kind == "steps":
-                reply = {"answer": self._subject.steps(arguments["start"])}
+                reply = {"answer": subject.steps(arguments["start"])}
             elif kind in QUERIES:
-                reply = {"answer": QUERIES[kind](self._subject, **arguments)}
+                reply = {"answer": QUERIES[kind](subject, **arguments)}
             else:
                 reply = {"answer": {"stopped": bool(commands.COMMANDS[kind](self._debugger, **arguments))}}
         except KeyboardInterrupt:
