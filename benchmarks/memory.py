@@ -19,6 +19,7 @@ import workbench as wb
 from benchmarks.timing import Ratio, mebibytes, print_ratios, print_table, seconds
 from tests.support import kernel as kernels
 from tests.support import models
+from workbench.diagnosis import diagnose
 from workbench.runtime.engine import Engine
 from workbench.runtime.job import Job
 
@@ -48,11 +49,11 @@ def measure(path: str, inputs: Mapping[str, Any], budget: float) -> Usage:
     before, started = high_water(), time.perf_counter()
     graph = wb.load(path)
     after_loading = high_water() - before
-    engine = Engine(Job.of(graph, inputs, False, None, None, wb.Limits(memory_bytes=budget)))
+    engine = Engine.of(Job.of(graph, inputs, False, None, None, wb.Limits(memory_bytes=budget)), diagnose)
     trace = wb.Trace(engine.finished(), engine.recording.head)
     assert trace.ok
     peak, elapsed = high_water() - before, time.perf_counter() - started
-    weights, store = sum(array.nbytes for array in graph.weights.values()), engine.store
+    weights, store = sum(array.nbytes for array in graph.weights.values()), engine.stack[0].shared.store
     sizes = after_loading, peak, weights, store.bytes_in_memory, store.bytes_on_disk
     return Usage(*sizes, elapsed, trace.value(graph.outputs[0]))
 

@@ -223,6 +223,6 @@ def test_a_tensor_cannot_be_iterated():
 
 def test_each_kind_of_step_is_narrated():
     trace = wb.run(logarithm_and_square(False), [0.21, 1], backward=True)
-    story = " ".join(narrate(trace.plan, step.events) for step in trace.recording.steps)
+    story = " ".join(narrate(trace.plan, trace.recording.events(step)) for step in range(trace.step + 1))
     for words in ('its slice of "y"', 'do not cover "x"', 'reads of "y" overlap', 'read from "x" do not overlap'):
         assert words in story

@@ -303,10 +303,13 @@ def test_stepping_back_and_forward_gives_the_same_state(graph, moves):
 @given(wirings_and_parts())
 def test_the_change_table_equals_the_live_state_at_every_step(graph):
     dbg = wb.debug(graph, backward=bool(graph.outputs))
-    scheduler, live = dbg._engine.scheduler, []
+    scheduler, live = dbg._engine.stack[0].scheduler, []
     while not live or dbg.step():
         live.append(
-            {node: (scheduler.counters(node), task.status.name.lower()) for node, task in scheduler.tasks.items()}
+            {
+                node: ([port.counter for port in task.ports], task.status.name.lower())
+                for node, task in scheduler.tasks.items()
+            }
         )
     table = change_table(dbg._engine.recording)
     for step, state in enumerate(live):

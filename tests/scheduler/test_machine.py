@@ -11,8 +11,9 @@ from tests.support.random_graphs import wirings_and_parts
 from workbench.events import Delivered, Finished, Fired, Found, Stalled
 from workbench.graph.graph import Graph
 from workbench.graph.node import Node
-from workbench.scheduler.machine import Scheduler
-from workbench.scheduler.timing import early_and_late
+from workbench.scheduler.announcing import Announcer
+from workbench.scheduler.foresight import early_and_late, foreseen
+from workbench.scheduler.stalls import Stall
 
 
 def inferred(graph):
@@ -21,13 +22,19 @@ def inferred(graph):
 
 
 def play(graph, shapes, fed, after_each=lambda scheduler: None):
-    scheduler = Scheduler(graph, shapes, fed)
-    events, firings = list(scheduler.start("forward", graph.nodes)), []
+    scheduler = Announcer(graph, shapes, fed)
+    events, firings = scheduler.started("forward", graph.nodes), []
     while firing := scheduler.next_firing():
         firings.append(firing)
-        events += scheduler.fire(firing, [shapes.get(name) for name in firing.node.outputs])
+        events += scheduler.fired(firing, [shapes.get(name) for name in firing.node.outputs], 0)
         after_each(scheduler)
-    return scheduler, [*events, *scheduler.end()], firings
+    stall, now = Stall(scheduler, graph, graph.nodes, "forward", False), (len(firings), "forward")
+    ending = Stalled(*now, stall.roots, stall.waiting) if stall.work_is_left else Finished(*now, len(firings))
+    return scheduler, [*events, *(Found(*now, finding) for finding in stall.findings), ending], firings
+
+
+def counters(scheduler, node):
+    return [port.counter for port in scheduler.tasks[node].ports]
 
 
 def literal(*rows):
@@ -43,7 +50,7 @@ def test_ties_go_to_the_order_of_the_file():
 def test_fan_out_is_free_and_an_input_is_delivered_once():
     scheduler, events, _ = play(graph := literal(("a", "x"), ("b", "x")), {"x": (2, 3)}, {"x"})
     assert [str(event.output) for event in events if isinstance(event, Delivered)] == ['"x" P 6:1']
-    assert [str(scheduler.counters(node)[0]) for node in graph.nodes] == ["C 6:1 + R 6:1 > P 6:1"] * 2
+    assert [str(counters(scheduler, node)[0]) for node in graph.nodes] == ["C 6:1 + R 6:1 > P 6:1"] * 2
 
 
 def test_an_empty_tensor_is_still_waited_for():
@@ -103,7 +110,7 @@ def expected_firings(graph, shapes):
 @given(wirings_and_parts())
 def test_a_random_graph_finishes_or_stalls_at_a_true_root(graph):
     def c_never_passes_p(scheduler):
-        for counter in (counter for node in graph.nodes for counter in scheduler.counters(node)):
+        for counter in (counter for node in graph.nodes for counter in counters(scheduler, node)):
             assert counter.consumed <= counter.produced
             assert counter.consumed_tokens <= counter.produced_tokens
 
@@ -131,3 +138,12 @@ def test_a_random_graph_finishes_or_stalls_at_a_true_root(graph):
             assert scheduler.channels[counter.tensor].closed
     explained = {name for finding in findings for name in (finding.node, *finding.waiting)}
     assert explained >= set(events[-1].waiting)
+
+
+@settings(max_examples=400)
+@given(wirings_and_parts())
+def test_an_order_that_is_foreseen_is_the_schedulers_own(graph):
+    fed = set(graph.sources) - set(graph.cuts)
+    _, events, firings = play(graph, inferred(graph), fed)
+    goes_straight = isinstance(events[-1], Finished) and all(node.domain == "" for node in graph.nodes)
+    assert foreseen(graph, fed) == (firings if goes_straight else None)

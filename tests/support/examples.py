@@ -112,3 +112,13 @@ def awkwardly_named():
     for name in AWKWARD_NAMES:
         h = b.Tanh(h, name=name)
     return b.build(h)
+
+
+def power(times=3):
+    """x to the power of times + 1, by a Loop named "repeat"."""
+    return from_text(
+        f"""n = Constant<value_int={times}>()
+        [repeat] y = Loop(n, "", x) <body = step (int64 i, bool go, float[2] old) => (bool go, float[2] new) {{
+            [times] new = Mul(old, x) }}>""",
+        "(float[2] x) => (float[2] y)",
+    )

@@ -205,7 +205,7 @@ def test_every_field_of_version_1_keeps_its_name():
 
     for name, fields in json.loads(zipfile.ZipFile(VERSION_1).read("trace.json"))["records"].items():
         record = RECORDS[name]
-        assert set(fields) <= set(fields_of(record))
+        assert set(fields) - {"mapped_files"} <= set(fields_of(record))  # That one was always written empty.
         for added in set(fields_of(record)) - set(fields):
             if dataclasses.is_dataclass(record):
                 field = record.__dataclass_fields__[added]

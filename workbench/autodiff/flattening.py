@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
-from workbench.autodiff.driver import BackwardPass
+from workbench.autodiff.emitting import BackwardPass
 from workbench.autodiff.expansion import Expansion
 from workbench.autodiff.unrolling import Unrolled
 from workbench.dims.shapes import Shapes
@@ -15,6 +15,7 @@ from workbench.graph.node import EMPTY, OWN_DOMAIN, Node
 from workbench.graph.rewriting import Rewriter, inline
 from workbench.limits import Limits
 from workbench.ops.core.call import Info
+from workbench.ops.randomness import with_seed
 
 
 def flattened(shapes: Shapes, backward: BackwardPass, limits: Limits) -> Graph:
@@ -32,7 +33,7 @@ class _Flattener:
         self._rows: dict[Value, str] = {}
         self._infos: dict[str, Info] = {}
         for node in graph.nodes:
-            self._out.keep(node)
+            self._out.keep(with_seed(node))
         for node in map(self._without_picks, backward.nodes):
             if isinstance(rule := node.attributes.get("rule"), Expansion):
                 self._out.substitute(node, partial(self._inlined, node.name, rule))

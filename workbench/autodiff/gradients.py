@@ -2,27 +2,24 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from numbers import Integral
 from typing import Any, NamedTuple
 
-from workbench.autodiff.driver import BackwardPass, backward_pass
+from workbench.arguments import is_whole
+from workbench.autodiff.driver import backward_pass
+from workbench.autodiff.emitting import BackwardPass
 from workbench.autodiff.flattening import flattened
 from workbench.autodiff.operators import ZERO_FILL, Deferred
 from workbench.autodiff.request import parse_request
-from workbench.autodiff.second import second_derivative
 from workbench.dims.dims import Dims, infer_dims
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding, root_cause_first
 from workbench.graph.graph import Dim, Graph, require_graph
-from workbench.graph.node import GRADIENT_DOMAIN, Node
+from workbench.graph.node import Node
 from workbench.graph.regions import SUM_SLICES
 from workbench.limits import DEFAULT_LIMITS, Limits
 from workbench.ops.core import registry
 from workbench.ops.core.control import runs_inside
 from workbench.text import count, names, quoted
-
-_GRADIENT_NODE = GRADIENT_DOMAIN, registry.ANY_OP
-registry.built_in[_GRADIENT_NODE] = replace(registry.built_in[_GRADIENT_NODE], gradient=second_derivative)
 
 
 class Gradient(NamedTuple):
@@ -65,7 +62,7 @@ class Gradients:
             )
         gradients = self._iterations[name]
         chosen = max(gradients) if iteration is None else iteration
-        if not isinstance(chosen, Integral) or chosen not in gradients:
+        if not is_whole(chosen) or chosen not in gradients:
             raise WorkbenchError(f"{quoted(name)} has no gradient in iteration {iteration!r}.")
         gradient = gradients[int(chosen)]
         writer = self._writers[gradient]

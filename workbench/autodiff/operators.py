@@ -1,4 +1,4 @@
-"""The operators of the backward pass: seeds, zero fills, and the gradient of one forward node."""
+"""The operators of the backward pass: seeds and zero fills, and a rule that waits for the run."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,12 +9,12 @@ from workbench.autodiff import sequences
 from workbench.autodiff.expansion import expand
 from workbench.dims.inference import Inference
 from workbench.graph.dtypes import Array, is_float
-from workbench.graph.node import GRADIENT_DOMAIN, OWN_DOMAIN, Node
+from workbench.graph.node import OWN_DOMAIN, Node
 from workbench.ops.core import registry
 from workbench.ops.core.backward import NoGradient
 from workbench.ops.core.broadcasting import like_first
 from workbench.ops.core.call import Call, Info, Unknown
-from workbench.ops.core.definition import Kernel, Operator, zero_gradient
+from workbench.ops.core.definition import Operator, zero_gradient
 from workbench.text import shape_text
 
 SEED, ZERO_FILL = "Seed", "ZeroFill"
@@ -32,7 +32,11 @@ def _seed(output: Any, value: Array | None = None) -> Any:
 
 for _op, _function in ((SEED, _seed), (ZERO_FILL, sequences.zeros_like)):
     registry.built_in[OWN_DOMAIN, _op] = Operator(
-        family="gradient", kernels=(sequences.kernel(_function),), infer=like_first, gradient=zero_gradient
+        family="gradient",
+        kernels=(sequences.kernel(_function),),
+        infer=like_first,
+        shape_only=(0,),
+        gradient=zero_gradient,
     )
 
 
@@ -78,12 +82,3 @@ class Deferred(NamedTuple):
 
 def _may_carry_gradient(value: Any) -> bool:
     return not isinstance(value, np.ndarray) or is_float(value.dtype)
-
-
-_BY_RULE = Kernel(
-    "gradient rule",
-    lambda call, values: call.attributes["rule"].run(values),
-    lambda call: None,
-    "it runs the rule of the forward operator with the built-in kernels",
-)
-registry.built_in[GRADIENT_DOMAIN, registry.ANY_OP] = Operator(family="gradient", kernels=(_BY_RULE,), foldable=False)

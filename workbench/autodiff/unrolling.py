@@ -1,12 +1,17 @@
 """A graph with its loops written out, so that the driver sees every value written exactly once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
+from workbench.autodiff.request import may_be_float
 from workbench.dims.shapes import Shapes
 from workbench.graph.loops import Value, loop_role, own_firings, stream_tensors
 from workbench.graph.node import Node
+from workbench.graph.order import reachable
 from workbench.limits import Limits
+from workbench.ops.core import registry
+from workbench.ops.core.definition import zero_gradient
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -18,6 +23,9 @@ class Instance:
     reads: Sequence[Value | None]
     writes: Sequence[Value | None]
     obstacle: str | None = None  # Why it cannot be differentiated.
+
+
+_Stop: TypeAlias = Value | Instance
 
 
 class Unrolled:
@@ -37,6 +45,26 @@ class Unrolled:
 
     def every(self, tensor: str) -> list[Value]:
         return [(tensor, iteration) for iteration in range(self.lengths.get(tensor, 1))]
+
+    def between(self, wrt: Iterable[Value], seeds: Iterable[Value]) -> tuple[list[Instance], set[Value]]:
+        """The instances, in the file's order, and the float values that lie on a path from `wrt` to a seed."""
+        carrying = [each for each in self.instances if registry.find(each.node).gradient is not zero_gradient]
+        # Values and instances are both stops on the way, which keeps it linear for a Pop with many outputs.
+        down: dict[_Stop, list[_Stop]] = {}
+        up: dict[_Stop, list[_Stop]] = {}
+        for instance in carrying:
+            for before, after in self._edges(instance):
+                down.setdefault(before, []).append(after)
+                up.setdefault(after, []).append(before)
+        below_wrt: list[_Stop] = reachable(wrt, lambda stop: down.get(stop, ()))
+        above_seeds: list[_Stop] = reachable(seeds, lambda stop: up.get(stop, ()))
+        stops = set(below_wrt).intersection(above_seeds)
+        return [each for each in carrying if each in stops], {stop for stop in stops if isinstance(stop, tuple)}
+
+    def _edges(self, instance: Instance) -> Iterator[tuple[_Stop, _Stop]]:
+        shapes = self._shapes
+        yield from ((value, instance) for value in instance.reads if value and may_be_float(shapes, value[0]))
+        yield from ((instance, value) for value in instance.writes if value and may_be_float(shapes, value[0]))
 
     def _own_firings(self, node: Node) -> int | None:
         firings = own_firings(node, self._shapes.info(node.inputs[0]).shape)

@@ -13,7 +13,7 @@ from workbench.graph.nesting import bodies_of
 from workbench.graph.node import Node
 from workbench.graph.order import reachable
 from workbench.ops.core import registry
-from workbench.runtime.seeds import may_draw
+from workbench.ops.randomness import may_draw
 from workbench.scheduler.state import Firing
 from workbench.trace.recording import Recording
 from workbench.trace.trace import Trace
@@ -36,7 +36,7 @@ def draws_random_numbers(recording: Recording, firing: Firing) -> bool:
     if bodies_of(node):
         written = [value for value in firing.writes if value and len(recording.written_at(value[0])) > value[1]]
         runs = recording.inside.get(step_of(recording, written[0]), ()) if written else ()
-        return any(draws_random_numbers(run, inner) for run in runs for inner, _ in run.steps if inner)
+        return any(draws_random_numbers(run, inner) for run in runs for inner in run.firings if inner)
     if node.op == "Dropout":
         training_mode = node.inputs[2]
         return bool(recording.load((training_mode, len(recording.written_at(training_mode)) - 1)).any())

@@ -15,7 +15,7 @@ from workbench.graph.dtypes import Array, DType, is_float, rounded
 from workbench.graph.loops import Value
 from workbench.graph.order import reachable
 from workbench.ops.core import registry
-from workbench.runtime.executor import Executor
+from workbench.runtime.engine import Rerun
 from workbench.scheduler.state import Firing
 from workbench.trace.store import Store, loaded
 from workbench.trace.trace import Trace
@@ -28,7 +28,7 @@ class Isolation:
     def __init__(self, trace: Trace) -> None:
         self._recording = trace.recording
         self._weights = trace.graph.weights
-        self._executor = Executor(trace.plan)
+        self._rerun = Rerun(trace.recording)
         self._store = Store(trace.plan.limits)
         self._changed: dict[Value, Any] = {}  # Where they are not the subject's own. None if one cannot be had.
         self._open: dict[Value, Firing] = {}  # The values that are not pinned.
@@ -94,7 +94,7 @@ class Isolation:
 
     def _execute(self, firing: Firing, operands: Sequence[Any]) -> Sequence[Any]:
         complete = all(operand is not None for read, operand in zip(firing.reads, operands, strict=True) if read)
-        results = self._executor.execute(firing, operands, ()).results if complete else None
+        results = self._rerun(firing, operands).results if complete else None
         return [None] * len(firing.writes) if results is None else results
 
 

@@ -34,7 +34,7 @@ def of_onnxruntime(subject: Trace) -> Reference:
     reference.reasons |= {
         node.name: "onnxruntime has no backward pass" for node in subject.plan.passes.get("backward", ())
     }
-    for step, (firing, _) in enumerate(subject.recording.steps[: subject.step + 1]):
+    for step, firing in enumerate(subject.recording.firings[: subject.step + 1]):
         if firing and _used_onnxruntime(subject.recording, step):
             reference.unchecked[firing.node.name] = "onnxruntime ran it on both sides"
     ran = [node for node in graph.nodes if any(name and subject.iterations(name) for name in node.outputs)]
@@ -83,9 +83,11 @@ def _is_ours(trace: Trace, node: Node) -> bool:
 
 def _used_onnxruntime(recording: Recording, step: int) -> bool:
     """Whether the node of a step, or one inside it, had no kernel but onnxruntime's."""
-    chosen = (event.kernel for event in recording.steps[step].events if isinstance(event, KernelChosen))
+    chosen = (event.kernel for event in recording.events(step) if isinstance(event, KernelChosen))
     inside = recording.inside.get(step, ())
-    return "onnxruntime" in chosen or any(_used_onnxruntime(run, at) for run in inside for at in range(len(run.steps)))
+    return "onnxruntime" in chosen or any(
+        _used_onnxruntime(run, at) for run in inside for at in range(len(run.firings))
+    )
 
 
 def _can_be_returned(value: Any) -> bool:

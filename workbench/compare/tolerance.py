@@ -77,7 +77,7 @@ def reads_quantised(node: Node) -> bool:
 def firings(trace: Trace) -> Iterator[Firing]:
     """Those that gave their results, in order."""
     recording = trace.recording
-    for step, (firing, _) in enumerate(recording.steps[: trace.step + 1]):
+    for step, firing in enumerate(recording.firings[: trace.step + 1]):
         if firing and (first := next(filter(None, firing.writes), None)):
             name, turn = first
             if recording.written_at(name)[turn : turn + 1] == [step]:

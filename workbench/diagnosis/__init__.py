@@ -8,4 +8,5 @@ from workbench.trace.trace import Trace
 
 def diagnose(trace: Trace, phase: Phase) -> list[Finding]:
     """Called when a pass has ended, whether it finished or stalled."""
-    return [*blame_nonfinite(trace, phase), *(gradient_health(trace) if phase == "backward" else ())]
+    is_whole = phase == "backward" and trace.recording.scope is None  # One run of a body has a part of each gradient.
+    return [*blame_nonfinite(trace, phase), *(gradient_health(trace) if is_whole else ())]

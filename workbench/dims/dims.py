@@ -9,7 +9,7 @@ from workbench.arguments import is_whole
 from workbench.dims.axes import AxisNames
 from workbench.dims.buffers import buffer_warnings
 from workbench.dims.conflicts import conflicts
-from workbench.dims.shapes import Shapes, contradicts
+from workbench.dims.shapes import Precedents, Shapes, contradicts
 from workbench.dims.waves import dims_events, without_stand_ins
 from workbench.display import Displayable
 from workbench.errors import WorkbenchError
@@ -17,10 +17,9 @@ from workbench.events import Event
 from workbench.findings import Finding, no_errors, root_cause_first
 from workbench.graph.checks import loose_ends
 from workbench.graph.dtypes import DType
-from workbench.graph.graph import Declaration, Dim, Graph, Shape, parsed_shape, require_graph
+from workbench.graph.graph import Declaration, Dim, Graph, Shape, derived, parsed_shape, require_graph
 from workbench.graph.nesting import checked_extent
 from workbench.limits import DEFAULT_LIMITS, Limits
-from workbench.ops.core import registry
 from workbench.ops.core.call import Info
 from workbench.text import count, names, quoted, shape_text, suggestion
 
@@ -32,9 +31,11 @@ class Dims(Displayable):
     events: the waves in which they were worked out.
     """
 
-    def __init__(self, graph: Graph, given: Mapping[str, Info], limits: Limits, *, for_run: bool) -> None:
+    def __init__(
+        self, graph: Graph, given: Mapping[str, Info], limits: Limits, precedents: Precedents, *, for_run: bool
+    ) -> None:
         self.graph = graph
-        self._shapes = Shapes(graph, _sources(graph, given) | dict(given), limits)
+        self._shapes = Shapes(graph, _sources(graph, given) | dict(given), limits, precedents)
         self._names = AxisNames(self._shapes, {**graph.declared, **{n: declaration(graph, n) for n in graph.cuts}})
         faults = list(self._shapes.faults.values())
         misfits = _misfits(graph, given, fatal=for_run and not faults)
@@ -98,12 +99,7 @@ def infer_dims(
     for name, shape in (shapes or {}).items():
         if name not in sizes:
             given[source_name(graph, name)] = declared_info(graph, name, {})._replace(shape=parsed_shape(name, shape))
-    return dims_for(graph, given, limits, for_run=False)
-
-
-def dims_for(graph: Graph, given: Mapping[str, Info], limits: Limits, *, for_run: bool) -> Dims:
-    key = ("dims", frozenset((name, info[:2]) for name, info in given.items()), limits, for_run, registry.revision())
-    return graph.remember(key, lambda: Dims(graph, given, limits, for_run=for_run))
+    return Dims(graph, given, limits, Precedents(), for_run=False)
 
 
 def source_name(graph: Graph, name: object) -> str:
@@ -131,12 +127,15 @@ def axis_sizes(graph: Graph, sizes: Mapping[str, object]) -> dict[str, int]:
 def declaration(graph: Graph, name: str) -> Declaration:
     """What is known about a source before anything is fed. A cut edge is as it was in the whole graph."""
     if name in graph.cuts:
-        whole = infer_dims(graph.cuts[name])
+        whole = _dims_of_the_whole(graph.cuts[name])
         return Declaration(whole.shape(name), whole.dtype(name), whole.axes(name))
     if name in graph.weights:
         weight = graph.weights[name]
         return replace(graph.declared.get(name, Declaration()), shape=weight.shape, dtype=weight.dtype)
     return graph.declared.get(name, Declaration())
+
+
+_dims_of_the_whole = derived(infer_dims)
 
 
 def declared_info(graph: Graph, name: str, bound: Mapping[str, int]) -> Info:

@@ -1,7 +1,7 @@
 """Carrying shapes and dtypes from the inputs to every tensor."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from workbench.dims.body_shapes import outputs_from_inside
@@ -9,7 +9,7 @@ from workbench.dims.inference import Inference
 from workbench.dims.mismatches import explain
 from workbench.findings import Finding
 from workbench.graph.checks import second_writers
-from workbench.graph.graph import Graph, Shape
+from workbench.graph.graph import Graph, Shape, derived
 from workbench.graph.node import Node
 from workbench.graph.order import behind, topological
 from workbench.graph.wiring import place_inside, seen_from_outside
@@ -17,6 +17,26 @@ from workbench.limits import Limits
 from workbench.ops.core.call import UNKNOWN, Call, Info, Mismatch, Suspect, differ
 from workbench.ops.core.control import runs_inside
 from workbench.text import UNNAMED, byte_size, quoted, shape_text
+
+
+class Precedents:
+    """The calls that have been worked out. A model repeats a few kinds of node on a few shapes, so most are found here.
+
+    Equal Infos are one object, which lets a lookup compare operands by identity.
+    """
+
+    def __init__(self) -> None:
+        self.infer = Inference()
+        self.outputs: dict[Hashable, list[Info]] = {}  # By the kind of node, and the id of each operand's Info.
+        self._infos: dict[Hashable, Info] = {UNKNOWN: UNKNOWN}
+
+    def __len__(self) -> int:
+        return len(self.outputs) + len(self._infos)
+
+    def shared(self, info: Info) -> Info:
+        value = info.value
+        content = value if value is None else tuple(value.flat) if value.dtype == object else value.tobytes()
+        return self._infos.setdefault((info.shape, info.dtype, content), info)
 
 
 class Shapes:
@@ -28,20 +48,28 @@ class Shapes:
     inner_faults: those in the functions that its nodes call. A run goes into the function, and reports them there.
     """
 
-    def __init__(self, graph: Graph, given: Mapping[str, Info], limits: Limits, outer: "Shapes | None" = None) -> None:
-        """`given` describes the sources, and any tensor whose value the user has set. A body has an `outer` pass."""
+    def __init__(
+        self,
+        graph: Graph,
+        given: Mapping[str, Info],
+        limits: Limits,
+        precedents: Precedents | None = None,
+        unnamed: Iterator[int] | None = None,
+    ) -> None:
+        """`given` describes the sources, and any tensor whose value the user has set. `unnamed` numbers stand-ins."""
         self.graph = graph
         self.infos: dict[str, Info] = {}
         self.calls: dict[Node, Call] = {}
         self.faults: dict[Node, Finding] = {graph.by_name[str(fault.node)]: fault for fault in second_writers(graph)}
         self._given = given
+        self._kinds = _kinds(graph)
         self._limits = limits
         self.inner_faults: list[Finding] = []
-        self._infer: Inference = outer._infer if outer else Inference()
-        self._unnamed: Iterator[int] = outer._unnamed if outer else itertools.count(1)
+        self._precedents = Precedents() if precedents is None else precedents
+        self._unnamed = unnamed or itertools.count(1)
         for name, info in given.items():
             if name not in graph.writer:
-                self.infos[name] = self._with_stand_ins(info)
+                self.infos[name] = self._precedents.shared(self._with_stand_ins(info))
         for node in topological(graph):
             self._visit(node)
         for node in self.calls:
@@ -69,25 +97,32 @@ class Shapes:
     def _visit(self, node: Node) -> None:
         infos, writer = self.infos, self.graph.writer
         inputs = [infos.get(name, UNKNOWN) if name else None for name in node.reads]
-        try:
-            call = self._from_inside(node, inputs) if runs_inside(node) else self._infer(node, inputs)
-            check_size(call, self._limits)
-        except Mismatch as mismatch:
-            call = Call(node, inputs, [UNKNOWN] * len(node.outputs))
-            self.faults.setdefault(node, explain(self.graph, self.calls, call, mismatch))
-        call.outputs = [
-            self._given.get(name) or self._with_stand_ins(info)
-            for name, info in zip(node.outputs, call.outputs, strict=True)
-        ]
-        self.calls[node] = call
-        for name, info in zip(node.outputs, call.outputs, strict=True):
+        is_edited = not self._given.keys().isdisjoint(node.outputs)
+        key = None if is_edited else (self._kinds[node], self._limits.tensor_bytes, *map(id, inputs))
+        outputs = self._precedents.outputs.get(key) or self._work_out(node, inputs, key)
+        self.calls[node] = Call(node, inputs, outputs)
+        for name, info in zip(node.outputs, outputs, strict=True):
             if writer.get(name) is node:
                 infos[name] = info
+
+    def _work_out(self, node: Node, inputs: Sequence[Info | None], key: Hashable) -> list[Info]:
+        precedents, has_body = self._precedents, runs_inside(node)
+        try:
+            call = self._from_inside(node, inputs) if has_body else precedents.infer(node, inputs)
+            check_size(call, self._limits)
+        except Mismatch as mismatch:
+            call, key = Call(node, inputs, [UNKNOWN] * len(node.outputs)), None
+            self.faults.setdefault(node, explain(self.graph, self.calls, call, mismatch))
+        named = zip(node.outputs, call.outputs, strict=True)
+        outputs = [precedents.shared(self._given.get(name) or self._with_stand_ins(info)) for name, info in named]
+        if key and not has_body and not any(None in (info.shape or ()) for info in call.outputs):  # No stand-ins.
+            precedents.outputs[key] = outputs
+        return outputs
 
     def _from_inside(self, node: Node, inputs: Sequence[Info | None]) -> Call:
         def propagate(body: Graph, given: Mapping[str, Info]) -> Callable[[str], Info]:
             weights = {name: Info.of(array) for name, array in body.weights.items()}
-            inner = Shapes(body, {**weights, **given}, self._limits, self)
+            inner = Shapes(body, {**weights, **given}, self._limits, self._precedents, self._unnamed)
             for fault in (*inner.faults.values(), *inner.inner_faults) if node.calls_function else ():
                 self.inner_faults.append(seen_from_outside(fault, node, place_inside(node, body, 0)))
             return inner.info
@@ -101,6 +136,21 @@ class Shapes:
         number = next(self._unnamed)
         sizes = (f"{UNNAMED}{number}.{axis}" if size is None else size for axis, size in enumerate(info.shape))
         return info._replace(shape=tuple(sizes))
+
+
+@derived
+def _kinds(graph: Graph) -> dict[Node, Node]:
+    """Node → the first node that has the same operator and attributes, and leaves out the same outputs."""
+    first: dict[Hashable, Node] = {}
+    kinds = {}
+    for node in graph.nodes:
+        outputs = tuple(map(bool, node.outputs)) if "" in node.outputs else len(node.outputs)
+        try:
+            key = node.op, node.domain, node.opset, node.body, outputs, *node.attributes.items()
+            kinds[node] = first.setdefault(key, node)
+        except TypeError:  # An attribute is a tensor.
+            kinds[node] = node
+    return kinds
 
 
 def contradicts(first: Shape | None, second: Shape | None) -> bool:

@@ -109,7 +109,7 @@ def _on_the_path(trace: Trace) -> dict[Node, list[Firing]]:
     assert backward is not None
     origins = (trace.graph.by_name[str(node.origin)] for node in backward.nodes if node.domain == GRADIENT_DOMAIN)
     firings: dict[Node, list[Firing]] = {node: [] for node in origins if loop_role(node) is None}
-    for firing, _ in recording.steps:
+    for firing in recording.firings:
         if firing and firing.node in firings:
             writes = [value for value in firing.writes if value and value in backward.gradients]
             if writes and all(len(recording.written_at(name)) > iteration for name, iteration in writes):

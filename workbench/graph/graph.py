@@ -1,22 +1,21 @@
 """The Graph: nodes, the tensors between them, and the weights."""
 
 import operator
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, wraps
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, NoReturn, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from workbench.display import Displayable
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.graph.dtypes import Array, DType
-from workbench.graph.node import EMPTY, Node
+from workbench.graph.node import EMPTY, Node, as_plain_data
 from workbench.text import byte_size, count, names, quoted, suggestion
 
 T = TypeVar("T")
-_RESULTS_KEPT = 8
 
 Dim: TypeAlias = int | str | None
 """A size, the name of a dynamic axis, or unknown."""
@@ -59,7 +58,6 @@ class Graph(Displayable):
     functions: tuple[Any, ...] = ()  # The file's local functions, as onnx.FunctionProto.
     header: Any = None  # The file's onnx.ModelProto with only its versions, descriptions and metadata.
     listed_weights: frozenset[str] = frozenset()  # Weights that the file also lists as inputs.
-    mapped_files: Mapping[str, Any] = field(default_factory=lambda: EMPTY)  # Path → its os.stat_result at loading.
     files: tuple[Path, ...] = ()  # Those that it was loaded from, which nothing made from it may replace.
     findings: tuple[Finding, ...] = ()  # What was found as it was made. Every run of it reports them.
     captured: tuple[str, ...] = ()  # In a branch or loop body: the last inputs, which are outer tensors.
@@ -98,15 +96,6 @@ class Graph(Displayable):
     @cached_property
     def output_tensors(self) -> tuple[str, ...]:
         return tuple(self.aliases.get(name, name) for name in self.outputs)
-
-    def remember(self, key: Hashable, compute: Callable[[], T]) -> T:
-        """Keeps the last few results that were worked out from this graph, for as long as the graph lives."""
-        results = self.__dict__.setdefault("_results", {})
-        result: T = results.pop(key) if key in results else compute()
-        results[key] = result
-        if len(results) > _RESULTS_KEPT:
-            del results[next(iter(results))]
-        return result
 
     def node(self, name: str) -> Node:
         """The node of that name."""
@@ -171,6 +160,7 @@ class Graph(Displayable):
             aliases={label: self.aliases[label] for label in outputs if label in self.aliases},
             unreadable={name: reason for name, reason in self.unreadable.items() if name in read},
             cuts=cuts,
+            findings=tuple(f for f in self.findings if f.node is None or self.by_name.get(f.node) in chosen),
         )
 
     def __deepcopy__(self, memo: object) -> "Graph":
@@ -179,8 +169,8 @@ class Graph(Displayable):
     def __copy__(self) -> "Graph":
         return self
 
-    def __reduce__(self) -> NoReturn:
-        raise WorkbenchError("A graph is not pickled. Write it with wb.save, and open that with wb.load.")
+    def __reduce__(self) -> Any:
+        return as_plain_data(self)
 
     def __repr__(self) -> str:
         size = sum(getattr(weight, "nbytes", 0) for weight in self.weights.values())
@@ -188,6 +178,22 @@ class Graph(Displayable):
             f"<Graph {quoted(self.name)}: {count(len(self.nodes), 'node')}, {byte_size(size)} of weights; "
             f"inputs {names(self.inputs) or 'none'}; outputs {names(self.outputs) or 'none'}>"
         )
+
+
+def derived(compute: Callable[[Graph], T]) -> Callable[[Graph], T]:
+    """As `cached_property`, for a function of a graph that is written elsewhere.
+
+    The result is hung on the graph, as a table beside it would keep alive a graph that its result points to. It is no
+    field, so it is left out when the graph is changed, saved or sent.
+    """
+    key = f"{compute.__module__}.{compute.__name__}"
+
+    @wraps(compute)
+    def once(graph: Graph) -> T:
+        known: dict[str, T] = vars(graph)
+        return known[key] if key in known else known.setdefault(key, compute(graph))
+
+    return once
 
 
 def require_graph(graph: object, function: str) -> None:

@@ -1,10 +1,10 @@
-"""Which tensors belong to a loop, and how long a loop is.
+"""Iterations: which tensors have more than one, how many, and how one is addressed.
 
 A *stream* gets a new value on every iteration. Every other tensor is *steady*: it has one value, however often it is
 read.
 """
 
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from workbench.graph.graph import Graph, Shape
 from workbench.graph.node import OWN_DOMAIN, Node
@@ -12,6 +12,28 @@ from workbench.graph.order import reachable
 
 Value: TypeAlias = tuple[str, int]
 """A tensor and an iteration. The iteration of a steady tensor is 0."""
+
+
+class Address(NamedTuple):
+    """A place in a run, at any depth: a tensor's value, a node's firing, or one run of a node's body.
+
+    scope: the run of a body that it lies in, or None in the outermost graph.
+    iteration: which value, firing or run, from 0. It counts alike in a Builder's loop and in ONNX's Loop and Scan.
+    """
+
+    scope: "Address | None"
+    name: str
+    iteration: int = 0
+
+    @property
+    def value(self) -> Value:
+        """Within its scope."""
+        return self.name, self.iteration
+
+    @property
+    def trail(self) -> "list[Address]":
+        """The runs that it lies in, from the outside in, and then itself."""
+        return [*self.scope.trail, self] if self.scope else [self]
 
 
 def stream_tensors(graph: Graph) -> set[str]:

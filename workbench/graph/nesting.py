@@ -7,7 +7,7 @@ recurse, and MOST_NESTING bounds that.
 from collections.abc import Iterable
 
 from workbench.errors import WorkbenchError
-from workbench.graph.graph import Graph
+from workbench.graph.graph import Graph, derived
 from workbench.graph.node import Node
 from workbench.graph.order import reachable
 from workbench.limits import MOST_NESTING, MOST_NODES
@@ -34,14 +34,18 @@ def with_bodies(graph: Graph) -> list[Graph]:
     return reachable([graph], lambda outer: graphs_in(v for node in outer.nodes for v in node.attributes.values()))
 
 
+def all_nodes(nodes: Iterable[Node]) -> list[Node]:
+    """These nodes, and those inside them at any depth."""
+    return reachable(nodes, lambda outer: [node for body in bodies_of(outer) for node in body.nodes])
+
+
+@derived
 def checked_extent(graph: Graph) -> tuple[int, int]:
     """How many nodes a graph stands for, and how deep graphs lie in it. Raises if either is past its limit."""
-    if "_extent" not in graph.__dict__:
-        inner = [checked_extent(body) for node in graph.nodes for body in bodies_of(node)]
-        extent = len(graph.nodes) + sum(nodes for nodes, _ in inner), max((depth + 1 for _, depth in inner), default=0)
-        check_limits(*extent)
-        graph.__dict__["_extent"] = extent
-    return graph.__dict__["_extent"]  # type: ignore[no-any-return]
+    inner = [checked_extent(body) for node in graph.nodes for body in bodies_of(node)]
+    extent = len(graph.nodes) + sum(nodes for nodes, _ in inner), max((depth + 1 for _, depth in inner), default=0)
+    check_limits(*extent)
+    return extent
 
 
 def check_limits(nodes: int, nesting: int) -> None:

@@ -1,9 +1,11 @@
 """One operator applied to named tensors."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from workbench.text import printable, quoted
 
@@ -68,5 +70,21 @@ class Node:
         """Whether it is this one of the operators that ONNX lacks."""
         return self.op == op and self.domain == OWN_DOMAIN
 
+    def __reduce__(self) -> Any:
+        return as_plain_data(self)
+
     def __repr__(self) -> str:
-        return f"<{self.title}: {', '.join(self.inputs)} → {', '.join(self.outputs)}>"
+        return printable(f"<{self.title}: {', '.join(self.inputs)} → {', '.join(self.outputs)}>")
+
+
+def as_plain_data(record: Any) -> tuple[Any, ...]:
+    """How a frozen record goes to another process: its fields alone, with read-only mappings as dicts."""
+    values = {each.name: getattr(record, each.name) for each in fields(record)}
+    return _from_plain_data, (type(record), {k: dict(v) if isinstance(v, Mapping) else v for k, v in values.items()})
+
+
+def _from_plain_data(kind: Any, values: Mapping[str, Any]) -> Any:
+    for array in (*values.get("weights", EMPTY).values(), *values.get("attributes", EMPTY).values()):
+        if isinstance(array, np.ndarray):
+            array.setflags(write=False)
+    return kind(**{k: MappingProxyType(v) if isinstance(v, dict) else v for k, v in values.items()})

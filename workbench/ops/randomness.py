@@ -1,25 +1,59 @@
-"""Random operators. A node draws from its `seed`, or else from its name, so every run gives the same numbers."""
+"""Random operators. A node draws from its `seed`, or else from its name, so every run gives the same numbers.
+
+Where a node must draw again, as in a loop, a second call of a function or a training, that key is salted.
+"""
 
 import zlib
 from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import replace
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
 from workbench.graph.dtypes import Array, from_onnx
+from workbench.graph.nesting import all_nodes
+from workbench.graph.node import Node
 from workbench.ops.core import links
 from workbench.ops.core.backward import Backward
 from workbench.ops.core.call import Call, Info
 from workbench.ops.core.definition import zero_gradient
 from workbench.ops.core.layouts import Layout, laid_out
-from workbench.ops.core.registry import define
+from workbench.ops.core.registry import define, find
+
+SEED_OF_THE_FIRING: ContextVar[int | None] = ContextVar("seed", default=None)
+"""Set for a firing that is salted. It reaches the Dropout inside a gradient too, which must draw the same mask."""
+
+
+def may_draw(node: Node) -> bool:
+    """Whether it, or a node inside it, can use random numbers."""
+    return any(find(each).may_draw(each) for each in all_nodes([node]))
+
+
+def salted_seed(node: Node, iteration: int | None = None, salt: str = "") -> int:
+    key = node.attributes.get("seed", node.name)
+    if iteration:
+        key = _hashed(f"{salted_seed(node)} {iteration}") % 2**24
+    if salt:  # Golden files hold the results of trainings, so this must keep giving the same.
+        key = _hashed(f"{key!r} {salt}") % 2**24
+    return int(key) % 2**32 if not isinstance(key, str) and float(key).is_integer() else _hashed(str(key))
+
+
+def _hashed(text: str) -> int:
+    return zlib.crc32(text.encode(errors="replace"))
+
+
+def with_seed(node: Node, iteration: int | None = None) -> Node:
+    """A Dropout with its seed as an attribute, like the one in its gradient. Any other node is given back as it is."""
+    if (node.domain, node.op) != ("", "Dropout") or not may_draw(node):
+        return node
+    return replace(node, attributes=MappingProxyType({**node.attributes, "seed": salted_seed(node, iteration)}))
 
 
 def _seed(call: Call) -> int:
-    seed = call.attributes.get("seed")
-    if seed is not None and float(seed).is_integer():
-        return int(seed) % 2**32
-    return zlib.crc32((call.node.name if seed is None else repr(seed)).encode(errors="replace"))
+    seed = SEED_OF_THE_FIRING.get()
+    return salted_seed(call.node) if seed is None else seed
 
 
 def _stream(call: Call) -> np.random.RandomState:
@@ -35,7 +69,7 @@ def _normal(stream: np.random.RandomState, shape: Any, mean: float = 0.0, scale:
 
 
 def _random(op: str, function: Callable[..., Any], **parts: Any) -> None:
-    define(op, "data", function, widen=False, foldable=False, gradient=zero_gradient, **parts)
+    define(op, "data", function, widen=False, foldable=False, random=True, gradient=zero_gradient, **parts)
 
 
 def _distribution(op: str, draw: Callable[..., Any]) -> None:
@@ -46,7 +80,7 @@ def _distribution(op: str, draw: Callable[..., Any]) -> None:
         return np.asarray(draw(_stream(call), x.shape, **parameters)).astype(from_onnx(dtype) if dtype else x.dtype)
 
     _random(op, shaped)
-    _random(f"{op}Like", like, any_dtype=True, axes=links.unchanged)
+    _random(f"{op}Like", like, any_dtype=True, shape_only=(0,), axes=links.unchanged)
 
 
 _distribution("RandomUniform", _uniform)
@@ -98,6 +132,10 @@ define(
     _dropout,
     any_dtype=True,
     foldable=False,
+    random=True,
+    switch=2,
+    elementwise=True,
+    hands_on=True,
     infer=_dropout_info,
     axes=links.all_alike,
     gradient=_dropout_gradient,

@@ -9,15 +9,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from workbench import events
 from workbench.findings import Finding, Phase
 from workbench.graph.loops import Value
 from workbench.graph.node import Node
-from workbench.runtime.executor import Executor, Outcome
+from workbench.runtime.engine import Rerun
+from workbench.runtime.executor import Outcome
 from workbench.runtime.job import Job
 from workbench.runtime.run import run_job
 from workbench.scheduler.state import Firing
 from workbench.text import count, quoted
+from workbench.trace.summary import passes
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -45,21 +46,19 @@ class Workload:
         self._recording = self.trace.recording
         self.plan = self._recording.plan
         self.load = self._recording.load
-        self._executor = Executor(self.plan)
-        log = self.trace.events
-        failed = {event.step for event in log if isinstance(event, events.Failed)}
-        self.finished = not failed and not any(isinstance(event, events.Stalled) for event in log)
-        self.works = list(self._works(failed))
+        self._rerun = Rerun(self._recording)
+        self.finished = all(progress == "finished" for progress, _, _ in passes(self.trace).values())
+        self.works = list(self._works())
         self.writer = {value: work for work in self.works for value in work.writes}
 
-    def _works(self, failed: set[int]) -> Iterator[Work]:
-        for number, step in enumerate(self._recording.steps):
-            firing = step.firing
+    def _works(self) -> Iterator[Work]:
+        for number, firing in enumerate(self._recording.firings):
+            failed = self._recording.seconds[number] is None
             # A Stack only counts until its last firing, which reads all that it has collected.
             if firing and (any(firing.writes) or not firing.node.is_own("Stack")):
-                writes = () if number in failed else _each_once(firing.writes)
+                writes = () if failed else _each_once(firing.writes)
                 phase = self.plan.phase_of(firing.node)
-                yield Work(number, phase, firing, _each_once(firing.reads), writes, number in failed)
+                yield Work(number, phase, firing, _each_once(firing.reads), writes, failed)
 
     @cached_property
     def inputs(self) -> tuple[Value, ...]:
@@ -105,7 +104,7 @@ class Workload:
 
     def execute(self, work: Work, operands: Sequence[Any]) -> Outcome:
         """Runs a firing again as a plain run does, on these operands."""
-        return self._executor.execute(work.firing, operands, ())
+        return self._rerun(work.firing, operands)
 
 
 def _each_once(values: Sequence[Value | None]) -> tuple[Value, ...]:

@@ -62,13 +62,13 @@ def stops_before(point: Breakpoint, recording: Recording, firing: Firing, step: 
     if point.when is not None or not _is_about(point, plan, firing.node):
         return False
     if point.node is None and point.op is None:  # A phase alone stops where that phase begins.
-        previous = recording.steps[step].firing
+        previous = recording.firings[step]
         return previous is None or plan.phase_of(previous.node) != point.phase
     return True
 
 
 def stops_after(point: Breakpoint, recording: Recording, step: int) -> bool:
-    firing = recording.steps[step].firing
+    firing = recording.firings[step]
     if point.when is None or firing is None or not _is_about(point, recording.plan, firing.node):
         return False
     written = [value for value in firing.writes if value and value[1] < len(recording.written_at(value[0]))]

@@ -10,6 +10,7 @@ from itertools import zip_longest
 from typing import Any
 
 from workbench.arguments import is_whole
+from workbench.diagnosis import diagnose
 from workbench.dims.shapes import contradicts
 from workbench.display import Displayable
 from workbench.errors import WorkbenchError
@@ -17,7 +18,7 @@ from workbench.events import Event, Failed, Fired, Rewound
 from workbench.findings import Phase
 from workbench.graph.dtypes import converted
 from workbench.graph.graph import Graph
-from workbench.graph.loops import Value
+from workbench.graph.loops import Address
 from workbench.limits import DEFAULT_LIMITS, Limits
 from workbench.ops.core import registry
 from workbench.runtime.breakpoints import Breakpoint, checked_breakpoint, is_passed, stops_after, stops_before
@@ -34,7 +35,9 @@ class Debugger(Displayable):
     """A run that you move through. Made by `wb.debug`; a viewer of it follows every move."""
 
     def __init__(self, job: Job) -> None:
-        self._engine = Engine(job)
+        self._job = job
+        self._revision = registry.revision()
+        self._engine = Engine.of(job, diagnose)
         self._step = 0
         self._breakpoints: list[Breakpoint] = []
         self._stopped_at: tuple[int, Breakpoint] | None = None
@@ -62,7 +65,7 @@ class Debugger(Displayable):
         with self._command():
             if not self._forward():
                 return None
-            return next(e for e in self._engine.recording.steps[self._step].events if isinstance(e, Fired | Failed))
+            return next(e for e in self._engine.recording.events(self._step) if isinstance(e, Fired | Failed))
 
     def step_back(self) -> bool:
         """Undo the latest firing. Returns False if there is none."""
@@ -78,7 +81,8 @@ class Debugger(Displayable):
         with self._command():
             if step < self._step:
                 self._step, self._stopped_at = int(step), None
-                self._publish([Rewound(self._step, self._phase(self._step))])
+                if self._subscribers:
+                    self._publish([Rewound(self._step, self._phase(self._step))])
             while self._step < step and self._forward():
                 pass
 
@@ -89,7 +93,7 @@ class Debugger(Displayable):
 
     def run_to(self, node: str, phase: str | None = None) -> Breakpoint | None:
         """As `resume`, with one more breakpoint before this node. With phase="backward", before its gradient."""
-        target = checked_breakpoint(self._engine.plan, node, None, phase, None)
+        target = checked_breakpoint(self._engine.recording.plan, node, None, phase, None)
         with self._command():
             if is_passed(target, self.trace):
                 raise WorkbenchError(f"The run is past the {target!r}. To get there, step back or seek.")
@@ -109,7 +113,7 @@ class Debugger(Displayable):
         when: "nonfinite" for an output that holds NaN or Inf, or a function that is given each output array
             that is not empty.
         """
-        point = checked_breakpoint(self._engine.plan, node, op, phase, when)
+        point = checked_breakpoint(self._engine.recording.plan, node, op, phase, when)
         with self._command():
             self._breakpoints += [] if point in self._breakpoints else [point]
         return point
@@ -129,7 +133,7 @@ class Debugger(Displayable):
         its node as if the difference had been added after it.
         """
         with self._command():
-            plan, trace = self._engine.plan, self.trace
+            plan, trace = self._engine.recording.plan, self.trace
             name = plan.full_graph.tensor(tensor)
             info, have = plan.info(name), trace.iterations(name)
             dtype = getattr(trace.value(name), "dtype", None) if have else info.dtype
@@ -139,8 +143,8 @@ class Debugger(Displayable):
                     f"{quoted(name)} is {shape_text(info.shape)}, and the new value is {shape_text(content.shape)}. "
                     "A computed tensor must keep its shape, except to get a forward run past a shape finding."
                 )
-            value = name, trace._iteration(name, iteration) if have or iteration else 0
-            self._restart(self._engine.job.edited(value, content, plan), value)
+            at = Address(None, name, trace._iteration(name, iteration) if have or iteration else 0)
+            self._restart(self._job.edited(at, content), at)
 
     def why(self, node: str) -> Why:
         """Why a node has or has not fired: when it did, what it is ready behind, or what it waits for."""
@@ -165,33 +169,34 @@ class Debugger(Displayable):
     @contextmanager
     def _command(self) -> Iterator[None]:
         try:
-            if self._engine.torn or self._engine.revision != registry.revision():
-                self._restart(self._engine.job)
+            if self._engine.torn or self._revision != registry.revision():
+                self._restart(self._job)
             yield
         finally:  # Also after an interrupt, so that a viewer shows where the run stopped.
             for watcher in list(self._watchers):
                 watcher()
 
     def _may_change_shape(self, name: str) -> bool:
-        plan = self._engine.plan
+        plan = self._engine.recording.plan
         if name in plan.streams or plan.primal(name) != name:
             return False
         blamed = (tensor for finding in self.trace.findings if finding.kind == "shape" for tensor in finding.path)
         return name not in plan.graph.writer or (name in blamed and not plan.backward)
 
     def _next_firing(self) -> Firing | None:
-        steps = self._engine.recording.steps
-        return steps[self._step + 1].firing if self._step + 1 < len(steps) else self._engine.upcoming
+        recording = self._engine.recording
+        return recording.firings[self._step + 1] if self._step < recording.head else self._engine.upcoming
 
     def _forward(self) -> bool:
         firing = self._next_firing()
         if firing is None:
             return False
         if self._step == self._engine.recording.head:
-            self._engine.advance(firing)
+            self._engine.step_over(firing)
         self._step += 1
         self._stopped_at = None
-        self._publish(self._engine.recording.steps[self._step].events)
+        if self._subscribers:
+            self._publish(self._engine.recording.events(self._step))
         return True
 
     def _run(self, points: list[Breakpoint], most_steps: int | None = None) -> Breakpoint | None:
@@ -212,12 +217,12 @@ class Debugger(Displayable):
             leaving = False
         return None
 
-    def _restart(self, job: Job, changed: Value | None = None) -> None:
+    def _restart(self, job: Job, changed: Address | None = None) -> None:
         before = self.trace
-        engine = replayed(self._engine, job, self._step, changed)
+        job, engine = replayed(self._engine.recording, self._revision, job, self._step, changed)
         if engine.recording.head != self._step:
             self._stopped_at = None
-        self._engine, self._step = engine, engine.recording.head
+        self._job, self._engine, self._step, self._revision = job, engine, engine.recording.head, registry.revision()
         if self._subscribers:
             after = self.trace.events
             for old, new in zip_longest(before.events, after):
@@ -227,7 +232,7 @@ class Debugger(Displayable):
                     break
 
     def _phase(self, step: int) -> Phase:
-        return self._engine.recording.steps[step].events[-1].phase if step >= 0 else "dims"
+        return self._engine.recording.events(step)[-1].phase if step >= 0 else "dims"
 
     def _publish(self, events: Iterable[Event]) -> None:
         for event in events if self._subscribers else ():

@@ -1,10 +1,11 @@
 """Running one firing: choosing a kernel, calling it, and turning whatever goes wrong into a finding."""
 
 import traceback
-from collections import Counter
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from workbench.dims.inference import Inference
 from workbench.dims.mismatches import explain
 from workbench.dims.shapes import check_size, contradicts
 from workbench.events import Candidate
-from workbench.findings import Finding, Kind
+from workbench.findings import Finding, Kind, Phase
 from workbench.graph.loops import Value, loop_role
 from workbench.graph.node import GRADIENT_DOMAIN, Node
 from workbench.ops.core import registry
@@ -23,11 +24,14 @@ from workbench.ops.core.control import runs_inside
 from workbench.ops.core.custom import USER_DOMAIN
 from workbench.ops.core.definition import Kernel
 from workbench.ops.core.fallback import Fallback
+from workbench.ops.randomness import SEED_OF_THE_FIRING, salted_seed
+from workbench.scheduler.foresight import foreseen
 from workbench.scheduler.state import Firing
 from workbench.text import count, listing, printable, quoted, shape_text
 from workbench.trace.plan import Plan
 from workbench.trace.recording import Recording
-from workbench.trace.store import Store
+
+_Choice: TypeAlias = tuple[Call, Kernel | None, tuple[Candidate, ...]]
 
 
 class Outcome(NamedTuple):
@@ -41,12 +45,13 @@ class Outcome(NamedTuple):
     remarks: Sequence[Finding] = ()  # and what else was found there.
 
 
-class Shared(NamedTuple):
-    """What a run has in common with the runs inside its nodes."""
-
-    store: Store
-    infer: Inference
-    iterations: Counter[Hashable] | None = None  # How often each loop has gone round. None in the outermost run.
+def recorded_outcome(recording: Recording, step: int) -> Outcome | None:
+    """What a step gave. None if it failed."""
+    firing, seconds, inside = recording.firings[step], recording.seconds[step], recording.inside.get(step, ())
+    if firing is None or seconds is None:
+        return None
+    results = [value and recording.load(value) for value in firing.writes]
+    return Outcome(results, seconds, recording.candidates[step], None, inside, recording.found_inside.get(step, ()))
 
 
 def node_with_bodies(node: Node) -> Node | None:
@@ -60,83 +65,109 @@ def node_with_bodies(node: Node) -> Node | None:
 
 
 class Executor:
-    def __init__(self, plan: Plan, shared: Shared | None = None) -> None:
-        self._plan = plan
-        self._shared = shared or Shared(Store(plan.limits, plan.graph), Inference())
-        self._fallback = plan.graph.remember("fallback", lambda: Fallback(plan.graph))
-        self._infer = self._shared.infer
-        self._alike: dict[Hashable, tuple[Kernel, tuple[Candidate, ...]]] = {}
+    """A plan with the kernels that have been chosen for it. It is kept for later runs on the same shapes."""
+
+    def __init__(self, plan: Plan, fallback: Fallback, fed: Collection[str]) -> None:
+        self._fed = fed
+        self.plan = plan
+        self._fallback = fallback
+        self._infer = Inference()
+        self._choices: dict[Node, _Choice] = {}  # Those that need only the planned shapes.
+        self._alike: dict[int, tuple[Kernel, tuple[Candidate, ...]]] = {}
+        self.moved: dict[Node, slice] = {}  # For a node that only rearranges some of its operands: which.
+
+    @cached_property
+    def foreseen(self) -> Mapping[Phase, Sequence[Firing]] | None:
+        """The firings of each pass, if the scheduler is not needed to tell."""
+        firings, forward = foreseen(self.plan.full_graph, self._fed), len(self.plan.graph.nodes)
+        return None if firings is None else {"forward": firings[:forward], "backward": firings[forward:]}
 
     def execute(
-        self, firing: Firing, values: Sequence[Any], edited: Collection[Value], runs: Sequence[Recording] = ()
-    ) -> Outcome:
+        self, firing: Firing, values: Sequence[Any], salt: str, edited: Collection[Value] = ()
+    ) -> Outcome | None:
         """`values` are those that the firing reads. The results for `edited` will be replaced, so are not checked.
 
-        For the gradient of a node with a graph inside, `runs` are those of the forward pass.
+        None if the node has a graph inside, which is for the engine to run.
         """
-        node = firing.node
-        if node in self._plan.shapes.faults:  # The dims phase has reported it.
-            return Outcome(None)
-        candidates = None
+        node, candidates = firing.node, None
         try:
-            choice = self._plan.choices.get(node)
-            if choice is None and (forward := node_with_bodies(node)):
-                return self._inside(firing, forward, values, edited, runs)
-            call, kernel, candidates = choice or self._choose(node, values)
+            if (choice := self._choices.get(node)) is None:
+                if node in self.plan.shapes.faults:  # The dims phase has reported it.
+                    return Outcome(None)
+                if node_with_bodies(node):
+                    return None
+                choice = self._choose(node, values)
+            call, kernel, candidates = choice
             if kernel is None:
                 return Outcome(None, 0.0, candidates, self._no_kernel(node, candidates))
             started = perf_counter()
-            results = _quietly(kernel, call, [*values, firing.iteration] if node.is_own("Pop") else values)
+            if salt or firing.iteration or node.domain:
+                results = self._run_in_its_place(kernel, call, firing, values, salt)
+            else:
+                results = kernel.run(call, values)
             seconds = perf_counter() - started
-        except Mismatch as mismatch:
-            actual = Call(node, self._actual_infos(node, values), self._planned_outputs(node))
-            finding = explain(self._plan.full_graph, self._plan.shapes.calls, actual, mismatch)
-            return Outcome(None, 0.0, candidates, finding)
-        except NoGradient as error:
-            remedy = "Add one with wb.register(op, gradient=...), or choose a wrt that lies after it."
-            return Outcome(
-                None, 0.0, candidates, self._finding("unsupported", node, f"cannot be computed: {error}. {remedy}")
-            )
         except Exception as error:  # Any error of a kernel is a fault to show, and the run stays open to inspection.
-            return Outcome(None, 0.0, candidates, self._raised(node, values, error))
-        if wrong := self._disagreement(firing, results, edited):
+            return Outcome(None, 0.0, candidates, self.explained(node, values, error))
+        if wrong := self.disagreement(firing, results, edited):
             text = f"went wrong: kernel {printable(kernel.name)} gave {wrong}."
-            return Outcome(None, seconds, candidates, self._finding("kernel", node, text))
+            return Outcome(None, seconds, candidates, self.finding("kernel", node, text))
         return Outcome(results[: len(node.outputs)], seconds, candidates)
 
-    def _inside(
-        self, firing: Firing, forward: Node, values: Sequence[Any], edited: Collection[Value], runs: Sequence[Recording]
-    ) -> Outcome:
-        from workbench.runtime.frames import Bodies  # It starts engines, which need this module.
+    def explained(self, node: Node, values: Sequence[Any], error: Exception) -> Finding:
+        if isinstance(error, Mismatch):
+            actual = Call(node, self._actual_infos(node, values), self._planned_outputs(node))
+            return explain(self.plan.full_graph, self.plan.shapes.calls, actual, error)
+        if isinstance(error, NoGradient):
+            remedy = "Add one with wb.register(op, gradient=...), or choose a wrt that lies after it."
+            return self.finding("unsupported", node, f"cannot be computed: {error}. {remedy}")
+        operands = listing(_operand(value) for value in values if isinstance(value, np.ndarray))
+        reason = printable(str(error).strip().partition("\n")[0].rstrip("."))
+        text = f"raised {type(error).__name__}{f' on {operands}' if operands else ''}{f': {reason}' if reason else ''}."
+        return self.finding("kernel", node, text, "".join(traceback.format_exception(error)))
 
-        node, bodies = firing.node, Bodies(forward, self._shared, self._plan.limits)
-        outcome = bodies.forward(values) if forward is node else bodies.backward(node.attributes["rule"], values, runs)
-        if outcome.results is not None and (wrong := self._disagreement(firing, outcome.results, edited)):
-            return outcome._replace(results=None, finding=self._finding("shape", node, f"gave {wrong}."))
-        return outcome
+    def _run_in_its_place(
+        self, kernel: Kernel, call: Call, firing: Firing, values: Sequence[Any], salt: str
+    ) -> Sequence[Any]:
+        """Two kinds of node give something else each time: a Pop, and one that draws random numbers."""
+        node = firing.node
+        if node.is_own("Pop"):
+            return kernel.run(call, [*values, firing.iteration])
+        if (drawing := self._drawing.get(node)) is None:
+            return kernel.run(call, values)
+        token = SEED_OF_THE_FIRING.set(salted_seed(drawing, forward_iteration(firing), salt))
+        try:
+            return kernel.run(call, values)
+        finally:
+            SEED_OF_THE_FIRING.reset(token)
 
-    def _choose(self, node: Node, values: Sequence[Any]) -> tuple[Call, Kernel | None, tuple[Candidate, ...]]:
-        planned = self._plan.shapes.calls.get(node)
-        key = planned and (signature := planned.signature()) and (signature, *[info.shape for info in planned.outputs])
-        if planned and (alike := self._alike.get(key)):
-            choice = self._plan.choices[node] = planned, *alike
+    @cached_property
+    def _drawing(self) -> dict[Node, Node]:
+        """A node that draws, or its gradient → the node whose seed it uses."""
+        by_name = self.plan.graph.by_name
+        pairs = ((node, by_name.get(node.origin or "", node)) for node in self.plan.full_graph.nodes)
+        return {node: forward for node, forward in pairs if registry.find(forward).may_draw(forward)}
+
+    def _choose(self, node: Node, values: Sequence[Any]) -> _Choice:
+        planned, operator = self.plan.shapes.calls.get(node), registry.find(node)
+        if operator.moves and operator.foldable:
+            self.moved[node] = slice(None if operator.moves == "all" else 1)
+        if planned and (alike := self._alike.get(id(planned.outputs))):  # Alike calls share their list of outputs.
+            choice = self._choices[node] = planned, *alike
             return choice
-        is_forward, built_in = node.name in self._plan.graph.by_name, registry.find_built_in(node)
-        kernels = (registry.find(node) if is_forward else built_in).kernels + self._fallback.kernels(node)
+        is_forward, built_in = node.name in self.plan.graph.by_name, registry.find_built_in(node)
+        kernels = (operator if is_forward else built_in).kernels + self._fallback.kernels(node)
         if planned is not None and planned.concrete:
-            try:
+            with suppress(Unknown):  # Then the choice depends on a value.
                 kernel, candidates = registry.choose(planned, kernels)
                 if kernel is not None:
-                    self._plan.choices[node] = planned, kernel, candidates
-                # The user's kernels and the fallbacks may tell alike nodes apart, so they are asked for each.
-                if key and kernel is not None and kernels[0] is kernel and kernel in built_in.kernels:
-                    self._alike[key] = kernel, candidates
+                    self._choices[node] = planned, kernel, candidates
+                    # The user's kernels and the fallbacks may tell alike nodes apart, so they are asked for each.
+                    if kernels[0] is kernel and kernel in built_in.kernels:
+                        self._alike[id(planned.outputs)] = kernel, candidates
                 return planned, kernel, candidates
-            except Unknown:  # The choice depends on a value.
-                pass
         if is_forward and loop_role(node) is None:
             call = self._infer(node, self._actual_infos(node, values))
-            check_size(call, self._plan.limits)
+            check_size(call, self.plan.limits)
         else:
             call = Call(node, self._actual_infos(node, values), self._planned_outputs(node))
         return call, *registry.choose(call, kernels)
@@ -147,9 +178,9 @@ class Executor:
         return [Info.of(value) if name else None for name, value in zip(node.reads, values, strict=True)]
 
     def _planned_outputs(self, node: Node) -> list[Info]:
-        return [self._plan.info(name) for name in node.outputs]
+        return [self.plan.info(name) for name in node.outputs]
 
-    def _disagreement(self, firing: Firing, results: Sequence[Any], edited: Collection[Value]) -> str | None:
+    def disagreement(self, firing: Firing, results: Sequence[Any], edited: Collection[Value]) -> str | None:
         """Later nodes were planned for the inferred shapes, so a result of another shape must not pass."""
         # One of ONNX's operators may have optional outputs that a node leaves out.
         if len(results) < len(firing.writes) or (
@@ -158,7 +189,7 @@ class Executor:
             return f"{count(len(results), 'result')} for {count(len(firing.writes), 'output')}"
         for index, value in enumerate(firing.writes):
             if value is not None and isinstance(result := results[index], np.ndarray) and value not in edited:
-                shape, dtype, _ = self._plan.infos[value[0]]
+                shape, dtype, _ = self.plan.infos[value[0]]
                 if (dtype is not None and result.dtype != dtype) or (
                     result.shape != shape and contradicts(result.shape, shape)
                 ):
@@ -170,23 +201,18 @@ class Executor:
         tried = "; ".join(printable(str(candidate)) for candidate in candidates) or "none is registered"
         domain = f", domain={quoted(node.domain)}" if node.domain else ""
         remedy = f"Add one with wb.register({quoted(node.op)}, kernel=...{domain})."
-        return self._finding("unsupported", node, f"has no kernel for {operator}: {tried}. {remedy}")
+        return self.finding("unsupported", node, f"has no kernel for {operator}: {tried}. {remedy}")
 
-    def _raised(self, node: Node, values: Sequence[Any], error: Exception) -> Finding:
-        operands = listing(_operand(value) for value in values if isinstance(value, np.ndarray))
-        reason = printable(str(error).strip().partition("\n")[0].rstrip("."))
-        text = f"raised {type(error).__name__}{f' on {operands}' if operands else ''}{f': {reason}' if reason else ''}."
-        return self._finding("kernel", node, text, "".join(traceback.format_exception(error)))
-
-    def _finding(self, kind: Kind, node: Node, predicate: str, details: str = "") -> Finding:
-        origin = self._plan.graph.by_name.get(node.origin or "")
+    def finding(self, kind: Kind, node: Node, predicate: str, details: str = "") -> Finding:
+        origin = self.plan.graph.by_name.get(node.origin or "")
         subject = f"The gradient of {origin.title}" if origin else node.title
         return Finding(kind, "error", f"{subject} {predicate}{node.made_at}", (origin or node).name, details=details)
 
 
-@np.errstate(all="ignore")
-def _quietly(kernel: Kernel, call: Call, values: Sequence[Any]) -> Sequence[Any]:
-    return kernel.run(call, values)
+def forward_iteration(firing: Firing) -> int:
+    """Which firing of its node it is, or for a gradient, which firing of the forward node it belongs to."""
+    node = firing.node
+    return int(node.attributes.get("iteration", 0)) if node.domain == GRADIENT_DOMAIN else firing.iteration
 
 
 def _operand(array: Any) -> str:

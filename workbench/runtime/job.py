@@ -6,20 +6,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from workbench.autodiff.driver import backward_pass
 from workbench.autodiff.request import Request, parse_request
-from workbench.dims.dims import dims_for
 from workbench.errors import WorkbenchError
-from workbench.formats.onnx.weights import check_unchanged
 from workbench.graph.dtypes import Array
 from workbench.graph.graph import Graph, require_graph
-from workbench.graph.loops import Value
+from workbench.graph.loops import Address
 from workbench.graph.nesting import checked_extent
-from workbench.graph.node import EMPTY
+from workbench.graph.node import EMPTY, as_plain_data
 from workbench.limits import Limits
-from workbench.ops.core.call import Info
+from workbench.runtime.executor import Executor
 from workbench.runtime.inputs.generated import generated_inputs
 from workbench.runtime.inputs.given import fed_inputs
+from workbench.runtime.program import program_of
 from workbench.trace.plan import Plan
 
 
@@ -30,15 +28,15 @@ class Job:
     generated: tuple[str, ...]
     limits: Limits
     request: Request | None
-    edits: Mapping[Value, Array]
+    edits: Mapping[Address, Array]
     files: tuple[Path, ...] = ()  # Those that the inputs were read from.
+    salt: str = ""  # Random nodes draw other numbers for each.
 
     @staticmethod
     def of(graph: Graph, inputs: Any, backward: Any, wrt: Any, dims: Mapping[str, Any] | None, limits: Limits) -> "Job":
         """Checks and copies the arguments of `run` or `debug`."""
         require_graph(graph, "A run")
         checked_extent(graph)
-        check_unchanged(graph)
         if not isinstance(limits, Limits):
             raise WorkbenchError(f"limits takes a wb.Limits, not {limits!r}.")
         if not isinstance(dims, Mapping | None):
@@ -54,30 +52,26 @@ class Job:
         job = Job(graph, fed, generated, limits, None, EMPTY, _files_among(inputs))
         return replace(job, request=parse_request(job.plan().shapes, backward, wrt))
 
-    def edited(self, value: Value, array: Array, plan: Plan) -> "Job":
-        job = replace(self, edits={**self.edits, value: array})
-        if value[0] in plan.full_graph.writer:
+    def edited(self, at: Address, array: Array) -> "Job":
+        job = replace(self, edits={**self.edits, at: array})
+        if at.scope or at.name in self.plan().full_graph.writer:
             return job
-        generated = tuple(name for name in self.generated if name != value[0])
-        return replace(job, fed={**self.fed, value[0]: array}, generated=generated)
+        generated = tuple(name for name in self.generated if name != at.name)
+        return replace(job, fed={**self.fed, at.name: array}, generated=generated)
+
+    def __reduce__(self) -> Any:
+        return as_plain_data(self)
 
     @property
     def sources(self) -> dict[str, Any]:
         return {**self.graph.weights, **self.fed}
 
+    def executor(self) -> Executor:
+        edited = {at.name: array for at, array in self.edits.items() if not at.scope and at.name in self.graph.writer}
+        return program_of(self.graph).executor({**self.fed, **edited}, self.limits, self.request)
+
     def plan(self) -> Plan:
-        graph, request, limits = self.graph, self.request, self.limits
-        given = {**self.fed, **{name: array for (name, _), array in self.edits.items() if name in graph.writer}}
-        # Without their values, so that nothing is folded from them and the plan serves any inputs of these shapes.
-        infos = {name: Info.of(value)._replace(value=None) for name, value in given.items()}
-        dims = dims_for(graph, infos, limits, for_run=True)
-
-        def make() -> Plan:
-            return Plan(dims, request and backward_pass(dims._shapes, request, limits), limits)
-
-        if request and any(seed is not None for seed in request.seeds.values()):
-            return make()
-        return graph.remember(("plan", dims, request and (tuple(request.seeds), request.wrt)), make)
+        return self.executor().plan
 
 
 def _files_among(inputs: Any) -> tuple[Path, ...]:

@@ -1,15 +1,18 @@
 """`wb.run`: a whole run in one call."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from workbench.diagnosis import diagnose
 from workbench.display import in_notebook
 from workbench.errors import WorkbenchWarning
+from workbench.findings import Finding
 from workbench.graph.collector import few_collections
 from workbench.graph.graph import Graph
 from workbench.limits import DEFAULT_LIMITS, Limits
 from workbench.runtime.engine import Engine
+from workbench.runtime.frames import Supply
 from workbench.runtime.job import Job
 from workbench.trace.trace import Trace
 
@@ -43,11 +46,25 @@ def run(
     return trace
 
 
-def run_job(job: Job, on_step: Callable[[], object] | None = None) -> Trace:
+def run_job(job: Job, on_step: Callable[[], object] | None = None, supply: Supply | None = None) -> Trace:
     with few_collections():
-        engine = Engine(job, straight=True)
-        while on_step and engine.upcoming:
-            engine.advance(engine.upcoming)
+        engine = Engine.of(job, diagnose, supply)
+        while on_step and (firing := engine.upcoming):
+            engine.step_into(firing)
             on_step()
         recording = engine.finished()
     return Trace(recording, recording.head)
+
+
+def run_for_outputs(job: Job, also: Sequence[str] = ()) -> tuple[dict[str, Any], list[Finding]]:
+    """A run that leaves no trace, for searches: each tensor goes after its last reader, and none is checked for NaN.
+
+    Gives the outputs and the tensors in `also`, as far as they were computed, and why the others were not.
+    """
+    graph = job.graph
+    with few_collections():
+        recording = Engine.of(job, None, spared=also).finished()
+    tensors = {**{name: name for name in also}, **dict(zip(graph.outputs, graph.output_tensors, strict=True))}
+    last = {label: (name, len(recording.written_at(name)) - 1) for label, name in tensors.items()}
+    outputs = {label: recording.load(value) for label, value in last.items() if value in recording.values}
+    return outputs, recording.findings(recording.head)

@@ -9,7 +9,7 @@ An ordinary node takes one value from every input and writes one to every output
 """
 
 from workbench.graph.loops import Value, own_firings
-from workbench.scheduler.state import Firing, Port, Task
+from workbench.scheduler.state import Channel, Firing, Port, Task
 
 
 def planned_firings(task: Task) -> int | None:
@@ -58,4 +58,9 @@ def instruction(task: Task) -> Firing:
 def is_done(task: Task) -> bool:
     if task.role is not None:
         return task.firings == planned_firings(task)
-    return any(port.drained for port in task.ports) if task.repeats else task.firings > 0
+    return task.has_run_dry if task.repeats else task.firings > 0
+
+
+def outputs_ended_early(task: Task) -> list[Channel | None]:
+    """Those that get no more values though the node will fire again: the feedback, before a Memorize's last firing."""
+    return task.outputs[1:] if task.role == "Memorize" and task.firings == task.node.attributes["steps"] else []

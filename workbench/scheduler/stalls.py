@@ -9,11 +9,12 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from workbench.events import Counter
 from workbench.findings import Finding, Phase
-from workbench.graph.checks import cycle_tensors, describe_cycle, why_absent
+from workbench.graph.checks import cycle_tensors, describe_cycle, unloaded_weight, why_absent
 from workbench.graph.graph import Graph
 from workbench.graph.node import Node
 from workbench.graph.order import cycle_above, reachable
 from workbench.limits import Limits
+from workbench.scheduler.machine import Scheduler
 from workbench.scheduler.rules import planned_firings
 from workbench.scheduler.state import Channel, Port, Status, Task
 from workbench.text import count, names, quoted, times
@@ -23,14 +24,10 @@ class Stall:
     """roots: each root node with its stuck input. waiting: the nodes behind them. findings: one per root."""
 
     def __init__(
-        self,
-        graph: Graph,
-        tasks: Sequence[Task],
-        channels: Mapping[str, Channel],
-        phase: Phase,
-        *,
-        follows_a_stall: bool,
+        self, scheduler: Scheduler, graph: Graph, nodes: Sequence[Node], phase: Phase, follows_a_stall: bool
     ) -> None:
+        """For the pass over `nodes`, once the scheduler has no next firing."""
+        tasks, channels = [scheduler.tasks[node] for node in nodes], scheduler.channels
         self.roots: list[tuple[str, Counter]] = []
         self.findings: list[Finding] = []
         self._graph = graph
@@ -51,15 +48,20 @@ class Stall:
         self.work_is_left = bool(self._waiting or failed or self.findings)
 
     def _find_starved_roots(self) -> None:
-        victims: dict[Channel, tuple[Port, list[Task]]] = {}
+        victims: dict[Channel | str, tuple[Port, list[Task]]] = {}
         for task in self._waiting:
             for port in task.ports:
                 writer = port.channel.writer
                 if port.starved and (writer is None or port.channel.closed):
                     root = _first_to_run_dry(port)
-                    victims.setdefault(root.channel, (root, []))[1].append(task)
+                    # One missing file is one cause, however many weights it holds.
+                    key = self._graph.unreadable.get(root.channel.tensor, root.channel)
+                    victims.setdefault(key, (root, []))[1].append(task)
         for root, tasks in victims.values():
             channel, node = root.channel, root.task.node
+            if channel.tensor in self._graph.unreadable:
+                self._report(root, unloaded_weight(self._graph, channel.tensor, node), tasks)
+                continue
             cause = _why_dry(root, tasks[0]) if channel.writer else why_absent(self._graph, channel.tensor)
             again = " again" if root.task.firings else ""
             self._report(root, f"{node.title} cannot fire{again}: {_position(root)}, because {cause}", tasks)

@@ -1,13 +1,15 @@
 """What the scheduler keeps: a Channel per tensor, a Task per node, and a Port per input of a node."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from workbench.events import Counter, Output
-from workbench.graph.graph import Shape
-from workbench.graph.loops import Value
+from workbench.events import Counter
+from workbench.graph.graph import Graph, Shape
+from workbench.graph.loops import Value, loop_role, stream_tensors
 from workbench.graph.node import Node
+from workbench.ops.core.call import element_count
 
 
 class Status(Enum):
@@ -41,11 +43,12 @@ class Channel:
     closed: bool = False  # Its writer will deliver nothing more.
     waiting: "list[Port]" = field(default_factory=list)
 
-    def produce(self) -> Output:
+    def produce(self, shape: Shape | None) -> None:
         """Adds one value to P."""
+        if shape != self.shape:
+            self.shape, self.size = shape, element_count(shape) or 0
         self.produced += self.size
         self.totals.append(self.produced)
-        return Output(self.tensor, self.produced, len(self.totals))
 
 
 @dataclass(slots=True, eq=False)
@@ -60,12 +63,16 @@ class Port:
     consumed: int = 0
     consumed_tokens: int = 0
 
+    def consume(self) -> None:
+        """Adds R to C."""
+        self.consumed += self.required
+        self.consumed_tokens += self.required_tokens
+
     @property
     def satisfied(self) -> bool:
-        channel = self.channel
-        return self.consumed + self.required <= channel.produced and self.consumed_tokens + self.required_tokens <= len(
-            channel.totals
-        )
+        """Whether C + R ≤ P, in elements and in tokens."""
+        elements, tokens = self.channel.produced, len(self.channel.totals)
+        return self.consumed + self.required <= elements and self.consumed_tokens + self.required_tokens <= tokens
 
     @property
     def starved(self) -> bool:
@@ -104,6 +111,33 @@ class Task:
     status: Status = Status.WAITING
     firings: int = 0
     starved_ports: int = 0
+
+    @property
+    def has_run_dry(self) -> bool:
+        """It fires once per value of a stream, and has read all of one that has ended."""
+        return self.repeats and any(port.drained for port in self.ports)
+
+
+def wired(
+    graph: Graph, shapes: Mapping[str, Shape | None], fed: Collection[str]
+) -> tuple[dict[str, Channel], dict[Node, Task]]:
+    """The state before anything has fired."""
+    streams = stream_tensors(graph)
+    channels = {
+        name: Channel(name, shape := shapes.get(name), element_count(shape) or 0, name in streams, fed=name in fed)
+        for name in dict.fromkeys((*graph.writer, *graph.readers, *graph.output_tensors))
+    }
+    tasks = {node: Task(node, position, loop_role(node)) for position, node in enumerate(graph.nodes)}
+    for node, task in tasks.items():
+        for index, name in enumerate(node.reads):
+            if name:
+                task.ports.append(Port(task, index, channels[name], channels[name].size))
+                task.repeats |= name in streams and task.role is None and index not in node.picks
+        for name in node.outputs:
+            task.outputs.append(channels[name] if graph.writer.get(name) is node else None)
+            if output := task.outputs[-1]:
+                output.writer = task
+    return channels, tasks
 
 
 def can_ask(reader: Node, fed: bool, is_stream: bool, tokens: int) -> bool:

@@ -15,12 +15,12 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
-from weakref import WeakKeyDictionary, proxy
+from weakref import proxy
 
 from workbench import events
 from workbench.events import Counter, Event
 from workbench.graph.node import Node
-from workbench.trace.recording import Recording
+from workbench.trace.recording import CATCHING_UP, Recording
 
 Entity: TypeAlias = str | tuple[str, int]
 
@@ -56,8 +56,8 @@ class ChangeTable:
             self._fold(event)
 
     def catch_up(self) -> None:
-        for step in self._recording.steps[self._steps_folded :]:
-            for event in step.events:
+        for step in range(self._steps_folded, self._recording.head + 1):
+            for event in self._recording.events(step):
                 self._fold(event)
             self._steps_folded += 1
 
@@ -137,12 +137,10 @@ class ChangeTable:
         return getattr(self._recording.kept((tensor, iteration)), "shape", None)
 
 
-_tables: WeakKeyDictionary[Recording, ChangeTable] = WeakKeyDictionary()
-
-
 def change_table(recording: Recording) -> ChangeTable:
     """Built on first use, since a script that only wants the outputs should not pay for it."""
-    if recording not in _tables:
-        _tables[recording] = ChangeTable(proxy(recording))
-    _tables[recording].catch_up()
-    return _tables[recording]
+    with CATCHING_UP:
+        table, recording.changes = recording.changes or ChangeTable(proxy(recording)), None  # An interrupt drops it.
+        table.catch_up()
+        recording.changes = table
+    return table

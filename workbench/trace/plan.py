@@ -1,22 +1,18 @@
 """All that is settled before the first firing."""
 
-import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from workbench.autodiff.driver import BackwardPass
+from workbench.autodiff.emitting import BackwardPass
 from workbench.dims.dims import Dims
 from workbench.dims.shapes import Shapes
-from workbench.events import Candidate
 from workbench.findings import Phase
 from workbench.graph.graph import Graph, Shape
 from workbench.graph.loops import stream_tensors
 from workbench.graph.node import Node
 from workbench.limits import Limits
-from workbench.ops.core.call import Call, Info
-from workbench.ops.core.definition import Kernel
-from workbench.scheduler.memo import Exchange
+from workbench.ops.core.call import Info
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,21 +55,6 @@ class Plan:
     @cached_property
     def inferred_shapes(self) -> Mapping[str, Shape | None]:
         return {name: info.shape for name, info in self.infos.items()}
-
-    @cached_property
-    def choices(self) -> dict[Node, tuple[Call, Kernel, tuple[Candidate, ...]]]:
-        """Filled as nodes fire: the kernel of each node whose choice needs only the planned shapes."""
-        return {}
-
-    @cached_property
-    def runs(self) -> Iterator[int]:
-        """Numbers the runs that go straight to their end."""
-        return itertools.count()
-
-    @cached_property
-    def exchanges(self) -> list[Exchange]:
-        """What the latest run asked the scheduler, with the answers."""
-        return []
 
     def phase_of(self, node: Node) -> Phase:
         return "forward" if node.name in self.graph.by_name else "backward"

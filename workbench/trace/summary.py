@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from workbench.events import Finished, Fired, Stalled, Started
+from workbench.events import Finished, Stalled
 from workbench.findings import Phase
 from workbench.text import count, listing, names, quoted, shape_text
 
@@ -35,14 +35,11 @@ def summary(trace: "Trace") -> str:
 def passes(trace: "Trace") -> dict[Phase, tuple[str, int, float]]:
     """For each pass that started: "finished", "stalled" or "paused", its firings, and its seconds in kernels."""
     result: dict[Phase, tuple[str, int, float]] = {}
-    for event in trace._run_events():
-        if isinstance(event, Started):
-            result[event.phase] = "paused", 0, 0.0
-        elif isinstance(event, Fired):
-            progress, firings, seconds = result[event.phase]
-            result[event.phase] = progress, firings + 1, seconds + event.seconds
-        elif isinstance(event, Finished | Stalled):
-            result[event.phase] = type(event).__name__.lower(), *result[event.phase][1:]
+    remarks = (event for step, events in trace.recording.remarks.items() if step <= trace.step for event in events)
+    endings = {event.phase: type(event).__name__.lower() for event in remarks if isinstance(event, Finished | Stalled)}
+    for phase in list(trace.plan.passes)[: len(endings) + 1]:
+        seconds = [trace.recording.seconds[step] or 0.0 for step, _ in trace._fired(phase)]
+        result[phase] = endings.get(phase, "paused"), len(seconds), sum(seconds)
     return result
 
 

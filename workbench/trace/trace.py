@@ -3,7 +3,7 @@
 import operator
 import os
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -11,13 +11,15 @@ from workbench.arguments import is_whole
 from workbench.dims.dims import Dims
 from workbench.display import Displayable
 from workbench.errors import WorkbenchError
-from workbench.events import Candidate, Counter, Event, Fired, KernelChosen
+from workbench.events import Candidate, Counter, Event
 from workbench.findings import Finding, no_errors
 from workbench.graph.checks import why_absent
 from workbench.graph.dtypes import is_float
 from workbench.graph.graph import Graph
+from workbench.graph.loops import Address
 from workbench.graph.nesting import bodies_of
-from workbench.scheduler.timing import Slot, early_and_late
+from workbench.scheduler.foresight import Slot, early_and_late
+from workbench.scheduler.state import Firing
 from workbench.text import count, names, quoted, times
 from workbench.trace.changes import change_table
 from workbench.trace.file.writing import write_trace
@@ -77,7 +79,7 @@ class Trace(Displayable):
     @cached_property
     def events(self) -> tuple[Event, ...]:
         """Every decision of the engine, in order. `str(event)` is one log line."""
-        return (*self.dims.events, *self._run_events())
+        return (*self.dims.events, *(event for step in range(self.step + 1) for event in self.recording.events(step)))
 
     def iterations(self, name: str) -> int:
         """How many values a tensor has had: 0 if it was never computed, and more than 1 only in a loop."""
@@ -128,13 +130,20 @@ class Trace(Displayable):
         run = siblings[index]
         return Trace(run, run.head)
 
+    def at(self, address: Address) -> Any:
+        """The value of a tensor at any depth."""
+        trace = self
+        for run in address.trail[:-1]:
+            trace = trace.inside(run.name, run.iteration)
+        return trace.value(address.name, address.iteration)
+
     def iterations_inside(self, node: str) -> int:
         """How often the graph inside a node ran: 1 for an If or a function, and 0 for a node that has none."""
         return len(self.recording.runs_inside(self.plan.full_graph.node(node), self.step))
 
     def order(self, phase: str = "forward") -> list[str]:
         """The names of the nodes of the "forward" or "backward" pass, in the order in which they fired."""
-        return [event.node for event in self._fired(phase)]
+        return [firing.node.name for _, firing in self._fired(phase)]
 
     def counters(self, node: str, step: int | None = None) -> list[Counter]:
         """C, R and P of each input of a node after `step` firings; by default, at the end of this trace."""
@@ -146,17 +155,19 @@ class Trace(Displayable):
 
     def kernels(self, node: str) -> tuple[Candidate, ...]:
         """The kernels that were considered for a node, each with its reason. The first that matches ran."""
-        name = self.plan.full_graph.node(node).name
-        choices = [event for event in self._run_events() if isinstance(event, KernelChosen) and event.node == name]
-        return choices[-1].candidates if choices else ()
+        found, recording = self.plan.full_graph.node(node), self.recording
+        steps = (
+            step for step in range(self.step, 0, -1) if (firing := recording.firings[step]) and firing.node is found
+        )
+        return next((chosen for step in steps if (chosen := recording.candidates[step]) is not None), ())
 
     def schedule(self, phase: str = "forward") -> list[Slot]:
         """Every firing of a pass, with its early and late step, its slack and its measured time."""
         fired = self._fired(phase)
-        early, late = early_and_late([firing for event in fired if (firing := self.recording.steps[event.step].firing)])
+        early, late = early_and_late([firing for _, firing in fired])
         return [
-            Slot(event.node, event.iteration, first, last, event.step, event.seconds)
-            for event, first, last in zip(fired, early, late, strict=True)
+            Slot(firing.node.name, firing.iteration, first, last, step, self.recording.seconds[step] or 0.0)
+            for (step, firing), first, last in zip(fired, early, late, strict=True)
         ]
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -178,13 +189,11 @@ class Trace(Displayable):
     def __repr__(self) -> str:
         return summary(self)
 
-    def _run_events(self) -> Iterator[Event]:
-        return (event for step in self.recording.steps[: self.step + 1] for event in step.events)
-
-    def _fired(self, phase: str) -> list[Fired]:
+    def _fired(self, phase: str) -> list[tuple[int, Firing]]:
         if phase not in ("forward", "backward"):
             raise WorkbenchError(f'The phase is "forward" or "backward", not {phase!r}.')
-        return [event for event in self._run_events() if isinstance(event, Fired) and event.phase == phase]
+        seconds, steps = self.recording.seconds, enumerate(self.recording.firings[: self.step + 1])
+        return [(at, f) for at, f in steps if f and seconds[at] is not None and self.plan.phase_of(f.node) == phase]
 
     def _checked(self, step: int | None) -> int:
         if step is not None and not (is_whole(step) and 0 <= step <= self.step):

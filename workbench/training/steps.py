@@ -15,10 +15,10 @@ from workbench.graph.dtypes import FLOAT32, Array, read_only
 from workbench.graph.graph import Graph
 from workbench.graph.learning import learned_weights, running_statistics, updated_statistics, weights_inside
 from workbench.limits import DEFAULT_LIMITS, Limits
+from workbench.ops.randomness import may_draw
 from workbench.runtime.finiteness import count_nonfinite
 from workbench.runtime.job import Job
 from workbench.runtime.run import run_job
-from workbench.runtime.seeds import may_draw, reseeded
 from workbench.text import names, number, quoted, shape_text
 from workbench.trace.gradients import computed_gradient
 from workbench.trace.trace import Trace
@@ -83,14 +83,14 @@ class _Trainer:
         self.has_failed = False
 
     def step(self, batch: Any) -> TrainingStep:
-        # Dropout must drop other units at every step.
-        graph = reseeded(self._graph, str(self._steps)) if self._draws and self._steps else self._graph
+        graph = self._graph
         if self._loss is None:
             self._loss = _only_loss(Job.of(graph, batch, False, None, None, self._limits).plan().shapes)
         job = Job.of(graph, batch, self._loss, self._trained, None, self._limits)
         if fed := [name for name in job.fed if name in self._weights]:
             raise WorkbenchError(f"The data holds {names(fed)}, which training changes. Leave that out of one of them.")
-        trace = run_job(replace(job, fed={**job.fed, **self._weights}))
+        salt = str(self._steps) if self._draws and self._steps else ""  # Dropout must drop other units at every step.
+        trace = run_job(replace(job, fed={**job.fed, **self._weights}, salt=salt))
         loss, findings = _loss_value(trace, self._loss), trace.findings
         gradients = {name: array for name in self._trained if (array := computed_gradient(trace, name)) is not None}
         if trace.ok:

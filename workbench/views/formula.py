@@ -1,6 +1,6 @@
 """The gradient of a node as a formula, read off the small graph that computes it."""
 
-from workbench.graph.graph import Graph
+from workbench.graph.graph import Graph, derived
 from workbench.graph.node import Node
 from workbench.graph.regions import ASSEMBLE, VIEW
 from workbench.text import number
@@ -18,6 +18,7 @@ _BOOKKEEPING = (ASSEMBLE, VIEW, "ConstantOfShape")  # Their meaning lies in attr
 _Term = tuple[str, int]
 
 
+@derived
 def formulas(body: Graph) -> list[str | None]:
     """One per output, in x (or a, b, c), y and dy. None for one too long to help."""
     terms: dict[str, _Term | None] = {name: (name.removesuffix("16"), _ATOM) for name in body.inputs}

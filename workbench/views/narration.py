@@ -46,7 +46,7 @@ def gradient_formula(plan: Plan, node: Node) -> str:
     """dx = …, for a gradient node whose rule is short enough to read."""
     if node.body is None or node.domain != GRADIENT_DOMAIN:
         return ""
-    texts = node.body.remember("formulas", lambda: formulas(node.body) if node.body else [])
+    texts = formulas(node.body)
     results = getattr(node.attributes["rule"], "results", ())
     single = sum(map(bool, plan.graph.by_name[str(node.origin)].inputs)) == 1
     if None in texts or len(texts) > _MOST_NAMED or max(results, default=0) > 2:

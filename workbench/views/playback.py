@@ -38,13 +38,13 @@ def _words(recording: Recording, log: Sequence[events.Event]) -> Json:
     return {"text": narrate(recording.plan, log), "log": [printable(event.describe()) for event in log]}
 
 
-def _logs(recording: Recording, start: int, last: int) -> list[list[events.Event]]:
+def _logs(recording: Recording, start: int, last: int) -> list[Sequence[events.Event]]:
     logs: list[list[events.Event]] = [[] for _ in range(start, min(last + 1, 0))]
     if logs:
         dims = recording.plan.dims.events
         for event in dims[bisect_left(dims, start, key=_STEP) : bisect_right(dims, last, key=_STEP)]:
             logs[event.step - start].append(event)
-    return logs + [step.events for step in recording.steps[max(start, 0) : max(last + 1, 0)]]
+    return [*logs, *map(recording.events, range(max(start, 0), last + 1))]
 
 
 def _step(recording: Recording, numbers: Numbering, log: Sequence[events.Event], changes: list[Any]) -> Json:

@@ -6,12 +6,10 @@ from typing import Any
 import numpy as np
 
 from workbench.errors import WorkbenchError
-from workbench.events import KernelChosen
 from workbench.graph.graph import Graph
 from workbench.graph.node import GRADIENT_DOMAIN, Node
 from workbench.graph.schemas import input_name
 from workbench.text import count, number, printable, quoted, shape_text, times
-from workbench.trace.changes import change_table
 from workbench.trace.plan import Plan
 from workbench.views import statistics
 from workbench.views.labels import shape_label
@@ -114,11 +112,7 @@ QUERIES: dict[str, Callable[..., Json]] = {
 
 
 def _kernels(subject: Subject, node: Node, step: int) -> list[Json]:
-    """The choice is logged at the step at which the node first fired or failed."""
-    turns = change_table(subject.recording).changes(node.name, "state", subject.trace(step).step)
-    log = (event for turn in turns for event in subject.recording.steps[turn.step].events)
-    choice = next((event for event in log if isinstance(event, KernelChosen) and event.node == node.name), None)
-    return [candidate._asdict() for candidate in choice.candidates] if choice else []
+    return [candidate._asdict() for candidate in subject.trace(step).kernels(node.name)]
 
 
 def _way_inside(subject: Subject, node: Node, step: int) -> list[str]:

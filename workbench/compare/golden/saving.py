@@ -92,4 +92,4 @@ def with_gradients_of(trace: Trace, tensors: Iterable[str]) -> Trace:
     if not (missing := [name for name in floats if (name, 0) not in backward.gradients]):
         return trace
     job = Job.of(trace.graph, trace.inputs, loss_of(trace), [*backward.wrt, *missing], None, limits)
-    return run_job(replace(job, fed={**trace.recording.sources}))
+    return run_job(replace(job, fed={**trace.recording.sources}, salt=trace.recording.salt))

@@ -3,7 +3,7 @@
 import math
 from functools import cached_property
 
-from workbench.autodiff.driver import BackwardPass
+from workbench.autodiff.emitting import BackwardPass
 from workbench.findings import Finding
 from workbench.graph.dtypes import Array
 from workbench.graph.graph import Graph

@@ -3,16 +3,14 @@
 import heapq
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from workbench.diagnosis.nonfinite.elements import Index, first_index, lines_up, nonfinite_elements, spread
-from workbench.events import Edited
 from workbench.findings import Finding
 from workbench.graph.dtypes import Array, float_limits, is_float
-from workbench.graph.graph import Graph
+from workbench.graph.graph import Graph, derived
 from workbench.graph.loops import Value
 from workbench.graph.wiring import place_inside, seen_from_outside
 from workbench.scheduler.state import Firing
@@ -96,19 +94,18 @@ def step_of(recording: Recording, value: Value) -> int:
 
 
 def was_edited(recording: Recording, value: Value) -> bool:
-    events = recording.steps[step_of(recording, value)].events
-    return any(isinstance(event, Edited) and (event.tensor, event.iteration) == value for event in events)
+    return any((edit.tensor, edit.iteration) == value for edit in recording.edits)
 
 
 def maker(recording: Recording, value: Value) -> Firing | None:
     """None for an input, a weight, or a value that was set by hand."""
-    return None if was_edited(recording, value) else recording.steps[step_of(recording, value)].firing
+    return None if was_edited(recording, value) else recording.maker(value)
 
 
 def fault_inside(recording: Recording, value: Value) -> Finding | None:
     """For a result of an If, a Loop or a function: the first NaN or Inf that left its body, as seen from outside."""
     step = step_of(recording, value)
-    if (firing := recording.steps[step].firing) is None:
+    if (firing := recording.firings[step]) is None:
         return None
     node = recording.plan.graph.by_name.get(firing.node.origin or "", firing.node)
     runs = list(enumerate(recording.inside.get(step, ())))
@@ -166,12 +163,12 @@ def _overflowed_mask(recording: Recording, firing: Firing, born: Array) -> Any:
         if is_float(operand.dtype):
             masked = masked | (np.abs(operand) == float_limits(operand.dtype).max)
     if firing.node.op == "Cast" and is_float(operands[0].dtype):
-        graph = recording.plan.graph
-        scalars = graph.remember("scalar magnitudes", partial(_scalar_magnitudes, graph))
+        scalars = _scalar_magnitudes(recording.plan.graph)
         masked = masked | np.isin(np.abs(operands[0].astype(np.float64)), scalars)
     return masked
 
 
+@derived
 def _scalar_magnitudes(graph: Graph) -> Array:
     stored = [*graph.weights.values(), *(node.attributes.get("value") for node in graph.nodes if not node.reads)]
     scalars = (item for item in stored if isinstance(item, np.ndarray) and item.size == 1 and is_float(item.dtype))

@@ -146,7 +146,7 @@ class _Blame:
     @cached_property
     def _readers(self) -> dict[Value, list[Firing]]:
         readers: dict[Value, list[Firing]] = {}
-        for firing, _ in self._recording.steps:
+        for firing in self._recording.firings:
             for read in firing.reads if firing else ():
                 if firing and read and read in self._spoiled:
                     readers.setdefault(read, []).append(firing)

@@ -1,6 +1,6 @@
 """Running a placement. The engine is the usual one; it is handed the outcomes that onnxruntime has computed."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -10,12 +10,14 @@ from workbench.findings import Finding
 from workbench.ops.core.ort import Refused
 from workbench.planning.placement.backend import ONNXRUNTIME
 from workbench.planning.placement.sessions import Sessions
-from workbench.runtime.engine import Engine
 from workbench.runtime.executor import Outcome
+from workbench.runtime.frames import operands
 from workbench.runtime.inputs.given import fed_inputs
 from workbench.runtime.job import Job
+from workbench.runtime.run import run_job
 from workbench.scheduler.state import Firing
 from workbench.text import printable, quoted, shape_text
+from workbench.trace.recording import Recording
 from workbench.trace.trace import Trace
 
 _CHOICE = (Candidate(ONNXRUNTIME, True, "the placement put the node there"),)
@@ -37,23 +39,19 @@ def with_inputs(job: Job, inputs: Any) -> Job:
 
 def run_placed(job: Job, on_onnxruntime: Collection[tuple[str, int]]) -> Trace:
     """`on_onnxruntime` holds (node, iteration). Every other firing runs as in a plain run."""
-    engine = Engine(job)
-    sessions = Sessions(engine.plan)
-    while firing := engine.upcoming:
-        key = firing.node.name, firing.iteration
-        outcomes: Mapping[tuple[str, int], Outcome] = {}
-        if key in on_onnxruntime:
-            operands = [value and engine.recording.load(value) for value in firing.reads]
-            outcomes = {key: _outcome(sessions, firing, operands)}
-        engine.kept = outcomes
-        engine.advance(firing)
-    return Trace(engine.recording, engine.recording.head)
+    sessions = Sessions(job.plan())
+
+    def supply(firing: Firing, recording: Recording) -> Outcome | None:
+        is_placed = (firing.node.name, firing.iteration) in on_onnxruntime
+        return _outcome(sessions, firing, operands(recording, firing)) if is_placed else None
+
+    return run_job(job, supply=supply)
 
 
-def _outcome(sessions: Sessions, firing: Firing, operands: list[Any]) -> Outcome:
+def _outcome(sessions: Sessions, firing: Firing, values: list[Any]) -> Outcome:
     node = firing.node
     try:
-        return Outcome(*sessions.run(node, operands), _CHOICE)
+        return Outcome(*sessions.run(node, values), _CHOICE)
     except Refused as refused:
         message = f"{node.title} failed on onnxruntime: {printable(str(refused))}.{node.made_at}"
         return Outcome(None, 0.0, _CHOICE, Finding("kernel", "error", message, node.origin or node.name))

@@ -14,8 +14,8 @@ from workbench.graph.node import GRADIENT_DOMAIN, OWN_DOMAIN, Node
 from workbench.graph.protos import node_proto, type_proto
 from workbench.ops.core.call import Call, Info
 from workbench.ops.core.ort import NOT_INSTALLED, Refused, has_onnxruntime, open_session, refusing
+from workbench.ops.randomness import may_draw
 from workbench.planning.traits import has_user_kernel, with_parts
-from workbench.runtime.seeds import may_draw
 from workbench.text import shape_text
 from workbench.trace.plan import Plan
 

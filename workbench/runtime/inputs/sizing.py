@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any, TypeAlias
 
 from workbench.arguments import is_whole
-from workbench.dims.dims import axis_sizes, declaration, dims_for
+from workbench.dims.dims import axis_sizes, declaration
 from workbench.dims.inference import Inference
 from workbench.dims.mismatches import Clue, origins
 from workbench.dims.shapes import Shapes, too_large
@@ -21,6 +21,7 @@ from workbench.graph.node import Node
 from workbench.graph.order import needed_for
 from workbench.limits import Limits
 from workbench.ops.core.call import Info, Mismatch
+from workbench.runtime.program import program_of
 from workbench.text import listing, names, printable, quoted
 
 Axis: TypeAlias = str | tuple[str, int]
@@ -140,7 +141,7 @@ class Sizing:
 
     @cached_property
     def shapes(self) -> Shapes:
-        return dims_for(self.graph, self.infos, self.limits, for_run=True)._shapes
+        return program_of(self.graph).executor(self.infos, self.limits).plan.shapes
 
     @cached_property
     def faults(self) -> dict[Node, Finding]:
@@ -192,7 +193,7 @@ class Sizing:
     def _unbound(self) -> Shapes:
         """What holds whatever sizes we choose."""
         infos = {name: Info(self._shape(name), declared.dtype) for name, declared in self._declared.items()}
-        return dims_for(self.graph, infos, self.limits, for_run=True)._shapes
+        return program_of(self.graph).executor(infos, self.limits).plan.shapes
 
     def _axes_at(self, name: str, at: int) -> list[Axis]:
         """The chosen axes that one size of an input follows from."""

@@ -1,19 +1,20 @@
 """`wb.open_trace`: a saved trace as a recording again. Arrays, and the runs inside nodes, are read when asked for."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
 from workbench.errors import WorkbenchError
-from workbench.events import Event, NonFinite
+from workbench.events import Event
 from workbench.formats.files import user_path
 from workbench.graph.collector import few_collections
 from workbench.graph.dtypes import read_only
 from workbench.graph.graph import Graph
+from workbench.graph.loops import Address
 from workbench.graph.node import Node
 from workbench.limits import DEFAULT_LIMITS, Limits
 from workbench.scheduler.state import Firing
@@ -28,43 +29,49 @@ from workbench.trace.trace import Trace
 def open_trace(path: str | os.PathLike[str], *, limits: Limits = DEFAULT_LIMITS) -> Trace:
     """Open a trace that `trace.save` wrote. It needs neither the model file nor any registered operator.
 
-    Arrays are read from the file when they are asked for, so leave it as it is while you use the trace. No code in a
+    Arrays are read from a private copy when they are asked for, so the file may change or go afterwards. No code in a
     file is ever run. A file that is damaged, or from a newer format, raises WorkbenchError.
     """
     if not isinstance(limits, Limits):
         raise WorkbenchError(f"limits takes a wb.Limits, not {limits!r}.")
     with few_collections():
-        recording = _Reader(user_path(path, "open_trace"), limits).run(0)
+        recording = _Reader(Parts(user_path(path, "open_trace"), limits)).run(0)
     return Trace(recording, recording.head)
 
 
 class _Reader:
-    def __init__(self, path: Path, limits: Limits) -> None:
-        self._path = path.absolute()
-        self._parts = Parts(path, limits)
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
         self._shared: dict[object, Any] = {}
         self._layouts: dict[str, list[tuple[int, str, Any]]] = {}
 
-    def run(self, number: int) -> Recording:
+    def run(self, number: int, scope: Address | None = None) -> Recording:
         with self._parts.checked(name := f"runs/{number}.json"):
             content = self._json(name)
             plan = self._once(f"plans/{content['plan']}.json", saved_plan)
             sources = LazyMapping({**as_kept(plan.graph.weights), **{k: _lazy(v) for k, v in content["fed"].items()}})
-            recording = Recording(plan, sources, content["generated"], (self._path,))
+            recording = Recording(plan, sources, scope, generated=content["generated"])
+            steps = []
             for at, (fired, log) in enumerate(content["steps"]):
                 if not all(isinstance(event, Event) and event.step == at for event in log) or (at > 0) != bool(fired):
                     raise ValueError(f"step {at} is out of place")
-                firing = Firing(plan.full_graph.by_name[fired[0]], *fired[1:]) if fired else None
-                recording.add_step(firing, list(log))
-                recording.nonfinite |= {(e.tensor, e.iteration) for e in log if isinstance(e, NonFinite)}
+                steps.append((Firing(plan.full_graph.by_name[fired[0]], *fired[1:]) if fired else None, log))
+            recording.restore(steps)
             for tensor, iteration, step, value in content["values"]:
-                if iteration != len(recording.written_at(tensor)) or not 0 < step <= recording.head:
+                if recording.written_at(tensor)[iteration] != step:
                     raise ValueError("a value is out of place")
-                recording.store((tensor, iteration), _lazy(value), step)
-            if not recording.steps:
-                raise ValueError("it has no steps")
+                recording.values[tensor, iteration] = _lazy(value)
+            if len(recording.values) != len(sources) + sum(
+                len(recording.written_at(n)) for n in plan.full_graph.writer
+            ):
+                raise ValueError("a value is missing")
+            recording.salt = content.get("salt", "")
             recording.end = recording.head if content["ended"] else None
-            recording.inside = {at: _Runs(self, numbers) for at, numbers in content["inside"].items()}
+            counts: Counter[str] = Counter()
+            for at, numbers in content["inside"].items():
+                node = steps[at][0].node
+                first = Address(scope, node.origin or node.name, counts[node.name])
+                recording.inside[at], counts[node.name] = _Runs(self, numbers, first), first.iteration + len(numbers)
             recording.differentiated = content["differentiated"]
         return recording
 
@@ -133,7 +140,8 @@ _PLAIN: dict[str, Callable[[Any], Any]] = {
 
 
 class _Runs(Sequence[Recording]):
-    def __init__(self, reader: _Reader, numbers: Sequence[int]) -> None:
+    def __init__(self, reader: _Reader, numbers: Sequence[int], first: Address) -> None:
+        self._first = first
         self._reader = reader
         self._numbers = numbers
 
@@ -141,7 +149,8 @@ class _Runs(Sequence[Recording]):
         return len(self._numbers)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._reader.run(self._numbers[index])
+        number, first = self._numbers[index], self._first
+        return self._reader.run(number, first._replace(iteration=first.iteration + index % len(self)))
 
 
 class _Container(Lazy):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 import onnx
 
 from workbench import events
-from workbench.autodiff.driver import BackwardPass
+from workbench.autodiff.emitting import BackwardPass
 from workbench.findings import Finding
 from workbench.graph.graph import Declaration, Graph
 from workbench.graph.node import Node

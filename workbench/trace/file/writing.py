@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 
 from workbench.errors import WorkbenchError
-from workbench.formats.files import path_to_write, replacing
-from workbench.formats.onnx.weights import check_unchanged
+from workbench.formats.files import TRACE, replacing, writable
 from workbench.graph.collector import few_collections
 from workbench.graph.dtypes import Array
 from workbench.graph.graph import Declaration, Graph
@@ -43,8 +42,7 @@ _AS_IS = frozenset({str, int, bool, type(None)})
 
 
 def write_trace(recording: Recording, step: int, path: Any) -> None:
-    check_unchanged(recording.plan.graph)
-    target = path_to_write(path, "trace.save", never=(".onnx",))
+    target = writable(path, TRACE)
     with few_collections(), replacing(target) as file, zipfile.ZipFile(file, "w") as archive:
         fields = {record.__name__: names for record, names in _FIELDS.items()}
         archive.writestr(
@@ -61,20 +59,21 @@ class _Writer:
 
     def run(self, recording: Recording, step: int) -> int:
         number, plan = self._next("runs"), recording.plan
-        weights, steps = as_kept(plan.graph.weights), recording.steps[: step + 1]
+        weights, steps = as_kept(plan.graph.weights), recording.firings[: step + 1]
         values = [
             (*value, at, recording.kept(value))
-            for at, (firing, _) in enumerate(steps)
-            for value in (firing.writes if firing else ())
-            if value and recording.written_at(value[0])[value[1] : value[1] + 1] == [at]
+            for at, firing in enumerate(steps)
+            if firing and recording.seconds[at] is not None
+            for value in filter(None, firing.writes)
         ]
         sources = as_kept(recording.sources).items()
         content = {
             "plan": self._once(plan, self._plan),
             "fed": {name: kept for name, kept in sources if name not in weights or kept is not weights[name]},
             "generated": recording.generated,
+            "salt": recording.salt,
             "ended": recording.end == step,
-            "steps": tuple((firing and (firing.node.name, *firing[1:]), tuple(log)) for firing, log in steps),
+            "steps": tuple((f and (f.node.name, *f[1:]), tuple(recording.events(at))) for at, f in enumerate(steps)),
             "values": tuple(values),
             "inside": {
                 at: tuple(self.run(inner, inner.head) for inner in runs)
@@ -107,7 +106,7 @@ class _Writer:
     def _graph(self, graph: Graph) -> int:
         outlines = {whole: _outline(whole) for whole in set(graph.cuts.values())}
         cuts = {name: outlines[whole] for name, whole in graph.cuts.items()}
-        graph = replace(graph, cuts=cuts, mapped_files={}, files=())
+        graph = replace(graph, cuts=cuts, files=())
         self._json(
             f"graphs/{(number := self._next('graphs'))}.json", {name: getattr(graph, name) for name in _FIELDS[Graph]}
         )

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Literal
 
-from workbench.autodiff.driver import BackwardPass
+from workbench.autodiff.emitting import BackwardPass
 from workbench.graph.graph import Graph
 from workbench.graph.node import GRADIENT_DOMAIN, Node
 from workbench.graph.order import topological

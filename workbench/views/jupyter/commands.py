@@ -50,5 +50,5 @@ def _stopped_node(debugger: Debugger) -> str | None:
     if debugger._stopped_at is None:
         return None
     step, point = debugger._stopped_at
-    firing = debugger._engine.recording.steps[step].firing
+    firing = debugger._engine.recording.firings[step]
     return firing.node.name if point.when and firing else debugger.next_node

@@ -1,5 +1,6 @@
 """Saliency: which parts of an input the result depends on most."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -83,7 +84,8 @@ def _gradient(trace: Trace, tensor: str) -> Array:
     if (tensor, 0) not in backward.gradients:
         seeds = backward.seed_values()
         fed = {name: trace.value(name) for name in trace.recording.sources if name not in trace.graph.constants}
-        again = run_job(Job.of(trace.graph, fed, seeds, tensor, None, trace.plan.limits))
+        job = Job.of(trace.graph, fed, seeds, tensor, None, trace.plan.limits)
+        again = run_job(replace(job, salt=trace.recording.salt))
         results = ((sources.numbers(again, name, False), sources.numbers(trace, name, False)) for name in seeds)
         if not all(np.allclose(now, then, atol=0, equal_nan=True) for now, then in results):
             raise WorkbenchError(

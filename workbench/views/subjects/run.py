@@ -104,4 +104,4 @@ class Subject:
 
 
 def without_a_run(dims: Dims) -> Recording:
-    return Recording(Plan(dims, None, DEFAULT_LIMITS), dims.graph.weights, ())
+    return Recording(Plan(dims, None, DEFAULT_LIMITS), dims.graph.weights)

@@ -1,4 +1,4 @@
-"""The gradient of a gradient whose rule waits for the run: once the shapes are known, the rule is a graph like any."""
+"""The operator of the nodes that each stand for one gradient rule: its kernel, and its own gradient."""
 
 from typing import Any
 
@@ -11,14 +11,18 @@ from workbench.dims.inference import Inference
 from workbench.dims.shapes import Shapes
 from workbench.graph.dtypes import is_float
 from workbench.graph.emitter import DEFAULT_OPSET, Tensor
+from workbench.graph.node import GRADIENT_DOMAIN
 from workbench.graph.rewriting import Rewriter, inline
 from workbench.limits import DEFAULT_LIMITS
+from workbench.ops.core import registry
 from workbench.ops.core.backward import Backward, NoGradient
 from workbench.ops.core.call import Call, Info
 from workbench.ops.core.control import runs_inside
+from workbench.ops.core.definition import Kernel, Operator
 
 
-def second_derivative(g: Backward) -> Any:
+def _second_derivative(g: Backward) -> Any:
+    """For a rule that waits for the run. Once the shapes are known, it is a graph like any other."""
     first: Deferred = g.call.attributes["rule"]
     if runs_inside(first.forward):
         raise NoGradient("the gradient through a branch, loop body or function has no derivative of its own")
@@ -48,3 +52,14 @@ def second_derivative(g: Backward) -> Any:
     renamed = inline(g, flattened(shapes, backward, DEFAULT_LIMITS), bound, "rule")
     gradients = {operands[name]: Tensor(g, renamed[backward.gradients[name, 0]], given[name].dtype) for name in wrt}
     return [gradients.get(at) for at in range(len(infos))]
+
+
+_BY_RULE = Kernel(
+    "gradient rule",
+    lambda call, values: call.attributes["rule"].run(values),
+    lambda call: None,
+    "it runs the rule of the forward operator with the built-in kernels",
+)
+registry.built_in[GRADIENT_DOMAIN, registry.ANY_OP] = Operator(
+    family="gradient", kernels=(_BY_RULE,), gradient=_second_derivative, foldable=False
+)

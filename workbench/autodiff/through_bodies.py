@@ -8,8 +8,8 @@ out ahead. Each run of the body gets a backward pass of its own, the last run fi
 - the gradients of what every run reads, such as a captured weight, are summed.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -22,8 +22,7 @@ from workbench.ops.core import registry
 from workbench.ops.core.backward import NoGradient
 from workbench.ops.core.definition import zero_gradient
 
-Differentiate: TypeAlias = Callable[[int, Mapping[str, Array], tuple[str, ...]], Mapping[str, Array]]
-"""Takes an iteration, seeds for the body's outputs and some of its inputs. Gives the gradients that reach those."""
+_Pause = TypeVar("_Pause")
 
 
 def gradients_through(
@@ -33,9 +32,13 @@ def gradients_through(
     inputs: Sequence[Any],
     dys: Sequence[Array | None],
     wanted: Sequence[bool],
-    differentiate: Differentiate,
-) -> list[Any]:
-    """One gradient for each wanted operand. `dys` has None for an output at which no gradient arrives."""
+    differentiate: Callable[[int, Mapping[str, Array], tuple[str, ...]], Generator[_Pause, None, Mapping[str, Array]]],
+) -> Generator[_Pause, None, list[Any]]:
+    """One gradient for each wanted operand. `dys` has None for an output at which no gradient arrives.
+
+    `differentiate` takes an iteration, seeds for the body's outputs and some of its inputs, and gives the gradients
+    that reach those. It may pause on the way, and so does this.
+    """
     if is_batched_scan(node):
         raise NoGradient("there is no gradient rule for the Scan of opset 8")
     operand = {**wiring.fixed, **wiring.states, **{rows.tensor: rows.position for rows in wiring.sliced}}
@@ -51,7 +54,7 @@ def gradients_through(
         for name, dy in arriving:
             if dy is not None and _has_gradient(dy):
                 seeds[name] = added(seeds[name], dy) if name in seeds else dy
-        found = differentiate(iteration, seeds, wrt) if seeds and wrt else {}
+        found = (yield from differentiate(iteration, seeds, wrt)) if seeds and wrt else {}
         for name, position in wiring.fixed.items():
             if name in found and position in totals:
                 totals[position] = added(totals[position], found[name])
