@@ -164,3 +164,39 @@ def test_the_message_fits_the_mistake(shape, node, words):
     b = wb.Builder()
     graph = b.build(node(b, b.input("x", ("a", "b", "c")[: len(shape)])))
     assert words in wb.infer_dims(graph, {"x": shape}).findings[0].message
+
+
+def reshaping(target, before="r = Relu(x)", after="y = Neg(v)", output="batch, ?"):
+    nodes = f"{before} s = Constant<value_ints = {target}>() [view] v = Reshape(r, s) {after}"
+    return from_text(nodes, f"(float[batch, 3, 4] x) => (float[{output}] y)")
+
+
+@pytest.mark.parametrize(
+    ("graph", "batch"),
+    [
+        (reshaping([1, -1]), 2),
+        (reshaping([2, -1]), 1),
+        (reshaping([1, -1, 4], before="r = Flatten<axis = 2>(x)", output="batch, ?, 4"), 2),
+        (reshaping([1, -1, 4], after="t = Constant<value_ints = [1, -1]>() y = Reshape(v, t)"), 2),
+    ],
+)
+def test_a_batch_that_is_baked_into_a_reshape(graph, batch):
+    finding = only_finding(wb.infer_dims(graph, {"batch": batch}))
+    assert (finding.node, finding.severity) == ("view", "error")
+    assert f'it is {batch} on the input "x", but {3 - batch} on the output "y"' in finding.message
+    assert wb.infer_dims(graph, {"batch": 3 - batch}).findings == []
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize(
+    "graph",
+    [
+        reshaping([-1, 4]),
+        reshaping([0, -1]),
+        reshaping([1, -1], before="r = ReduceMean<axes = [0]>(x)"),
+        reshaping([12, -1], before="r = Transpose<perm = [1, 2, 0]>(x)"),
+        reshaping([-1, 12], after="y = Transpose(v)"),
+    ],
+)
+def test_a_stale_name_on_an_output_blames_no_reshape(graph, batch):
+    assert wb.infer_dims(graph, {"batch": batch}).findings == []

@@ -11,7 +11,7 @@ import workbench as wb
 from tests.support.examples import cnn, diamond, from_text, mlp, only_finding, rnn, without_its_source
 from tests.support.oracles import as_onnx, onnxruntime_tensors
 from tests.support.random_graphs import shape_changing_graphs, wirings
-from workbench.planning.memory import precedence
+from workbench.planning.memory import offsets as offsets_module
 from workbench.planning.memory.blocks import Block
 from workbench.planning.memory.offsets import offsets_in_sequence
 
@@ -276,7 +276,7 @@ def test_a_placement_must_belong_to_the_call():
 
 
 def test_too_many_steps_under_a_placement_are_refused(monkeypatch):
-    monkeypatch.setattr(precedence, "MOST_STEPS", 4)
+    monkeypatch.setattr(offsets_module, "MOST_STEPS", 4)
     graph = diamond()
     with pytest.raises(wb.WorkbenchError, match="up to 4 steps, and this run has 5"):
         wb.plan_memory(graph, placement=wb.place(graph, "numpy"))

@@ -297,9 +297,9 @@ def test_a_padded_mask_and_second_sizes():
     assert all(wb.run(decoder("total"), inputs).ok for inputs in sets.values())
 
 
-def test_second_sizes_fit_but_a_named_batch_is_taken_at_its_word():
-    graph = from_text("y = Add(a, b)", "(int32[M, 4] a, int32[K, L] b) => (y)")
-    assert [each.inputs["b"].shape for each in input_sets(graph)] == [(8, 4)]
+def test_second_sizes_fit_but_a_named_axis_is_taken_at_its_word():
+    graph = from_text("y = Add(a, b)", "(int32[?, 4] a, int32[?, ?] b) => (y)")
+    assert [each.inputs["b"].shape for each in input_sets(graph)] == [(1, 4), (2, 4)]
     graph = from_text("y = Add(a, b)", "(int32[M] a, int32[K] b) => (y)")
     assert [each.inputs["b"].shape for each in input_sets(graph)] == [(8,), (16,)]
     graph = from_text("s = Constant<value_ints = [1, 4]>() y = Reshape(x, s)", "(int32[batch, 4] x) => (y)")

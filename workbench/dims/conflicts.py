@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from workbench.dims.axes import AxisNames, Name, Place, layout, places
+from workbench.dims.mismatches import baked_sizes
 from workbench.findings import Finding
 from workbench.graph.node import Node
 from workbench.ops.core import registry
@@ -24,6 +25,8 @@ Clash = tuple[Place, Place]
 
 
 def conflicts(names: AxisNames) -> Iterator[Finding]:
+    if not names.shapes.graph.nested:
+        yield from baked_sizes(names.shapes.graph, names.shapes.calls, names.shapes.info)
     reported: set[frozenset[str]] = set()  # One mistake is met again at every later node.
     for node in names.shapes.calls:
         if node.op == "Transpose":

@@ -1,13 +1,13 @@
 """Shape blame: following a wrong number back to the input axis or the constant that it came from."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from workbench.dims.validity import Malformed
 from workbench.findings import Finding
-from workbench.graph.graph import Graph
+from workbench.graph.graph import Declaration, Graph
 from workbench.graph.node import Node
 from workbench.graph.order import reachable
 from workbench.ops.core import registry
@@ -46,6 +46,38 @@ def origins(graph: Graph, calls: Mapping[Node, Call], call: Call, mismatch: Mism
     """Where the trails of a mismatch's numbers end."""
     trail = _Trail(graph, calls, Call(call.node, call.inputs, mismatch.outputs))
     return trail.walk([clue for suspect in mismatch.suspects for clue in trail.clues(suspect)])[0]
+
+
+def baked_sizes(graph: Graph, calls: Mapping[Node, Call], info: Callable[[str], Info]) -> Iterator[Finding]:
+    """For an axis that an input and an output share by name, and whose size a constant has replaced on the way.
+
+    Declarations are often stale, so a size that differs is not enough: a node must be seen to break the axis up.
+    """
+
+    def named_axes(label: str, tensor: str) -> Iterator[tuple[str, int, Clue]]:
+        declared, shape = graph.declared.get(label, Declaration()).shape or (), info(tensor).shape or ()
+        for at, (name, size) in enumerate(zip(declared, shape, strict=True) if len(declared) == len(shape) else ()):
+            if isinstance(name, str) and isinstance(size, int) and size:
+                yield name, size, Clue(tensor, "axis", at)
+
+    fed = {name: (size, clue) for tensor in reversed(graph.inputs) for name, size, clue in named_axes(tensor, tensor)}
+    blamed: set[Node] = set()
+    for label, tensor in zip(graph.outputs, graph.output_tensors, strict=True):
+        for name, size, clue in named_axes(label, tensor):
+            wanted, source = fed.get(name, (size, clue))
+            if size == wanted or (last := calls.get(graph.writer.get(tensor))) is None:  # type: ignore[arg-type]
+                continue
+            trail = _Trail(graph, calls, last)
+            node = trail.fixed_at(clue, size)
+            if node and node not in blamed and trail.is_broken_up(source, wanted, calls[node]):
+                blamed.add(node)
+                sentence, path = trail.follow([clue])
+                message = (
+                    f"{node.title} fixes the axis {quoted(name)} at {size:,}: it is {wanted:,} on the input "
+                    f"{quoted(source.tensor)}, but {size:,} on the output {quoted(label)}. The {size:,} {sentence}. "
+                    f"Let the shape follow the input: in PyTorch, use x.size() without int().{node.made_at}"
+                )
+                yield Finding("shape", "error", message, node.name, node.outputs[0], path=tuple(path))
 
 
 def axis_links(call: Call) -> list[Link]:
@@ -101,6 +133,25 @@ class _Trail:
         passed = list(dict.fromkeys(node.name for node in writers if node is not self._faulty.node))
         sources = listing((self._describe(group) for group in by_tensor.values()), most=4)
         return f"comes from {sources}" + (f" through {names(passed)}" if passed else ""), tensors
+
+    def fixed_at(self, clue: Clue, size: int) -> Node | None:
+        """The node that takes the size of an axis from a constant, if one does."""
+        (origin, *others), effects = self.walk([clue])
+        value = (self._infos.get(origin.tensor) or Info()).value
+        if others or origin.about != "element" or value is None or value.flat[origin.position] != size:
+            return None
+        way = reachable([origin], lambda cause: effects.get(cause, ()))
+        return self._graph.writer[next(step.tensor for step in way if step.about == "axis")]
+
+    def is_broken_up(self, source: Clue, size: int, call: Call) -> bool:
+        """Whether an input's axis arrives at a node in its first operand, and does not leave it as an axis of its own."""
+        before, after = call.info(0).shape or (), call.outputs[0].shape or ()
+        whole = {link.inputs[0] for link in axis_links(call) if link.relation is Relation.SAME and link.inputs}
+        return not (size == 1 and 1 in after) and any(
+            source in self.walk([Clue(call.node.reads[0], "axis", at)])[0]
+            for at, length in enumerate(before)
+            if isinstance(length, int) and length % size == 0 and not (length == size and (0, at) in whole)
+        )
 
     def _causes(self, clue: Clue) -> Iterator[Clue]:
         node = self._graph.writer.get(clue.tensor)

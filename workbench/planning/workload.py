@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from workbench.findings import Finding, Phase
+from workbench.graph.collector import few_collections
 from workbench.graph.loops import Value
 from workbench.graph.node import Node
 from workbench.runtime.engine import Rerun
@@ -40,6 +41,7 @@ class Work:
 class Workload:
     """works: in firing order. writer: value → the work that made it. finished: no node failed or was left waiting."""
 
+    @few_collections()
     def __init__(self, job: Job) -> None:
         self.job = job
         self.trace = run_job(job)

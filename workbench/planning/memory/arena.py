@@ -13,14 +13,12 @@ from workbench.findings import Finding
 from workbench.graph.collector import few_collections
 from workbench.graph.graph import Graph, require_graph
 from workbench.graph.loops import Value
+from workbench.graph.nesting import bodies_of
 from workbench.limits import DEFAULT_LIMITS, Limits
-from workbench.planning.memory.blocks import Block, Reader
+from workbench.planning.memory.blocks import Block, Reader, blocks_of, misfits
 from workbench.planning.memory.checking import MemoryCheck, check
-from workbench.planning.memory.lifetimes import blocks_of, misfits
-from workbench.planning.memory.offsets import offsets_in_sequence
-from workbench.planning.memory.precedence import Precedence
+from workbench.planning.memory.offsets import Precedence, offsets_in_sequence
 from workbench.planning.placement.result import Placement, warn_unless_ok
-from workbench.planning.traits import hides_tensors
 from workbench.planning.workload import Workload
 from workbench.runtime.job import Job
 from workbench.text import byte_size, count, listing, quoted
@@ -90,7 +88,7 @@ class MemoryPlan(Displayable):
         if self._faults:
             return list(self._faults)
         findings = self._workload.caveats()
-        if hiding := [node for node in self.graph.nodes if hides_tensors(node)]:
+        if hiding := [node for node in self.graph.nodes if bodies_of(node)]:
             message = f"The tensors inside {listing(node.title for node in hiding)} are not counted in the arena."
             findings.append(Finding("unsupported", "warning", message, hiding[0].name, phase="forward"))
         return findings

@@ -26,6 +26,7 @@ def input_sets(
     """What `wb.run` generates; then both signs, a padded mask and other sizes, where the graph takes them.
 
     Each is tried in a run of its own, so that one is left out if it makes a NaN or a failure that the first does not.
+    Only the last sets may fail: each doubles a named axis that could not be given a second size otherwise.
     """
     job = Job.of(graph, None, False, None, dims, limits)
     yield InputSet("generated inputs", dict(job.fed))
@@ -55,12 +56,14 @@ def input_sets(
             yield InputSet("generated inputs with a padded mask", {**job.fed, **inputs})
             break
 
-    # A batch that the model calls dynamic has to be: if 2 does not fit, that is worth showing.
-    promised = sizing.changed({axis: batched.chosen[axis] for axis in sizing.chosen if isinstance(axis, str)})
-    resized = _resized(promised if promised.fits else sizing)
-    others = [] if resized is sizing or new_faults(filled(resized)) else [resized]
-    for each in others if others and promised.fits else dict.fromkeys([*others, promised]):
-        if changed := [axis for axis in each.chosen if each.chosen[axis] != sizing.chosen[axis]]:
+    resized = _resized(sizing)
+    if resized is not sizing and new_faults(filled(resized)):
+        resized = sizing
+    # An axis that the model names has to be dynamic. If it takes no other size, that is worth showing.
+    stuck = [axis for axis, size in sizing.chosen.items() if isinstance(axis, str) and resized.chosen[axis] == size]
+    for each in [resized, *(sizing.changed({axis: 2 * sizing.chosen[axis]}) for axis in stuck)]:
+        changed = [axis for axis in each.chosen if each.chosen[axis] != sizing.chosen[axis]]
+        if changed and not each.too_large:
             yield InputSet(f"generated inputs with {each.described(changed)}", {**job.fed, **filled(each)})
 
 
