@@ -57,7 +57,7 @@ class _Commands(click.Group):
         except wb.WorkbenchError as error:
             click.echo(f"Error: {error}", err=True)
         except Exception:
-            traceback.print_exc()
+            click.echo(traceback.format_exc(), err=True, nl=False)
         sys.exit(_Status.UNUSABLE)
 
 

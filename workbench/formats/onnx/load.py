@@ -79,7 +79,9 @@ def _graph(model: onnx.ModelProto, weights: Weights, what: str) -> Graph:
         _check_text(parts)
         warnings = tuple(Finding("graph", "warning", message) for message in _objections(model, parts))
         functions = tuple(map(detached, model.functions))
-        graph = replace(graph, functions=functions, header=_header(model), findings=warnings)
+        graph = replace(
+            graph, functions=functions, header=_header(model), findings=(*_difference(model, graph), *warnings)
+        )
     except MissingWeights as missing:
         raise WorkbenchError(f"{what} has a sparse weight that could not be loaded: {missing}") from missing
     except KeyError as error:
@@ -90,6 +92,14 @@ def _graph(model: onnx.ModelProto, weights: Weights, what: str) -> Graph:
         raise WorkbenchError(f"{what} cannot be opened as an ONNX model: it is damaged ({error}).") from error
     checked_extent(graph)
     return graph
+
+
+def _difference(model: onnx.ModelProto, graph: Graph) -> Iterator[Finding]:
+    """What `from_torch` found when it compared the graph with its module, unless this part lacks the node."""
+    notes = {entry.key: entry.value for entry in model.metadata_props}
+    node = notes.get("workbench.v1.difference.node")
+    if (message := notes.get("workbench.v1.difference")) and (node is None or node in graph.by_name):
+        yield Finding("graph", "error", printable(str(message)), node)
 
 
 def _objections(model: onnx.ModelProto, parts: Sequence[Graph]) -> Iterator[str]:

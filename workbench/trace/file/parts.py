@@ -20,7 +20,7 @@ from workbench.graph.dtypes import Array, DType, read_only
 from workbench.limits import Limits
 from workbench.text import byte_size, printable, quoted
 from workbench.trace.file.records import FORMAT, FREE_BYTES, MANIFEST, MOST_EXPANSION, MOST_JSON_BYTES, VERSION
-from workbench.trace.store import Lazy
+from workbench.trace.store import Lazy, close_with
 
 _HEADER_READERS = {1: np.lib.format.read_array_header_1_0, 2: np.lib.format.read_array_header_2_0}
 
@@ -60,7 +60,7 @@ class Parts:
         """Parts are read when they are asked for, and by then the file may have been written over."""
         try:
             copy = tempfile.TemporaryFile(prefix="workbench-")  # noqa: SIM115
-            weakref.finalize(self, copy.close)
+            close_with(self, copy)
             with path.open("rb") as file:
                 shutil.copyfileobj(file, copy, FREE_BYTES)
             copy.flush()
