@@ -42,9 +42,9 @@ def main() -> None:
     print_ratios(
         "The engine, from a model's bytes to its result",
         [
-            Ratio("chain of 5,000 Relus", on_short, "onnx.reference", theirs, 4),
+            Ratio("chain of 5,000 Relus", on_short, "onnx.reference", theirs, 1.5),
             Ratio("chain of 50,000 Relus", on_long, "our own 5,000", on_short, 13),
-            Ratio("Loop of 3 nodes, 2,000 iterations", on_loop, "onnx.reference", theirs_on_loop),
+            Ratio("Loop of 3 nodes, 2,000 iterations", on_loop, "onnx.reference", theirs_on_loop, 1.5),
         ],
     )
     with tempfile.TemporaryDirectory() as folder:

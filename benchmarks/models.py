@@ -51,6 +51,15 @@ def quantised() -> Ratio:
     return Ratio("MiniLM, quantised", ours, "Workbench, float MiniLM", theirs, 2)
 
 
+def at_a_new_length() -> Ratio:
+    """The first run at each of 16 lengths, beside the best of the two runs after it."""
+    graph = wb.load(models.minilm_path())
+    run(graph, models.minilm_inputs(tokens=128))
+    works = [partial(run, graph, models.minilm_inputs(tokens=tokens)) for tokens in range(112, 128)]
+    first, repeated = zip(*((best_of(work, 1), best_of(work, 2)) for work in works), strict=True)
+    return Ratio("MiniLM at a new length", statistics.median(first), "a repeated run", statistics.median(repeated), 1.3)
+
+
 def main() -> None:
     workloads = [
         ("ResNet-50, 1×3×224×224", str(models.resnet_path()), models.resnet_inputs()),
@@ -63,8 +72,8 @@ def main() -> None:
         ours, theirs = (
             statistics.geometric_mean(times) for times in zip(*((r.ours, r.theirs) for r in warm), strict=True)
         )
-        mean = Ratio("Geometric mean", ours, PEER, theirs, 1.3)
-        print_ratios("Forward, after a first run", [*warm, mean, quantised()])
+        mean = Ratio("Geometric mean", ours, PEER, theirs, 1.1)
+        print_ratios("Forward, after a first run", [*warm, mean, quantised(), at_a_new_length()])
     print_ratios("From the file to the first result", cold)
     print_ratios("Forward, beside the reference evaluator", reference)
 

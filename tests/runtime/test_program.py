@@ -82,3 +82,17 @@ def test_a_graph_is_as_read_only_after_the_journey():
     assert not graph.weights["w"].flags.writeable
     with pytest.raises(TypeError):
         graph.nodes[0].attributes["alpha"] = 1
+
+
+def test_axis_names_and_their_conflicts_do_not_depend_on_the_sizes_that_ran_before():
+    def make():
+        b = wb.Builder()
+        x, y = b.input("x", ("n", "t"), axes=("N", "T")), b.input("y", ("u", "v"), axes=("T", "N"))
+        return b.build(b.Reshape(b.Add(x, y), [-1, 2], name="pairs"), b.Flatten(x, axis=0, name="flat"))
+
+    def seen(graph, shape):
+        trace = wb.run(graph, {"x": np.ones(shape), "y": np.ones(shape)})
+        return trace.findings, [trace.dims.axes(name) for name in graph.writer], trace.dims.events
+
+    graph, shapes = make(), [(rows, columns) for rows in range(5) for columns in range(7)]
+    assert [seen(graph, shape) for shape in shapes] == [seen(make(), shape) for shape in shapes]

@@ -6,7 +6,8 @@ loses a name, so the spreading ends, and takes linear time.
 
 import heapq
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from workbench.dims.mismatches import axis_links
@@ -55,20 +56,31 @@ class AxisNames:
         self.history: list[Naming] = []
         self._graph = shapes.graph
         self._nodes = list(shapes.calls)
-        self._position = {node: index for index, node in enumerate(self._nodes)}
-        self._links: dict[Node, list[Link]] = {}
+        self._links: dict[int, list[Link]] = {}
         self._due: dict[Direction, list[int]] = {"down": [], "up": []}
         self._queued: set[tuple[Direction, Node]] = set()
-        self._from_inputs = set(self._graph.inputs)
-        for node in self._nodes:
-            if not self._from_inputs.isdisjoint(node.reads):
-                self._from_inputs.update(filter(None, node.outputs))
         self._name_sources(declared)
         self._spread()
         for node in self._nodes:
             if registry.find(node).channels_first:
                 self._name_layout(node)
                 self._spread()
+
+    @cached_property
+    def pattern(self) -> Hashable:
+        return pattern_of(self.shapes)
+
+    @cached_property
+    def _from_inputs(self) -> set[str]:
+        found = set(self._graph.inputs)
+        for node in self._nodes:
+            if not found.isdisjoint(node.reads):
+                found.update(filter(None, node.outputs))
+        return found
+
+    @cached_property
+    def _position(self) -> dict[Node, int]:
+        return {node: index for index, node in enumerate(self._nodes)}
 
     def of(self, tensor: str) -> tuple[str | None, ...] | None:
         shape = self.shapes.info(tensor).shape
@@ -78,9 +90,12 @@ class AxisNames:
         return tuple((name.text or None) if name else None for name in found)
 
     def links(self, node: Node) -> list[Link]:
-        if node not in self._links:
-            self._links[node] = [] if node in self.shapes.faults else axis_links(self.shapes.calls[node])
-        return self._links[node]
+        if node in self.shapes.faults:
+            return []
+        call = self.shapes.calls[node]
+        if id(call.outputs) not in self._links:  # Alike calls share their list of outputs.
+            self._links[id(call.outputs)] = axis_links(call)
+        return self._links[id(call.outputs)]
 
     def size(self, place: Place) -> Dim:
         shape = self.shapes.info(place[0]).shape or ()
@@ -173,6 +188,23 @@ class AxisNames:
         if node in self._position and (direction, node) not in self._queued:
             self._queued.add((direction, node))
             heapq.heappush(self._due[direction], self._position[node] * (1 if direction == "down" else -1))
+
+
+def pattern_of(shapes: Shapes) -> Hashable:
+    """All that names and conflicts depend on: how each node links its axes, and which sizes are equal, or are 1."""
+    numbers: dict[Dim, int] = {1: 0}
+    infos = {id(info): info for info in shapes.infos.values()}
+    sizes = {
+        key: info.shape and tuple(numbers.setdefault(size, len(numbers)) for size in info.shape)
+        for key, info in infos.items()
+    }
+    alike = {id(call.outputs): call for call in shapes.calls.values()}
+    links = {key: tuple(axis_links(call)) for key, call in alike.items()}
+    return (
+        tuple(shapes.faults),
+        tuple([sizes[id(info)] for info in shapes.infos.values()]),
+        tuple([links[id(call.outputs)] for call in shapes.calls.values()]),
+    )
 
 
 def places(tensors: Sequence[str], slots: Sequence[Slot]) -> list[Place]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from workbench.arguments import is_whole
-from workbench.dims.axes import AxisNames
+from workbench.dims.axes import AxisNames, pattern_of
 from workbench.dims.buffers import buffer_warnings
 from workbench.dims.conflicts import conflicts
 from workbench.dims.shapes import Precedents, Shapes, contradicts
@@ -36,7 +36,7 @@ class Dims(Displayable):
     ) -> None:
         self.graph = graph
         self._shapes = Shapes(graph, _sources(graph, given) | dict(given), limits, precedents)
-        self._names = AxisNames(self._shapes, {**graph.declared, **{n: declaration(graph, n) for n in graph.cuts}})
+        self._names, clashes = _named_axes(self._shapes, precedents)
         faults = list(self._shapes.faults.values())
         misfits = _misfits(graph, given, fatal=for_run and not faults)
         # An input of another size explains a different output, and a run reports loose ends as stalls.
@@ -46,7 +46,7 @@ class Dims(Displayable):
             *faults,
             *(() if for_run else self._shapes.inner_faults),
             *(() if graph.nested else list(misfits) or self._shapes.stale_outputs()),
-            *conflicts(self._names),
+            *clashes,
             *buffer_warnings(self._shapes),
         ])  # fmt: skip
 
@@ -100,6 +100,17 @@ def infer_dims(
         if name not in sizes:
             given[source_name(graph, name)] = declared_info(graph, name, {})._replace(shape=parsed_shape(name, shape))
     return Dims(graph, given, limits, Precedents(), for_run=False)
+
+
+def _named_axes(shapes: Shapes, precedents: Precedents) -> tuple[AxisNames, list[Finding]]:
+    """Spreading the names takes longer than the shapes do, and for other sizes it mostly comes out the same."""
+    graph = shapes.graph
+    earlier: tuple[AxisNames, list[Finding]] | None = precedents.named_axes
+    if earlier and earlier[0].pattern == pattern_of(shapes):
+        return earlier
+    found = AxisNames(shapes, {**graph.declared, **{name: declaration(graph, name) for name in graph.cuts}})
+    precedents.named_axes = named = found, list(conflicts(found))
+    return named
 
 
 def source_name(graph: Graph, name: object) -> str:

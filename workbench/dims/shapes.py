@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from workbench.dims.body_shapes import outputs_from_inside
 from workbench.dims.inference import Inference
@@ -28,6 +29,7 @@ class Precedents:
     def __init__(self) -> None:
         self.infer = Inference()
         self.outputs: dict[Hashable, list[Info]] = {}  # By the kind of node, and the id of each operand's Info.
+        self.named_axes: Any = None  # The latest, with their conflicts.
         self._infos: dict[Hashable, Info] = {UNKNOWN: UNKNOWN}
 
     def __len__(self) -> int:
@@ -63,6 +65,8 @@ class Shapes:
         self.faults: dict[Node, Finding] = {graph.by_name[str(fault.node)]: fault for fault in second_writers(graph)}
         self._given = given
         self._kinds = _kinds(graph)
+        edited = (graph.writer[name] for name in given if name in graph.writer)
+        self._unlike_others = {*self.faults, *edited}
         self._limits = limits
         self.inner_faults: list[Finding] = []
         self._precedents = Precedents() if precedents is None else precedents
@@ -72,9 +76,8 @@ class Shapes:
                 self.infos[name] = self._precedents.shared(self._with_stand_ins(info))
         for node in topological(graph):
             self._visit(node)
-        for node in self.calls:
-            if node.is_own("Memorize"):  # Only now is its update known.
-                self._visit(node)
+        for node in [node for node in self.calls if node.domain and node.is_own("Memorize")]:
+            self._visit(node)  # Only now is its update known.
         seen = set(self.faults)
         self.faults = {node: replace(fault, waiting=behind(graph, node, seen)) for node, fault in self.faults.items()}
 
@@ -97,8 +100,7 @@ class Shapes:
     def _visit(self, node: Node) -> None:
         infos, writer = self.infos, self.graph.writer
         inputs = [infos.get(name, UNKNOWN) if name else None for name in node.reads]
-        is_edited = not self._given.keys().isdisjoint(node.outputs)
-        key = None if is_edited else (self._kinds[node], self._limits.tensor_bytes, *map(id, inputs))
+        key = None if node in self._unlike_others else (self._kinds[node], self._limits.tensor_bytes, *map(id, inputs))
         outputs = self._precedents.outputs.get(key) or self._work_out(node, inputs, key)
         self.calls[node] = Call(node, inputs, outputs)
         for name, info in zip(node.outputs, outputs, strict=True):

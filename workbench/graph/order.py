@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
-from workbench.graph.graph import Graph
+from workbench.graph.graph import Graph, derived
 from workbench.graph.node import Node
 
 T = TypeVar("T", bound=Hashable)
@@ -15,10 +15,11 @@ def prerequisites(node: Node) -> tuple[str, ...]:
     return node.inputs[:1] if node.is_own("Memorize") else node.reads
 
 
-def topological(graph: Graph) -> list[Node]:
+@derived
+def topological(graph: Graph) -> Sequence[Node]:
     """Writers before readers, ties in the file's order. Nodes in or behind a cycle are left out."""
     if _is_sorted(graph):
-        return list(graph.nodes)
+        return graph.nodes
     position = {node: index for index, node in enumerate(graph.nodes)}
     waiting: dict[Node, list[Node]] = {node: [] for node in graph.nodes}
     missing = dict.fromkeys(graph.nodes, 0)
@@ -41,11 +42,9 @@ def topological(graph: Graph) -> list[Node]:
 def _is_sorted(graph: Graph) -> bool:
     unwritten = set(graph.writer)
     for node in graph.nodes:
-        if not unwritten.isdisjoint(prerequisites(node)):
+        if not unwritten.isdisjoint(node.reads) and not unwritten.isdisjoint(prerequisites(node)):
             return False
-        for name in node.outputs:
-            if graph.writer.get(name) is node:
-                unwritten.discard(name)
+        unwritten.difference_update(node.outputs)
     return True
 
 

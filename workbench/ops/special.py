@@ -32,8 +32,8 @@ def erf(x: Array) -> Array:
 
 
 def positive_part(x: Array) -> Array:
-    # A clip with two bounds is five times faster than np.maximum with a scalar.
-    result: Array = x.clip(0, np.inf if x.dtype.kind == "f" else None)
+    # A clip with two bounds takes longer to start than np.maximum with a scalar, and then is five times faster.
+    result: Array = np.maximum(x, 0) if x.size < 1024 else x.clip(0, np.inf if x.dtype.kind == "f" else None)
     return result
 
 

@@ -115,7 +115,8 @@ class Rerun:
 
     @np.errstate(all="ignore")
     def __call__(self, firing: Firing, values: Sequence[Any]) -> Outcome:
-        return _to_its_end(self._frame, firing, values)
+        outcome = _to_its_end(self._frame, firing, values)
+        return outcome._replace(results=outcome.results and outcome.results[: len(firing.writes)])
 
 
 def _start(frame: Frame, firing: Firing) -> Outcome | Bodies:

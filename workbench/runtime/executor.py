@@ -73,7 +73,7 @@ class Executor:
         self._fallback = fallback
         self._infer = Inference()
         self._choices: dict[Node, _Choice] = {}  # Those that need only the planned shapes.
-        self._alike: dict[int, tuple[Kernel, tuple[Candidate, ...]]] = {}
+        self._alike: dict[int, _Choice] = {}
         self.moved: dict[Node, slice] = {}  # For a node that only rearranges some of its operands: which.
 
     @cached_property
@@ -92,6 +92,8 @@ class Executor:
         node, candidates = firing.node, None
         try:
             if (choice := self._choices.get(node)) is None:
+                choice = self._as_for_an_alike_call(node)
+            if choice is None:
                 if node in self.plan.shapes.faults:  # The dims phase has reported it.
                     return Outcome(None)
                 if node_with_bodies(node):
@@ -111,7 +113,7 @@ class Executor:
         if wrong := self.disagreement(firing, results, edited):
             text = f"went wrong: kernel {printable(kernel.name)} gave {wrong}."
             return Outcome(None, seconds, candidates, self.finding("kernel", node, text))
-        return Outcome(results[: len(node.outputs)], seconds, candidates)
+        return Outcome(results, seconds, candidates)
 
     def explained(self, node: Node, values: Sequence[Any], error: Exception) -> Finding:
         if isinstance(error, Mismatch):
@@ -147,13 +149,24 @@ class Executor:
         pairs = ((node, by_name.get(node.origin or "", node)) for node in self.plan.full_graph.nodes)
         return {node: forward for node, forward in pairs if registry.find(forward).may_draw(forward)}
 
+    def _as_for_an_alike_call(self, node: Node) -> _Choice | None:
+        planned = self.plan.shapes.calls.get(node)
+        if planned is None or (alike := self._alike.get(id(planned.outputs))) is None:  # They share that list.
+            return None
+        first, kernel, candidates = alike
+        if first.node in self.moved:
+            self.moved[node] = self.moved[first.node]
+        choice = self._choices[node] = planned, kernel, candidates
+        return choice
+
     def _choose(self, node: Node, values: Sequence[Any]) -> _Choice:
         planned, operator = self.plan.shapes.calls.get(node), registry.find(node)
         if operator.moves and operator.foldable:
             self.moved[node] = slice(None if operator.moves == "all" else 1)
-        if planned and (alike := self._alike.get(id(planned.outputs))):  # Alike calls share their list of outputs.
-            choice = self._choices[node] = planned, *alike
-            return choice
+        if node.domain == GRADIENT_DOMAIN and planned is None:  # Its one kernel takes whatever comes.
+            call = Call(node, ())
+            self._choices[node] = call, *registry.choose(call, operator.kernels)
+            return self._choices[node]
         is_forward, built_in = node.name in self.plan.graph.by_name, registry.find_built_in(node)
         kernels = (operator if is_forward else built_in).kernels + self._fallback.kernels(node)
         if planned is not None and planned.concrete:
@@ -163,7 +176,7 @@ class Executor:
                     self._choices[node] = planned, kernel, candidates
                     # The user's kernels and the fallbacks may tell alike nodes apart, so they are asked for each.
                     if kernels[0] is kernel and kernel in built_in.kernels:
-                        self._alike[id(planned.outputs)] = kernel, candidates
+                        self._alike[id(planned.outputs)] = self._choices[node]
                 return planned, kernel, candidates
         if is_forward and loop_role(node) is None:
             call = self._infer(node, self._actual_infos(node, values))

@@ -108,7 +108,7 @@ class Frame:
         """Records the results, or the edits that take their place."""
         recording, keep = self.recording, self.shared.store.keep
         is_checked = self.shared.observer is not None and not self._only_moves_finite_values(firing)
-        for value, result in zip(firing.writes, results, strict=True):
+        for value, result in zip(firing.writes, results, strict=False):  # A kernel may give outputs that are left out.
             if value is None:
                 continue
             if is_edited := self.edits and value in self.edits:
