@@ -52,13 +52,13 @@ def loose_ends(graph: Graph) -> Iterator[Finding]:
 
 
 def read_too_early(graph: Graph) -> tuple[Node, str] | None:
-    """The first node that comes before the writer of a tensor that it reads, unless a cycle leaves no better order."""
-    written: set[str] = set()
+    """A node that comes before the writer of a tensor that it reads, unless a cycle leaves no better order."""
+    read: set[str] = set()
     for node in graph.nodes:
-        for name in node.reads:
-            if name not in written and name in graph.writer:
-                return (node, name) if len(topological(graph)) == len(graph.nodes) else None
-        written.update(node.outputs)
+        read.update(node.reads)
+        for name in node.outputs:
+            if name in read and graph.writer.get(name) is node:
+                return (graph.readers[name][0], name) if len(topological(graph)) == len(graph.nodes) else None
     return None
 
 

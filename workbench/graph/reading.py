@@ -63,6 +63,7 @@ class Reader:
         self._functions = {(_domain(f.domain), f.name, f.overload): f for f in functions}
         self._instances: dict[Hashable, Graph] = {}
         self._nodes_read = 0
+        self.repeated_name = ""  # The first that two nodes of one graph or body have.
 
     def graph(self, proto: onnx.GraphProto, scope: Scope) -> Graph:
         check_limits(self._nodes_read + len(proto.node), scope.depth)
@@ -109,7 +110,9 @@ class Reader:
         named: set[str] = {""}
         for proto, name in zip(protos, wanted, strict=True):
             op, domain = proto.op_type, _domain(proto.domain)
-            name = name if name not in named else unused.numbered(name or op)
+            if name in named:
+                self.repeated_name = self.repeated_name or name
+                name = unused.numbered(name or op)
             named.add(name)
             try:
                 attributes = dict(self._attributes(proto.attribute, scope)) if proto.attribute else None

@@ -2,7 +2,6 @@
 
 import io
 import os
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -51,7 +50,7 @@ def load(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Graph:
         raise WorkbenchError(f"load takes a path, bytes or an onnx.ModelProto, not {type(source).__name__}.{hint}")
     path = user_path(source, "load")
     with reading(path, holding="*.onnx"), path.open("rb") as file:
-        return replace(_read(file, path), name=printable(path.name))
+        return _read(file, path)
 
 
 def _read(file: io.BufferedIOBase, path: Path | None) -> Graph:
@@ -66,21 +65,25 @@ def _read(file: io.BufferedIOBase, path: Path | None) -> Graph:
         raise WorkbenchError(f"{what} cannot be opened as an ONNX model: {what_it_is(head)}.")
     if not model.opset_import and model.ir_version >= 3:
         raise WorkbenchError(f"{what} cannot be opened as an ONNX model: it names no opset, so it may be cut short.")
-    graph = _graph(model, weights := Weights(path, file, spans), what)
-    return replace(graph, files=tuple(file.absolute() for file in (path, *weights.files.values()) if file))
+    return _graph(model, Weights(path, file, spans), what)
 
 
 def _graph(model: onnx.ModelProto, weights: Weights, what: str) -> Graph:
     try:
         with few_collections():
             model = with_outer_weights(model)
-            graph = Reader(weights, model.functions).graph(model.graph, Scope(opsets_of(model.opset_import)))
+            reader = Reader(weights, model.functions)
+            graph = reader.graph(model.graph, Scope(opsets_of(model.opset_import)))
         parts = reachable([graph], lambda outer: [body for node in outer.nodes for body in bodies_of(node)])
         _check_text(parts)
-        warnings = tuple(Finding("graph", "warning", message) for message in _objections(model, parts))
-        functions = tuple(map(detached, model.functions))
+        warnings = tuple(Finding("graph", "warning", message) for message in _objections(parts, reader.repeated_name))
         graph = replace(
-            graph, functions=functions, header=_header(model), findings=(*_difference(model, graph), *warnings)
+            graph,
+            name=printable(weights.path.name) if weights.path else graph.name,
+            functions=tuple(map(detached, model.functions)),
+            header=_header(model),
+            files=weights.files,
+            findings=(*_difference(model, graph), *warnings),
         )
     except MissingWeights as missing:
         raise WorkbenchError(f"{what} has a sparse weight that could not be loaded: {missing}") from missing
@@ -102,7 +105,7 @@ def _difference(model: onnx.ModelProto, graph: Graph) -> Iterator[Finding]:
         yield Finding("graph", "error", printable(str(message)), node)
 
 
-def _objections(model: onnx.ModelProto, parts: Sequence[Graph]) -> Iterator[str]:
+def _objections(parts: Sequence[Graph], repeated: str) -> Iterator[str]:
     """What runs here, and is refused elsewhere. `parts` are the graph and its bodies."""
     known = onnx.defs.C.schema_version_map()
     for domain, version in parts[0].opsets.items():
@@ -112,7 +115,7 @@ def _objections(model: onnx.ModelProto, parts: Sequence[Graph]) -> Iterator[str]
                 f"up to {newest}. Its nodes run as of opset {newest}, which is wrong for an operator that has changed "
                 "since. Upgrade onnx and Workbench."
             )
-    if repeated := next(_repeated_names(model.graph, *model.functions), None):
+    if repeated:
         yield (
             f"Several nodes are called {quoted(repeated)}, so onnxruntime refuses the file. Here the later ones have "
             "a number added."
@@ -125,14 +128,6 @@ def _objections(model: onnx.ModelProto, parts: Sequence[Graph]) -> Iterator[str]
                 "file. List each node after those that it reads from."
             )
             break
-
-
-def _repeated_names(*parts: onnx.GraphProto | onnx.FunctionProto) -> Iterator[str]:
-    """A name must be unique within its graph, body or function. The limit on nesting bounds the recursion."""
-    for part in parts:
-        yield from (name for name, amount in Counter(node.name for node in part.node).items() if name and amount > 1)
-        attributes = (attribute for node in part.node for attribute in node.attribute)
-        yield from _repeated_names(*(attribute.g for attribute in attributes if attribute.HasField("g")))
 
 
 def _check_text(parts: Sequence[Graph]) -> None:

@@ -32,12 +32,17 @@ class Weights:
     """Reads the tensors of one model. `spans` say where in `file` those lie that were left out of its message."""
 
     def __init__(self, path: Path | None, file: BufferedIOBase | None = None, spans: Mapping[bytes, Span] = {}) -> None:
-        self.files: dict[str, Path] = {}  # By the location that the model gives.
-        self._path = path
+        self._located: dict[str, Path] = {}  # By the location that the model gives.
+        self.path = path
         self._file = file
         self._spans = spans
         self._contents: dict[tuple[Path, Span], Array] = {}  # Tied weights may share their bytes.
         self._bytes_read: Counter[Path] = Counter()
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        """The model's own, and those that its tensors have named so far."""
+        return tuple(file.absolute() for file in (self.path, *self._located.values()) if file)
 
     def __call__(self, tensor: onnx.TensorProto) -> Array:
         try:
@@ -52,9 +57,9 @@ class Weights:
     def _external(self, tensor: onnx.TensorProto) -> Array:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = os.fsdecode(entries.get("location", ""))  # Protobuf hands over bytes for a name that is not UTF-8.
-        if location not in self.files:
-            self.files[location] = self._locate(tensor.name, location)
-        path, dtype, offset = self.files[location], from_onnx(tensor.data_type), int(entries.get("offset", 0))
+        if location not in self._located:
+            self._located[location] = self._locate(tensor.name, location)
+        path, dtype, offset = self._located[location], from_onnx(tensor.data_type), int(entries.get("offset", 0))
         size = self._size(path)
         usual = size - offset if is_packed(dtype) else math.prod(tensor.dims) * dtype.itemsize
         length = int(entries.get("length", 0)) or usual
@@ -75,10 +80,10 @@ class Weights:
         written = PureWindowsPath(location)  # It knows both kinds of slash.
         if written.anchor or ".." in written.parts:
             raise outside
-        if self._path is None:
+        if self.path is None:
             raise MissingWeights(f"{quoted(location)} was not looked for. Load the model by its path.")
-        file = self._path.parent / location
-        folders = self._path.parent.resolve(), self._path.resolve().parent
+        file = self.path.parent / location
+        folders = self.path.parent.resolve(), self.path.resolve().parent
         if not any(_belongs_with(Path(os.path.realpath(file)), folder) for folder in folders):
             raise outside
         return file
