@@ -30,8 +30,7 @@ from workbench.ops.core.custom import register, unregister
 from workbench.planning.memory.arena import MemoryPlan, plan_memory
 from workbench.planning.placement.backend import Backend
 from workbench.planning.placement.cost_table import CostTable
-from workbench.planning.placement.placing import heft, place
-from workbench.planning.placement.result import Placement
+from workbench.planning.placement.placing import Placement, heft, place
 from workbench.pytorch.from_torch import from_torch
 from workbench.runtime.debugger import Debugger, debug
 from workbench.runtime.run import run

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from tests.support.examples import from_text
+from tests.support.examples import from_text, only_finding
 
 INF, NAN = np.inf, np.nan
 
@@ -243,3 +243,23 @@ def test_a_guarded_nan_does_not_hide_a_later_one_that_is_absorbed():
     both = guarded + absorbed
     graph = b.build(b.Where(b.IsNaN(both), x, both), b.Greater(b.Neg(absorbed), x))
     assert [(found.severity, found.node) for found in wb.run(graph, [-1, 1]).findings] == [("warning", "log")]
+
+
+def test_a_weights_nan_that_a_comparison_swallows():
+    b = wb.Builder()
+    above = b.Greater(b.input("x", (2,)), b.parameter("threshold", np.float32([0, np.nan])), name="above")
+    finding = only_finding(wb.run(b.build(above), [1, 1]))
+    assert (finding.tensor, finding.severity) == ("threshold", "warning") and '"above" absorbs it' in finding.message
+
+
+def test_a_sliced_weight_of_minus_infinity_is_a_mask_only_if_it_is_added():
+    b = wb.Builder()
+    x, part = b.input("x", (2,)), b.Slice(b.parameter("w", np.float32([1, -np.inf, 2])), [0], [2])
+    assert wb.run(b.build(x + part), [1, 1]).findings == []
+    assert only_finding(wb.run(b.build(x * part), [1, 1])).tensor == "w"
+
+
+def test_a_nan_on_generated_inputs_says_so():
+    graph = from_text("n = Neg(x) y = Log(n)")
+    assert "inputs were generated" in only_finding(wb.run(graph)).message
+    assert "generated" not in only_finding(wb.run(graph, [1, 1])).message

@@ -255,3 +255,14 @@ def test_a_real_backend_without_costs_is_measured_and_keeps_its_limits():
     placement = wb.place(graph, [wb.Backend("numpy", broadcasts=False), wb.Backend("onnxruntime", operators=["Add"])])
     assert {name: slot.backend for name, slot in placement.slots.items()} == {"relu": "numpy", "add": "onnxruntime"}
     assert not placement.simulated
+
+
+def test_a_backend_needs_the_operators_inside_a_branch():
+    branches = "then_branch = t () => (a) { a = Sin(x) }, else_branch = e () => (b) { b = Neg(x) }"
+    graph = from_text(f"[pick] y = If(c) <{branches}>", "(bool c, float[2] x) => (float[2] y)")
+    costs = {("If", "bool"): {1: 1e-9}}
+    lacking, able = (
+        wb.Backend(name, costs=costs, operators=["If", *ops]) for name, ops in [("a", ["Sin"]), ("b", ["Sin", "Neg"])]
+    )
+    decision = wb.place(graph, [lacking, able]).why("pick")
+    assert decision.backend == "b" and "it has no Neg" in decision.describe()

@@ -304,3 +304,9 @@ def test_second_sizes_fit_but_a_named_axis_is_taken_at_its_word():
     assert [each.inputs["b"].shape for each in input_sets(graph)] == [(8,), (16,)]
     graph = from_text("s = Constant<value_ints = [1, 4]>() y = Reshape(x, s)", "(int32[batch, 4] x) => (y)")
     assert [each.inputs["x"].shape for each in input_sets(graph)] == [(1, 4), (2, 4)]
+
+
+def test_a_failure_on_made_up_integers_is_not_called_the_models():
+    graph = from_text("t = Reshape(x, s) y = MatMul(t, w)", "(float[2, 6] x, int64[2] s, float[4, 3] w) => (y)")
+    assert wb.run(graph).findings[0].message.startswith("Could not generate inputs on which MatMul")
+    assert wb.run(graph, [np.ones((2, 6)), [3, 4], np.ones((4, 3))]).ok

@@ -7,9 +7,8 @@ from workbench.findings import Finding
 from workbench.graph.graph import Graph
 from workbench.graph.node import Node
 from workbench.graph.regions import ASSEMBLE, VIEW, WHOLE, Canvas
+from workbench.ops.core import registry
 from workbench.text import printable, quoted
-
-_READ_ONLY_A_SHAPE = ("Shape", "Size", "Seed", "ZeroFill")
 
 
 def buffer_warnings(shapes: Shapes) -> Iterator[Finding]:
@@ -58,7 +57,7 @@ def _reads(graph: Graph, state: Node) -> Iterator[tuple[str, Node | None]]:
     """Each region that is read from one state of a buffer, with its reader; None stands for an output."""
     for reader in graph.readers.get(state.outputs[0], ()):
         is_next_state = reader.is_own(ASSEMBLE) and reader.attributes.get("buffer") == state.attributes["buffer"]
-        if not is_next_state and reader.op not in _READ_ONLY_A_SHAPE:
+        if not is_next_state and reader.reads.index(state.outputs[0]) not in registry.find(reader).shape_only:
             yield reader.attributes["region"] if reader.is_own(VIEW) else WHOLE, reader
     if state.outputs[0] in graph.output_tensors:
         yield WHOLE, None

@@ -144,7 +144,7 @@ class _Trail:
         return self._graph.writer[next(step.tensor for step in way if step.about == "axis")]
 
     def is_broken_up(self, source: Clue, size: int, call: Call) -> bool:
-        """Whether an input's axis arrives at a node in its first operand, and does not leave it as an axis of its own."""
+        """Whether an input's axis arrives in a node's first operand, and does not leave as an axis of its own."""
         before, after = call.info(0).shape or (), call.outputs[0].shape or ()
         whole = {link.inputs[0] for link in axis_links(call) if link.relation is Relation.SAME and link.inputs}
         return not (size == 1 and 1 in after) and any(
@@ -166,7 +166,7 @@ class _Trail:
             yield from _axis_causes(call, output, clue.position)
         elif clue.about == "element":
             yield from _element_causes(call, output, clue.position)
-        elif call.node.op != "Cast":
+        elif "to" not in call.attributes:  # A node that names a dtype is where it comes from.
             alike = [index for index in call.given if call.info(index).dtype == call.outputs[output].dtype]
             yield from (Clue(call.node.reads[index], "dtype") for index in alike[:1])
 

@@ -15,7 +15,7 @@ from workbench.gradcheck.differences import CannotProbe, Point, Probe, Trial, is
 from workbench.graph.dtypes import FLOAT32, read_only
 from workbench.graph.graph import Graph
 from workbench.graph.loops import loop_role
-from workbench.graph.nesting import bodies_of
+from workbench.graph.nesting import all_nodes
 from workbench.graph.node import GRADIENT_DOMAIN, Node
 from workbench.limits import DEFAULT_LIMITS, Limits
 from workbench.ops.core import registry
@@ -197,8 +197,7 @@ def _probes(point: Point, tensors: Sequence[str]) -> Iterator[Probe]:
 
 def _is_the_users(node: Node) -> bool:
     """Whether `wb.register` has changed its operator, or one inside it."""
-    parts = (part for body in bodies_of(node) for part in body.nodes)
-    return registry.find(node) is not registry.find_built_in(node) or any(map(_is_the_users, parts))
+    return any(registry.find(part) is not registry.find_built_in(part) for part in all_nodes([node]))
 
 
 def _finding(complaint: str, nodes: Sequence[Node]) -> Finding:

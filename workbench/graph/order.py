@@ -89,3 +89,8 @@ def needed_for(graph: Graph, tensors: Sequence[str]) -> set[Node]:
         return [graph.writer[name] for name in names if name in graph.writer]
 
     return set(reachable(writers(tensors), lambda node: writers(node.reads)))
+
+
+def sources_of(graph: Graph, tensors: Sequence[str]) -> set[str]:
+    """The inputs and weights that these tensors depend on."""
+    return {*tensors, *(name for node in needed_for(graph, tensors) for name in node.reads)} & graph.sources.keys()

@@ -38,7 +38,7 @@ pointwise(
     domain=OWN_DOMAIN,
     infer=like_first,
 )
-_activation("Relu", positive_part, lambda g: g.own("WherePositive", g.dy, g.y))
+_activation("Relu", positive_part, lambda g: g.own("WherePositive", g.dy, g.y), rectifies=True)
 _activation("Tanh", np.tanh, lambda g: g.dy * (1 - g.y * g.y), saturating=True, rounds_against_one=True)
 _activation("Sigmoid", sigmoid, lambda g: g.dy * g.y * (1 - g.y), saturating=True, rounds_against_one=True)
 _activation("Softplus", softplus, lambda g: g.dy * g.Sigmoid(g.x), rounds_against_one=True)

@@ -24,6 +24,7 @@ pointwise(
     lambda condition, a, b: np.where(condition, a, b),
     lambda g: (None, g.Where(g.inputs[0], g.dy, 0), g.Where(g.inputs[0], 0, g.dy)),
     any_dtype=True,
+    chooses=True,
     guard=True,
 )
 

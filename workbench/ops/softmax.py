@@ -57,7 +57,9 @@ def _define(op: str, kernel: Any, gradient: Any, **facts: Any) -> None:
     define(op, "activation", kernel, check=lambda call: call.axis(-1), axes=links.unchanged, gradient=gradient, **facts)
 
 
-_define("Softmax", softmax, lambda g: g.y * (g.dy - _summed(g, g.dy * g.y)), nonfinite_cause=_all_masked)
+_define(
+    "Softmax", softmax, lambda g: g.y * (g.dy - _summed(g, g.dy * g.y)), nonfinite_cause=_all_masked, sums_to_one=True
+)
 _define(
     "LogSoftmax",
     log_softmax,

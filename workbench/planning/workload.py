@@ -12,7 +12,10 @@ from typing import Any
 from workbench.findings import Finding, Phase
 from workbench.graph.collector import few_collections
 from workbench.graph.loops import Value
+from workbench.graph.nesting import bodies_of
 from workbench.graph.node import Node
+from workbench.graph.order import reachable
+from workbench.ops.core import registry
 from workbench.runtime.engine import Rerun
 from workbench.runtime.executor import Outcome
 from workbench.runtime.job import Job
@@ -111,3 +114,22 @@ class Workload:
 
 def _each_once(values: Sequence[Value | None]) -> tuple[Value, ...]:
     return tuple(dict.fromkeys(filter(None, values)))
+
+
+def is_constant(node: Node) -> bool:
+    """A Constant node is a weight in all but name, so it is neither placed nor in the arena."""
+    return (node.domain, node.op) == ("", "Constant") and not has_user_kernel(node)
+
+
+def has_user_kernel(node: Node) -> bool:
+    """Whether `wb.register` gave it a kernel."""
+    return node.origin is None and registry.find(node).kernels != registry.find_built_in(node).kernels
+
+
+def with_parts(node: Node) -> list[Node]:
+    """The node, and those of its body, branches or function, at any depth."""
+
+    def parts(outer: Node) -> list[Node]:
+        return [part for body in ([outer.body] if outer.body else bodies_of(outer)) for part in body.nodes]
+
+    return reachable([node], parts)

@@ -8,12 +8,11 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from workbench.diagnosis.health.flow import LAYERS, Flow, is_pointwise_activation, warning
+from workbench.diagnosis.health.flow import Flow, is_pointwise_activation, warning
 from workbench.findings import Finding
 from workbench.graph.node import GRADIENT_DOMAIN, Node
+from workbench.ops.core import registry
 from workbench.text import count, number
-
-_SQUASHING = frozenset({"Sigmoid", "HardSigmoid", "Tanh", "Softsign"})
 
 # All in powers of ten.
 _ALARMING = 4.0
@@ -102,7 +101,9 @@ def _without_a_false_start(flow: Flow, run: Sequence[_Step], sign: int) -> Seque
     enough = sum(sizes) / len(sizes) / 2
     run = run[next(at for at, size in enumerate(sizes) if size >= enough) :]
     first, *later = (_steepest(flow, step, sign)[0] for step in run)
-    recurs = first.op in LAYERS or is_pointwise_activation(first) or any(node.op == first.op for node in later)
+    recurs = (
+        registry.find(first).weighted or is_pointwise_activation(first) or any(node.op == first.op for node in later)
+    )
     return run[1:] if later and not recurs else run
 
 
@@ -113,7 +114,7 @@ def _finding(flow: Flow, run: Sequence[_Step], sign: int) -> Finding:
     first, last = (f"{number(flow.norm(flow.arriving(node)))} at {flow.origin(node).title}" for node in ends)
     if sign > 0:
         remedy = "Scale the weights down (He or Xavier initialisation), or add normalisation."
-    elif culprit.op in _SQUASHING or (is_pointwise_activation(culprit) and change < -1):
+    elif registry.find(culprit).saturating or (is_pointwise_activation(culprit) and change < -1):
         remedy = "Use Relu with He initialisation, keep its inputs near 0, or add residual connections."
     else:
         remedy = "Scale the weights up (He or Xavier initialisation), or add normalisation or residual connections."

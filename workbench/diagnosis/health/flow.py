@@ -12,8 +12,6 @@ from workbench.ops.core import registry
 from workbench.trace.gradients import norm
 from workbench.trace.trace import Trace
 
-LAYERS = frozenset({"MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "RNN", "GRU", "LSTM"})
-
 
 class Flow:
     """The backward pass of a trace, as a graph of gradient tensors. A norm is computed when it is first needed."""
@@ -60,12 +58,13 @@ def _is_weighted_layer(graph: Graph, node: Node) -> bool:
         writer = graph.writer.get(name)
         return writer.inputs[0] if writer and writer.inputs else name
 
-    return node.op in LAYERS and any(stored(name) in graph.weights for name in node.inputs)
+    return registry.find(node).weighted and any(stored(name) in graph.weights for name in node.inputs)
 
 
 def is_pointwise_activation(node: Node) -> bool:
     """A Softmax may rightly pass nothing on, as over a sequence of one token."""
-    return registry.find(node).family == "activation" and node.op not in ("Softmax", "LogSoftmax", "Dropout")
+    operator = registry.find(node)
+    return operator.family == "activation" and operator.elementwise and not operator.random
 
 
 def warning(message: str, node: Node | None, tensor: str | None = None, path: tuple[str, ...] = ()) -> Finding:

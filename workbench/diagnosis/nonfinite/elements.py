@@ -9,19 +9,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench.autodiff.operators import SEED, ZERO_FILL
 from workbench.graph.dtypes import Array, is_float
 from workbench.graph.loops import Value, loop_role
 from workbench.graph.node import Node
-from workbench.ops.core import links, registry
+from workbench.ops.core import registry
 from workbench.ops.core.call import Call, Info
 from workbench.scheduler.state import Firing
 from workbench.trace.recording import Recording
 from workbench.trace.sequences import FiniteSequence
 
 Index = tuple[int, ...]
-
-_ALSO_ELEMENTWISE = frozenset({"Cast", "Clip", "Where", "Identity", "Dropout", "Memorize", "Sum"})
 
 
 class Spread(NamedTuple):
@@ -56,17 +53,13 @@ def nonfinite_elements(recording: Recording, value: Value) -> Array | None:
     return mask if mask.any() else None
 
 
-def is_elementwise(node: Node) -> bool:
-    return node.op in _ALSO_ELEMENTWISE or (node.op != "Expand" and registry.find(node).axes is links.broadcast)
-
-
 def lines_up(recording: Recording, firing: Firing, shape: tuple[int, ...]) -> bool:
     """Whether each element of a result of this shape comes from the same place in the broadcast operands."""
     node = firing.node
     if node.domain and node.origin:
         node = recording.plan.graph.by_name[node.origin]
     shapes = [getattr(recording.numbers(read), "shape", None) for read in firing.reads if read]
-    if not is_elementwise(node) or None in shapes:
+    if not registry.find(node).elementwise or None in shapes:
         return False
     try:
         return np.broadcast_shapes(shape, *shapes) == shape  # type: ignore[arg-type]
@@ -76,10 +69,12 @@ def lines_up(recording: Recording, firing: Firing, shape: tuple[int, ...]) -> bo
 
 def spread(recording: Recording, firing: Firing, result: Value, chosen: Array) -> Spread:
     """Follows the `chosen` elements of a result back by one node."""
-    node = firing.node
-    masks = {at: nonfinite_elements(recording, read) for at, read in enumerate(firing.reads) if read}
+    node, unread = firing.node, registry.find(firing.node).shape_only
+    masks = {
+        at: nonfinite_elements(recording, read) for at, read in enumerate(firing.reads) if read and at not in unread
+    }
     spoiled = {at: mask for at, mask in masks.items() if mask is not None}
-    if not spoiled or node.is_own(SEED) or node.is_own(ZERO_FILL):  # These two read only a shape.
+    if not spoiled:
         return Spread(np.zeros_like(chosen), {})
     operands = [read and recording.numbers(read) for read in firing.reads]
     if lines_up(recording, firing, chosen.shape):
@@ -101,7 +96,7 @@ def _through_broadcast(
     inherited, reached = np.zeros_like(chosen), {}
     for at, mask in spoiled.items():
         hit = chosen & mask
-        if node.op == "Where":
+        if registry.find(node).chooses:
             hit = hit & (operands[0] if at == 1 else ~operands[0])
         inherited |= hit
         padded = (1,) * (chosen.ndim - mask.ndim) + mask.shape
@@ -116,8 +111,8 @@ def _places(firing: Firing, operands: list[Any], result: Value) -> tuple[Array, 
     Gives the moved numbers, and the first number of each operand.
     """
     node, role = firing.node, loop_role(firing.node)
-    operator = registry.find_built_in(node)
-    if not (operator.moves or role) or operator is not registry.find(node):
+    operator = registry.find(node)
+    if not (operator.moves or role):
         return None
     numbered, starts, start = list(operands), {}, 1
     for at, operand in enumerate(operands if operator.moves == "all" or role else operands[:1]):

@@ -12,7 +12,9 @@ from workbench.findings import Finding
 from workbench.graph.dtypes import Array, float_limits, is_float
 from workbench.graph.graph import Graph, derived
 from workbench.graph.loops import Value
+from workbench.graph.order import reachable
 from workbench.graph.wiring import place_inside, seen_from_outside
+from workbench.ops.core import registry
 from workbench.scheduler.state import Firing
 from workbench.trace.recording import Recording
 
@@ -136,8 +138,7 @@ def _deliberate(recording: Recording, value: Value, born: Array) -> Any:
         is_stored = name in graph.weights and recording.sources[name] is graph.weights[name]
         if is_stored and (name in graph.constants or array.size == 1):
             return True
-        only_added = all(reader.op in ("Add", "Where", "Slice") for reader in graph.readers.get(name, ()))
-        return (array < 0) & ((is_stored and only_added) or not array[np.isfinite(array)].any())
+        return (array < 0) & ((is_stored and _is_used_as_a_mask(graph, name)) or not array[np.isfinite(array)].any())
     if recording.inside.get(step_of(recording, value)):  # The runs inside it have judged their own results.
         return fault_inside(recording, value) is None
     if firing.node.origin:
@@ -145,6 +146,18 @@ def _deliberate(recording: Recording, value: Value, born: Array) -> Any:
     if any(map(_holds_infinity, firing.node.attributes.values())):
         return True
     return (array < 0) & _overflowed_mask(recording, firing, born)
+
+
+def _is_used_as_a_mask(graph: Graph, name: str) -> bool:
+    """Whether it is only added or chosen from, be it after some slicing."""
+
+    def handed_on(tensor: str) -> Iterable[str]:
+        return (
+            out for node in graph.readers.get(tensor, ()) if registry.find(node).may_give_view for out in node.outputs
+        )
+
+    uses = (registry.find(node) for tensor in reachable([name], handed_on) for node in graph.readers.get(tensor, ()))
+    return all(use.may_give_view or use.shape_only or use.chooses or use.symbol == "+" for use in uses)
 
 
 def _holds_infinity(attribute: Any) -> bool:
@@ -155,14 +168,15 @@ def _holds_infinity(attribute: Any) -> bool:
 
 def _overflowed_mask(recording: Recording, firing: Firing, born: Array) -> Any:
     """Exporters mask with the lowest float, or a large constant. Adding to it, or narrowing it, gives -Inf."""
-    if firing.node.op not in ("Add", "Sub", "Sum", "Mul", "Div", "Cast") or not lines_up(recording, firing, born.shape):
+    operator = registry.find(firing.node)
+    if not (operator.symbol or operator.hands_on) or not lines_up(recording, firing, born.shape):
         return False
     operands = [recording.numbers(read) for read in firing.reads if read]
     masked: Any = False
     for operand in operands:
         if is_float(operand.dtype):
             masked = masked | (np.abs(operand) == float_limits(operand.dtype).max)
-    if firing.node.op == "Cast" and is_float(operands[0].dtype):
+    if operator.hands_on and is_float(operands[0].dtype):
         scalars = _scalar_magnitudes(recording.plan.graph)
         masked = masked | np.isin(np.abs(operands[0].astype(np.float64)), scalars)
     return masked

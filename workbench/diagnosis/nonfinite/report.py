@@ -1,4 +1,4 @@
-"""The node at which a NaN or Inf began.
+"""The node at which a NaN or Inf began, and why, in words.
 
 One that reaches an output or a wanted gradient is an error. One that is absorbed on the way is a warning if it changed
 the result without a trace, and nothing if it is a mask or was discarded.
@@ -6,32 +6,34 @@ the result without a trace, and nothing if it is a mask or was discarded.
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
-from workbench.diagnosis.nonfinite.elements import index_text, nonfinite_elements, spread
+from workbench.autodiff.expansion import Expansion
+from workbench.autodiff.operators import SEED
+from workbench.diagnosis.nonfinite.elements import Index, first_index, index_text, lines_up, nonfinite_elements, spread
 from workbench.diagnosis.nonfinite.origins import Origin, Walk, fault_among, fault_inside, maker, step_of, was_edited
-from workbench.diagnosis.nonfinite.reasons import reason_for
 from workbench.findings import Finding, Phase, Severity
+from workbench.graph.dtypes import Array, float_limits, is_float
+from workbench.graph.graph import Graph, derived
 from workbench.graph.loops import Value
+from workbench.graph.nesting import bodies_of
 from workbench.graph.node import Node
+from workbench.graph.order import sources_of
 from workbench.ops.core import registry
+from workbench.ops.core.definition import zero_gradient
 from workbench.scheduler.state import Firing
-from workbench.text import count, listing, number, quoted
+from workbench.text import count, listing, number, printable, quoted
+from workbench.trace.recording import Recording
 from workbench.trace.trace import Trace
 
 _MOST_WARNINGS = 5
-_GUARDS = frozenset(
-    {"Where", "IsNaN", "IsInf", "Equal", "Shape", "Size", "Pop", "Clip", "Min", "Max", "If"}
-    | {"SequenceAt", "SequenceErase", "SequenceLength"}
-)
-"""Operators with which a model drops or tests for a non-finite value on purpose."""
 
 
 def blame_nonfinite(trace: Trace, phase: Phase) -> list[Finding]:
     recording = trace.recording
-    # The engine checks only what nodes compute. An output that is a source, and what a decision swallows, it misses.
-    unseen = [(name, 0) for name in (*trace.graph.output_tensors, *trace.graph.inputs) if name in recording.sources]
+    unseen = [(name, 0) for name in _may_go_unseen(trace.graph) if name in recording.sources]
     if not recording.nonfinite and all(nonfinite_elements(recording, value) is None for value in unseen):
         return []
     if any(event.finding.kind == "nonfinite" and event.finding.severity == "error" for event in recording.found):
@@ -39,6 +41,15 @@ def blame_nonfinite(trace: Trace, phase: Phase) -> list[Finding]:
     with np.errstate(all="ignore"):
         blame = _Blame(trace, phase)
         return [*blame.error(), *blame.warnings()]
+
+
+@derived
+def _may_go_unseen(graph: Graph) -> list[str]:
+    """The engine checks only what nodes compute. It misses an output that is a source, and what a decision swallows."""
+    operators = {node: registry.find_built_in(node) for node in graph.nodes}
+    deciding = (node for node, each in operators.items() if each.kernels and each.gradient in (None, zero_gradient))
+    compared = (name for node in deciding if not operators[node].shape_only for name in node.inputs)
+    return [name for name in dict.fromkeys([*graph.output_tensors, *graph.inputs, *compared]) if name in graph.sources]
 
 
 class _Blame:
@@ -101,13 +112,14 @@ class _Blame:
         return turns if any(positive) else ()
 
     def _absorbed(self, origin: Origin) -> Finding | None:
-        overflow = origin.firing is not None and reason_for(self._recording, origin).overflow
+        overflow = origin.firing is not None and _reason_for(self._recording, origin).overflow
         made = self._recording.numbers(origin.value)[origin.index]
         # The logarithm of 0 and 1 is a common way to build a mask. Gradients of Relu and Where discard by design.
         if not overflow and (made == -np.inf or self._phase == "backward"):
             return None
         for path, absorber in self._absorbers(origin.value, self._harmless[overflow]):
-            if overflow or not (absorber.op in _GUARDS or registry.find(absorber).moves):
+            operator, has_branches = registry.find(absorber), len(bodies_of(absorber)) > 1
+            if overflow or not (operator.guard or operator.moves or has_branches):
                 absorber = self._plan.graph.by_name.get(absorber.origin or "", absorber)
                 text = f"{self._what_happened(origin)} {absorber.title} absorbs it, so the results may be wrong"
                 return self._finding("warning", origin, f"{text} though they are finite.", path)
@@ -136,11 +148,11 @@ class _Blame:
 
     @cached_property
     def _spoiled(self) -> set[Value]:
-        """The computed values and inputs that hold a NaN or Inf, and the weights that passed one on."""
+        """The computed values that hold a NaN or Inf, and the sources whose own may have had an effect."""
         recording = self._recording
         makers = (maker(recording, value) for value in recording.nonfinite)
         read = {read[0] for firing in makers if firing for read in firing.reads if read}
-        sources = [(name, 0) for name in {*read, *self._plan.graph.inputs} if name in recording.sources]
+        sources = [(name, 0) for name in {*read, *_may_go_unseen(self._plan.graph)} if name in recording.sources]
         return recording.nonfinite | {value for value in sources if nonfinite_elements(recording, value) is not None}
 
     @cached_property
@@ -173,14 +185,14 @@ class _Blame:
         subject = (node or origin.firing.node).title
         if self._plan.phase_of(origin.firing.node) == "backward":
             subject = f"The gradient of {node.title if node else quoted(self._plan.primal(name))}"
-        return f"{subject} made {made}{place}: {reason_for(recording, origin).text}."
+        return f"{subject} made {made}{place}: {_reason_for(recording, origin).text}."
 
     def _branch_not_taken(self, origin: Origin) -> str:
         """For a forward value that was absorbed, and that a gradient rule reads all the same."""
         if origin.firing is None or self._plan.phase_of(origin.firing.node) == "backward":
             return ""
         for _, absorber in self._absorbers(origin.value, set()):
-            if absorber.op == "Where":
+            if registry.find(absorber).chooses:
                 return (
                     f" That is in the branch not taken by {absorber.title}, so the output is fine, but the backward "
                     "pass still computes with it. Make the operand safe before this node too."
@@ -199,8 +211,96 @@ class _Blame:
         return node and self._plan.graph.by_name.get(node.origin or node.name)
 
     def _finding(self, severity: Severity, origin: Origin, text: str, path: Sequence[Value]) -> Finding:
-        node = self._node(origin)
+        node, generated = self._node(origin), self._recording.generated
+        if node and generated and not sources_of(self._plan.graph, node.reads).isdisjoint(generated):
+            text += " The inputs were generated, so real ones may not cause this."
         tensors = tuple(dict.fromkeys(name for name, _ in path))
         made_at = node.made_at if node and origin.firing else ""
         name = node.name if node else None
         return Finding("nonfinite", severity, text + made_at, name, origin.value[0], self._phase, tensors)
+
+
+class _Reason(NamedTuple):
+    text: str
+    overflow: bool = False
+
+
+def _reason_for(recording: Recording, origin: Origin) -> _Reason:
+    firing, result = origin.firing, recording.numbers(origin.value)
+    assert firing is not None
+    node, operands = firing.node, [read and recording.numbers(read) for read in firing.reads]
+    if node.is_own(SEED):
+        return _Reason("the seed that was given holds it")
+    aligned = lines_up(recording, firing, result.shape)
+    reason = _explain(node, operands, result, origin.index if aligned else None, origin.index)
+    if isinstance(rule := node.attributes.get("rule"), Expansion):
+        reason = _within_rule(rule, operands, result, origin.index if aligned else None) or reason
+    described = [
+        f"{quoted(read[0])} {_described(operand, result, origin.index if aligned else None)}"
+        for read, operand in dict(zip(firing.reads, operands, strict=True)).items()
+        if read and _holds_numbers(operand) and operand.size
+    ]
+    return reason._replace(text=f"{reason.text}, where {listing(described)}") if described else reason
+
+
+def _within_rule(rule: Expansion, operands: Sequence[Any], result: Array, index: Index | None) -> _Reason | None:
+    """Runs a gradient rule again, for the first of its steps that made a value worse than its operands."""
+    values = rule.every_value(operands)
+    for call, _ in rule.steps:
+        inputs, output = [values[name] for name in call.node.inputs], values[call.node.outputs[0]]
+        if not is_float(output.dtype) or np.isfinite(output).all():
+            continue
+        at = index if index is not None and output.shape == result.shape else None
+        at = first_index(~np.isfinite(output)) if at is None else at
+        aligned = registry.find(call.node).elementwise
+        seen = [_at(item, output, at) if aligned else item for item in inputs if item is not None]
+        if _badness(output[at]) > max(map(_badness, seen), default=0):
+            reason = _explain(call.node, inputs, output, at if aligned else None, at)
+            return reason._replace(text=f"in its rule, {reason.text}")
+    return None
+
+
+def _holds_numbers(operand: object) -> TypeGuard[Array]:
+    return isinstance(operand, np.ndarray) and operand.dtype.kind not in "OUSc"
+
+
+def _badness(values: Any) -> int:
+    return 2 if np.isnan(values).any() else int(np.isinf(values).any())
+
+
+def _at(operand: Array, result: Array, index: Index) -> float:
+    return float(np.broadcast_to(operand, result.shape)[index])
+
+
+def _described(operand: Array, result: Array, index: Index | None) -> str:
+    if index is not None:
+        return f"is {number(_at(operand, result, index))}"
+    low, high = float(operand.min()), float(operand.max())
+    return f"is {number(low)}" if low == high or np.isnan(low) else f"runs from {number(low)} to {number(high)}"
+
+
+def _explain(node: Node, operands: Sequence[Any], result: Array, aligned: Index | None, index: Index) -> _Reason:
+    operator, made = registry.find(node), float(result[index])
+    arrays = [operand for operand in operands if _holds_numbers(operand)]
+    too_large = f"overflows {result.dtype}, whose largest value is {float(float_limits(result.dtype).max):g}"
+    if aligned is not None and arrays and node.body is None:
+        values = [_at(array, result, aligned) for array in arrays]
+        terms = list(map(number, values))
+        formula = f" {operator.symbol} ".join(terms) if operator.symbol else f"{printable(node.op)}({', '.join(terms)})"
+        if known := operator.domain_error and operator.domain_error(*values):
+            return _Reason(f"{formula} is {known}")
+        if np.isfinite(values).all() and (np.isinf(made) or operator.hands_on):  # Some 8-bit floats overflow to NaN.
+            return _Reason(f"{formula} {too_large}", overflow=True)
+        return _Reason(f"{formula} is {'undefined' if np.isnan(made) else number(made)}")
+    if known := operator.nonfinite_cause and operator.nonfinite_cause(*arrays):
+        return _Reason(known)
+    if any(map(_badness, arrays)):
+        return _Reason("it computes with an infinity")
+    if any(not array.size for array in arrays[:1]):
+        return _Reason("its operand is empty")
+    if not node.reads:
+        return _Reason("the constant holds it")
+    # Of a foreign operator's -Inf nothing is known: it may well be a mask.
+    if made == np.inf or (made == -np.inf and registry.find_built_in(node).kernels):
+        return _Reason(f"the result {too_large}", overflow=True)
+    return _Reason("all its operands are finite")

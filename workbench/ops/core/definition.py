@@ -54,6 +54,7 @@ class Operator:
     elementwise: bool = False  # Each from the same place in the operands.
     broadcasts: bool = False  # Its operands may differ in shape, and are stretched to fit each other.
     commutative: bool = False  # The order of its operands does not matter.
+    chooses: bool = False  # Each from the second input where the first is true, and else from the third.
     moves: Literal["first", "all"] | None = None  # It only rearranges these inputs, whatever their dtype.
     shape_only: tuple[int, ...] = ()  # Of these inputs it reads the shape or dtype, and no element.
     indices: Callable[[Call], tuple[int, Sequence[Dim]]] | None = None  # The input that indexes, and the sizes indexed.
@@ -65,6 +66,8 @@ class Operator:
     # How its values behave.
     stepwise: bool = False  # A rounding error in an operand can move the result by a whole step.
     saturating: bool = False  # It is flat at both ends, so large operands get no gradient.
+    rectifies: bool = False  # It is 0, with no slope, wherever its operand is not above 0.
+    sums_to_one: bool = False  # Its results along an axis always add up to 1.
     rounds_against_one: bool = False  # Runtimes compute it to within a rounding error of 1, however small the result.
     guard: bool = False  # Models use it to drop, or to test for, a NaN or an infinity on purpose.
     domain_error: Callable[..., str | None] | None = None  # One number per operand → "the logarithm of zero", or None.

@@ -18,7 +18,7 @@ from workbench.limits import DEFAULT_LIMITS, Limits
 from workbench.planning.memory.blocks import Block, Reader, blocks_of, misfits
 from workbench.planning.memory.checking import MemoryCheck, check
 from workbench.planning.memory.offsets import Precedence, offsets_in_sequence
-from workbench.planning.placement.result import Placement, warn_unless_ok
+from workbench.planning.placement.placing import Placement, warn_unless_ok
 from workbench.planning.workload import Workload
 from workbench.runtime.job import Job
 from workbench.text import byte_size, count, listing, quoted

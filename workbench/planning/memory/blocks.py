@@ -9,8 +9,9 @@ import numpy as np
 from workbench.findings import Finding
 from workbench.graph.dtypes import Array
 from workbench.graph.loops import Value
-from workbench.planning.traits import is_constant, is_elementwise, may_give_view
-from workbench.planning.workload import Work, Workload
+from workbench.graph.node import Node
+from workbench.ops.core import registry
+from workbench.planning.workload import Work, Workload, has_user_kernel, is_constant
 from workbench.text import byte_size, names, quoted
 
 ALIGNMENT = 64
@@ -173,7 +174,7 @@ class _Walk:
 
     def _overwritable(self, work: Work, value: Value) -> Value | None:
         """The operand that an elementwise node may write over, if there is one."""
-        if not is_elementwise(work.node):
+        if not works_in_place(work.node):
             return None
         result = self._workload.load(value)
         in_arena = [operand for operand in work.reads if operand in self._home]
@@ -209,3 +210,20 @@ class _Walk:
             # A copy, because a plain run may leave a result in any order, or let two results share their memory.
             self._laid_out[value] = np.array(array, order="C") if value in self._home else array
         return self._laid_out[value]
+
+
+def works_in_place(node: Node) -> bool:
+    """Whether its one result may be written over an operand."""
+    parts = (node,) if node.body is None or has_user_kernel(node) else node.body.nodes
+    return len(node.outputs) == 1 and all(registry.find(part).in_place for part in parts)
+
+
+def may_give_view(node: Node) -> bool:
+    """Whether a result can be an operand seen through other strides. Only a trial tells whether it is."""
+    if node.body is None or has_user_kernel(node):
+        return registry.find(node).may_give_view
+    handed_on = set(node.body.inputs)
+    for part in node.body.nodes:
+        if registry.find(part).may_give_view and part.inputs[0] in handed_on:
+            handed_on.update(part.outputs)
+    return not handed_on.isdisjoint(node.body.outputs)

@@ -15,9 +15,8 @@ from numpy.lib.array_utils import byte_bounds
 from workbench.findings import Finding
 from workbench.graph.dtypes import Array, is_float, read_only
 from workbench.graph.loops import Value
-from workbench.planning.memory.blocks import ALIGNMENT, Block, Member
-from workbench.planning.traits import is_constant, is_elementwise, may_give_view
-from workbench.planning.workload import Work, Workload
+from workbench.planning.memory.blocks import ALIGNMENT, Block, Member, may_give_view, works_in_place
+from workbench.planning.workload import Work, Workload, is_constant
 from workbench.text import number, quoted, shape_text
 
 _JUNK = 0xA5
@@ -140,7 +139,7 @@ class _Arena:
         """Whether it is elementwise, and each operand in the result's bytes lies on it element for element."""
         operands = [self._values[value] for value in work.reads if value in self._made_by]
         under = [operand for operand in operands if np.may_share_memory(operand, place)]
-        return bool(under and is_elementwise(work.node)) and all(
+        return bool(under and works_in_place(work.node)) and all(
             operand.flags.c_contiguous and operand.size == place.size and byte_bounds(operand) == byte_bounds(place)
             for operand in under
         )

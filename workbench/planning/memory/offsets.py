@@ -1,4 +1,4 @@
-"""Giving blocks their offsets: the largest first, each at the lowest offset that is free for as long as it is needed."""
+"""Giving blocks their offsets: the largest first, each at the lowest offset that is free while it lives."""
 
 from array import array
 from bisect import bisect_left, bisect_right

@@ -1,20 +1,29 @@
-"""A backend: what it supports, what that costs, and how far it is from the host."""
+"""What a firing asks of a backend, and what a backend supports, what that costs and how far it is from the host."""
 
 import math
 import re
 import unicodedata
 from bisect import bisect_left
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cache
 from numbers import Integral, Real
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from workbench.errors import WorkbenchError
 from workbench.graph import dtypes as element_types
-from workbench.graph.schemas import first_opsets
-from workbench.planning.placement.demand import SEQUENCE, STRING, CostKey, Demand
+from workbench.graph.nesting import all_nodes
+from workbench.graph.node import GRADIENT_DOMAIN, OWN_DOMAIN, Node
+from workbench.graph.schemas import first_opsets, schema_of
+from workbench.ops.core import registry
+from workbench.planning.workload import Work, Workload, is_constant
 from workbench.text import count, listing, quoted, shape_text
+
+SEQUENCE, STRING = "sequence", "string"
+"""Stand in for a dtype's name where NumPy has none that says it."""
+
 
 NUMPY, ONNXRUNTIME = "numpy", "onnxruntime"
 REAL = (NUMPY, ONNXRUNTIME)
@@ -23,6 +32,75 @@ TRAITS = ("operators", "dtypes", "broadcasts", "max_rank", "latency", "bandwidth
 
 _SHORTEST = 1e-9
 _LARGEST = 1e100  # Sums of times then stay finite.
+
+
+class CostKey(NamedTuple):
+    op: str
+    dtype: str
+    broadcast: bool = False
+
+    def __str__(self) -> str:
+        return f"{'broadcast ' if self.broadcast else ''}{self.op} on {self.dtype}"
+
+
+class Demand(NamedTuple):
+    """bytes: of all operands and results. dtypes: theirs, but for indices and shapes. rank: the largest of them.
+
+    stretched: the shapes that are broadcast against each other, if any are.
+    inside: the operators in its branches, its loop body or its function.
+    """
+
+    key: CostKey
+    bytes: int
+    dtypes: tuple[str, ...]
+    rank: int
+    stretched: tuple[tuple[int, ...], ...]
+    inside: tuple[str, ...]
+
+
+def demands(workload: Workload) -> Iterator[tuple[Work, Demand]]:
+    """For every firing but those of Constant nodes."""
+    broadcast_by: dict[str | None, tuple[tuple[int, ...], ...]] = {}
+    for work in workload.works:
+        if is_constant(work.node):
+            continue
+        node, operands, operator = work.node, workload.operands(work), registry.find(work.node)
+        results = [workload.load(value) for value in work.writes]
+        given = [operand for operand in operands if operand is not None]
+        data = [operand for at, operand in enumerate(operands) if operand is not None and not _is_index(node, at)]
+        shapes = tuple(dict.fromkeys(getattr(operand, "shape", ()) for operand in given))
+        stretched = shapes if operator.broadcasts and len(shapes) > 1 else ()
+        if stretched:
+            broadcast_by[node.name] = stretched
+        elif node.domain == GRADIENT_DOMAIN:  # It has to undo what its forward node did.
+            stretched = broadcast_by.get(node.origin, ())
+        dtypes = [_dtype_name(value) for value in (*data, *results)] or [_dtype_name(value) for value in given]
+        keyed = dtypes[-1:] if operator.chooses else dtypes[:1]  # Not that of a condition.
+        key = CostKey(_operator_name(node), "".join(keyed), bool(stretched))
+        rank = max((getattr(value, "ndim", 0) for value in (*given, *results)), default=0)
+        inside = tuple(dict.fromkeys(_operator_name(part) for part in all_nodes([node])[1:] if not is_constant(part)))
+        yield work, Demand(key, byte_count([*given, *results]), tuple(dict.fromkeys(dtypes)), rank, stretched, inside)
+
+
+def byte_count(value: Any) -> int:
+    return sum(map(byte_count, value)) if isinstance(value, list | tuple) else int(getattr(value, "nbytes", 0))
+
+
+def _dtype_name(value: Any) -> str:
+    if not isinstance(value, np.ndarray):
+        return SEQUENCE
+    return STRING if value.dtype == object else value.dtype.name
+
+
+def _operator_name(node: Node) -> str:
+    return node.op if node.domain in ("", OWN_DOMAIN, GRADIENT_DOMAIN) else f"{node.domain}.{node.op}"
+
+
+def _is_index(node: Node, position: int) -> bool:
+    """Shapes, axes and indices are integers whatever the data is, so a float-only backend can still reshape."""
+    schema = schema_of(node)
+    formal = schema.input(position) if schema else None
+    return bool(formal and formal.dtypes and all(dtype in (np.int32, np.int64) for dtype in formal.dtypes))
 
 
 class Backend:
@@ -96,6 +174,8 @@ class Backend:
         """Asked before any cost is: a timing does not prove that a node can run."""
         if self.operators is not None and demand.key.op not in self.operators:
             return f"it has no {demand.key.op}"
+        if self.operators is not None and (missing := [op for op in demand.inside if op not in self.operators]):
+            return f"it has no {listing(missing)}, which the node has inside it"
         if self.dtypes is not None and (others := [dtype for dtype in demand.dtypes if dtype not in self.dtypes]):
             return f"it does not take {listing(others)}"
         if demand.stretched and not self.broadcasts:

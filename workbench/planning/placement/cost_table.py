@@ -11,8 +11,7 @@ from workbench.errors import WorkbenchError
 from workbench.formats.files import Kind, head_of, reading, replacing, user_path, writable
 from workbench.graph.graph import Graph
 from workbench.limits import DEFAULT_LIMITS, Limits
-from workbench.planning.placement.backend import TRAITS, Backend, add_timing
-from workbench.planning.placement.demand import CostKey, demands
+from workbench.planning.placement.backend import TRAITS, Backend, CostKey, add_timing, demands
 from workbench.planning.placement.profiling import Profiler, available, require_real
 from workbench.planning.workload import Workload
 from workbench.runtime.job import Job

@@ -6,8 +6,7 @@ from statistics import fmean
 from workbench.errors import WorkbenchError
 from workbench.ops.core.fallback import has_onnxruntime
 from workbench.ops.core.ort import Refused
-from workbench.planning.placement.backend import NUMPY, ONNXRUNTIME, REAL, TRAITS, Backend
-from workbench.planning.placement.demand import CostKey, Demand
+from workbench.planning.placement.backend import NUMPY, ONNXRUNTIME, REAL, TRAITS, Backend, CostKey, Demand
 from workbench.planning.placement.sessions import Sessions
 from workbench.planning.workload import Work, Workload
 from workbench.text import names, quoted

@@ -15,7 +15,7 @@ from workbench.graph.protos import node_proto, type_proto
 from workbench.ops.core.call import Call, Info
 from workbench.ops.core.ort import NOT_INSTALLED, Refused, has_onnxruntime, open_session, refusing
 from workbench.ops.randomness import may_draw
-from workbench.planning.traits import has_user_kernel, with_parts
+from workbench.planning.workload import has_user_kernel, with_parts
 from workbench.text import shape_text
 from workbench.trace.plan import Plan
 

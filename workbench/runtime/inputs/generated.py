@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -15,15 +16,17 @@ from workbench.findings import Finding
 from workbench.graph.dtypes import Array, DType, is_float, read_only
 from workbench.graph.graph import Dim, Graph
 from workbench.graph.node import Node
-from workbench.graph.order import reachable
+from workbench.graph.order import reachable, sources_of
 from workbench.graph.schemas import input_name
 from workbench.limits import Limits
 from workbench.ops.core import registry
-from workbench.runtime.inputs.sizing import Sizing, fitting_sizes, sources_of
+from workbench.ops.core.call import Mismatch, Unknown
+from workbench.runtime.inputs.sizing import Sizing, fitting_sizes
 from workbench.text import names, quoted
 
 _SEED = 0
 _FLOAT_RANGE = (0.1, 0.9)  # Inside the domain of Log, Sqrt, Div and Asin.
+_SHIFTS = (0, 1, -1, 2, -2, 10, -10)
 _AT_A_TIME = 1 << 16  # NumPy draws 8 bytes for an element of any dtype, so a large input is filled in parts.
 
 
@@ -174,8 +177,12 @@ class _Input:
 
     @cached_property
     def _shift_into_domain(self) -> int:
-        """Acosh, for one, needs more than 1."""
-        return int(any(node.op == "Acosh" for node, _, _ in self._uses))
+        """The least shift of the usual range after which the operators that read only this input are defined."""
+        errors = [
+            error for node, _, _ in self._uses if len(node.inputs) == 1 and (error := registry.find(node).domain_error)
+        ]
+        fitting = (by for by in _SHIFTS if not any(error(end + by) for error in errors for end in _FLOAT_RANGE))
+        return next(fitting, 0)
 
     @cached_property
     def _uses(self) -> list[tuple[Node, str, int]]:
@@ -200,25 +207,18 @@ class _Input:
 
 def _added(shapes: Shapes, node: Node, tensor: str) -> int | None:
     """The most that a node adds to the values of a tensor as it hands them on. None if it makes other values."""
-    if node.op == "Add" and len(node.inputs) == 2:
+    operator = registry.find(node)
+    if operator.symbol == "+" and len(node.inputs) == 2:
         other = shapes.info(node.inputs[node.inputs[0] == tensor]).value
         return int(other.max(initial=0)) if other is not None and other.dtype.kind in "iu" else None
-    moves = "first" if node.op == "Cast" else registry.find(node).moves
+    moves = "first" if operator.hands_on else operator.moves
     return 0 if moves and tensor in node.inputs[: None if moves == "all" else 1] else None
 
 
 def _indexed_sizes(shapes: Shapes, node: Node, tensor: str) -> Sequence[Dim]:
     """The axes that a node indexes with a tensor."""
-    if node.op == "OneHot" and node.inputs[:1] == (tensor,) and len(node.inputs) > 1:
-        depth = shapes.info(node.inputs[1]).value
-        return [int(depth.item())] if depth is not None and depth.size == 1 and 0 < depth.item() < 2**31 else ()
-    if node.inputs[1:2] != (tensor,):
-        return ()
-    data, indices = (shapes.info(name).shape or () for name in node.inputs[:2])
-    if node.op in ("Gather", "GatherElements", "Scatter", "ScatterElements"):
-        axis = node.attributes.get("axis", 0)
-        return data[axis:][:1] if isinstance(axis, int) else ()
-    if node.op in ("GatherND", "ScatterND") and indices and isinstance(indices[-1], int):
-        skipped = node.attributes.get("batch_dims", 0)
-        return data[skipped:][: indices[-1]] if isinstance(skipped, int) else ()
-    return data[1:2] if node.op in ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss") else ()
+    with suppress(Unknown, Mismatch, LookupError, TypeError, ValueError):  # The run says what is wrong with the node.
+        if rule := registry.find(node).indices:
+            position, sizes = rule(shapes.calls[node])
+            return sizes if node.inputs[position] == tensor else ()
+    return ()

@@ -8,9 +8,10 @@ import numpy as np
 
 from workbench.findings import Finding
 from workbench.graph.graph import Graph
+from workbench.graph.order import sources_of
 from workbench.limits import DEFAULT_LIMITS, Limits
 from workbench.runtime.inputs.generated import filled, sizes_for
-from workbench.runtime.inputs.sizing import Axis, Sizing, is_batch, sources_of
+from workbench.runtime.inputs.sizing import Axis, Sizing, is_batch
 from workbench.runtime.job import Job
 from workbench.runtime.run import run_job
 

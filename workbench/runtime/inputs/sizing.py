@@ -18,7 +18,7 @@ from workbench.errors import WorkbenchError
 from workbench.findings import Finding
 from workbench.graph.graph import Declaration, Graph, Shape, parsed_shape
 from workbench.graph.node import Node
-from workbench.graph.order import needed_for
+from workbench.graph.order import sources_of
 from workbench.limits import Limits
 from workbench.ops.core.call import Info, Mismatch
 from workbench.runtime.program import program_of
@@ -267,11 +267,6 @@ class Sizing:
         if isinstance(term, ast.BinOp) and type(term.op) in _ARITHMETIC:
             return _ARITHMETIC[type(term.op)](self._formula(term.left), self._formula(term.right))
         raise ValueError
-
-
-def sources_of(graph: Graph, tensors: Sequence[str]) -> set[str]:
-    """The inputs and weights that these tensors depend on."""
-    return {*tensors, *(name for node in needed_for(graph, tensors) for name in node.reads)} & graph.sources.keys()
 
 
 def is_batch(axis: Axis) -> bool:

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench.diagnosis.health.flow import LAYERS
 from workbench.errors import WorkbenchError
 from workbench.graph.dtypes import Array
 from workbench.graph.graph import Graph
 from workbench.graph.learning import learned_weights
 from workbench.graph.node import Node
 from workbench.graph.order import topological
+from workbench.ops.core import registry
 from workbench.runtime.debugger import Debugger
 from workbench.text import quoted
 from workbench.trace.trace import Trace
@@ -51,7 +51,7 @@ def layers(graph: Graph, among: Any = None) -> dict[Node, list[str]]:
     main = {
         node: names
         for node, names in found.items()
-        if node.op in LAYERS or any(_is_matrix(graph.weights[name]) for name in names)
+        if registry.find(node).weighted or any(_is_matrix(graph.weights[name]) for name in names)
     }
     return main or found
 

@@ -5,7 +5,7 @@ from workbench.dims.dims import Dims, infer_dims
 from workbench.errors import WorkbenchError
 from workbench.graph.graph import Graph
 from workbench.planning.memory.arena import MemoryPlan
-from workbench.planning.placement.result import Placement
+from workbench.planning.placement.placing import Placement
 from workbench.runtime.debugger import Debugger
 from workbench.trace.trace import Trace
 from workbench.views.subjects.comparison import ComparisonSubject

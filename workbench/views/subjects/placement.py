@@ -8,8 +8,8 @@ from workbench.findings import Finding
 from workbench.graph.graph import Graph
 from workbench.graph.names import Namespace
 from workbench.graph.node import Node
-from workbench.planning.placement.decisions import Decision
-from workbench.planning.placement.result import Placement
+from workbench.planning.placement.heft import Decision
+from workbench.planning.placement.placing import Placement
 from workbench.text import count, duration, listing, number, printable, quoted
 from workbench.trace.trace import Trace
 from workbench.views.drawing.draw import TASK_DOMAIN
