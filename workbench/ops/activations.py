@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from workbench.graph.dtypes import Array
+from workbench.graph.dtypes import Array, float_limits, is_float
 from workbench.graph.node import OWN_DOMAIN
 from workbench.ops.core import links
 from workbench.ops.core.backward import Backward
-from workbench.ops.core.broadcasting import check_stretches, like_first, pointwise
+from workbench.ops.core.broadcasting import binary, check_stretches, like_first, pointwise
 from workbench.ops.core.call import Call, Mismatch
 from workbench.ops.core.layouts import check_choice
 from workbench.ops.core.registry import define
@@ -49,14 +49,17 @@ _activation(
 
 
 def _leaky(x: Array, alpha: Any = 0.01) -> Any:
+    if not np.isfinite(alpha).all():  # It must not reach the positive elements, as 0 · Inf would.
+        return np.where(x < 0, x * alpha, x)
     return positive_part(x) + np.minimum(x, 0) * alpha  # Faster than np.where, whose branch is unpredictable here.
 
 
 _activation("LeakyRelu", _leaky, lambda g: g.Where(g.x > 0, g.dy, g.dy * g.call.argument("alpha", 0.01)))
-_activation(
+binary(
     "PRelu",
     _leaky,
     lambda g: (g.Where(g.x > 0, g.dy, g.dy * g.inputs[1]), g.Where(g.x > 0, 0, g.dy * g.x)),
+    family="activation",
     check=lambda call: check_stretches(call, 1, call.shape(), "the slope"),
 )
 _activation(
@@ -169,9 +172,14 @@ _activation(
 )
 
 
-def _clip(x: Array, min: Any = None, max: Any = None) -> Any:
-    low, high = (None if bound is None else np.asarray(bound, x.dtype).reshape(()) for bound in (min, max))
-    return x if low is None and high is None else np.clip(x, low, high)
+def _clip(x: Array, min: Any = None, max: Any = None, *, call: Call) -> Any:
+    """A bound that is left out is the largest finite number, so no infinity passes."""
+    limits: Any = float_limits(call.dtype()) if is_float(x.dtype) else np.iinfo(x.dtype)
+    if call.node.opset < 11 and x.dtype == np.float64:  # The bounds were float32 attributes.
+        limits = np.finfo(np.float32)
+    bounds = limits.min if min is None else min, limits.max if max is None else max
+    low, high = (np.asarray(bound, x.dtype).reshape(()) for bound in bounds)
+    return np.clip(x, low, high)
 
 
 def _check_clip(call: Call) -> None:
@@ -187,7 +195,8 @@ def _clip_gradient(g: Backward) -> Any:
     if len(g.inputs) > 1:
         clipped = g.Where(kept, 0, g.dy)
         at_max = g.Equal(g.y, g.inputs[2]) if g.call.has(2) else g.constant(False)
-        gradients[1:] = g.Where(at_max, 0, clipped), g.Where(at_max, clipped, 0)
+        at_min = g.And(g.Equal(g.y, g.inputs[1]), g.Not(at_max)) if g.call.has(1) else g.constant(False)
+        gradients[1:] = g.Where(at_min, clipped, 0), g.Where(at_max, clipped, 0)
     return gradients
 
 

@@ -1,7 +1,7 @@
 """Attention and rotary position embeddings."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,12 @@ from workbench.ops.core import links
 from workbench.ops.core.adjoints import by_kernel
 from workbench.ops.core.broadcasting import check_stretches
 from workbench.ops.core.call import Call, Mismatch, filled_up
-from workbench.ops.core.layouts import Layout, check_layout, layout_links
+from workbench.ops.core.layouts import Layout, check_choice, check_layout, layout_links
 from workbench.ops.core.registry import define
 from workbench.ops.rearranging import pad
 from workbench.ops.reduction import largest, sum_to, total
 from workbench.ops.softmax import softmax
+from workbench.ops.special import pieces
 from workbench.text import shape_text
 
 
@@ -28,81 +29,106 @@ def _heads_as(x: Array, rank: int) -> Array:
     return x if rank == 4 else x.swapaxes(1, 2).reshape(len(x), x.shape[2], x.shape[1] * x.shape[3])
 
 
+def _part(x: Array, piece: Sequence[slice]) -> Array:
+    """The view of x that a piece sees, if x broadcasts along its axes of size 1."""
+    return x[tuple(slice(None) if size == 1 else cut for size, cut in zip(x.shape, piece, strict=False))]
+
+
 class _Attention:
-    """One evaluation, with what the gradient needs of it."""
+    """The operands, as batch × key heads × the query heads that share one × sequence × size.
+
+    The scores grow with queries × keys, so they exist for one piece of the queries at a time.
+    """
 
     def __init__(self, *operands: Any, **attributes: Any) -> None:
-        q, k, v, self.mask, past_key, past_value, lengths = filled_up(operands, 7)
+        q, k, v, mask, past_key, past_value, self.lengths = filled_up(operands, 7)
         self.attributes, self.rank = attributes, q.ndim
-        self.q = _heads_apart(q, attributes.get("q_num_heads", 0))
         k, v = (_heads_apart(x, attributes.get("kv_num_heads", 0)) for x in (k, v))
-        self.past = 0 if past_key is None else past_key.shape[2]
-        self.k = k if past_key is None else np.concatenate((past_key, k), 2)
-        self.v = v if past_value is None else np.concatenate((past_value, v), 2)
-        self.scale = attributes.get("scale", 1 / math.sqrt(max(1, self.q.shape[3])))
+        self.past, self.key_heads = 0 if past_key is None else past_key.shape[2], k.shape[1]
+        self.k = self.grouped(k if past_key is None else np.concatenate((past_key, k), 2))
+        self.v = self.grouped(v if past_value is None else np.concatenate((past_value, v), 2))
+        self.q = self.grouped(_heads_apart(q, attributes.get("q_num_heads", 0)))
+        self.mask = None if mask is None else self.grouped(mask.reshape((1,) * (4 - mask.ndim) + mask.shape))
+        self.keys = self.k.shape[3]
+        self.scale = attributes.get("scale", 1 / math.sqrt(max(1, self.q.shape[4])))
         self.cap = max(0.0, attributes.get("softcap", 0.0))
-        raw = (self.q * self.scale) @ self.shared(self.k).swapaxes(2, 3)
-        capped = self.cap * np.tanh(raw / self.cap) if self.cap else raw
-        bias = self._bias(lengths)
-        biased = capped if bias is None else capped + bias
-        weights = softmax(biased)
-        if bias is not None and (blind := largest(bias, (-1,)) == -np.inf).any():
-            weights = np.where(blind, 0, weights)  # A query that may see no key gives zeros.
-        self.stages = raw, capped, biased, weights
+        self.shown = attributes.get("qk_matmul_output_mode", 0)
 
-    def shared(self, x: Array) -> Array:
-        """Keys or values, with each head repeated for the query heads that share it."""
-        return x if x.shape[1] == self.q.shape[1] else np.repeat(x, self.q.shape[1] // x.shape[1], 1)
+    def grouped(self, x: Array) -> Array:
+        groups = min(self.key_heads, x.shape[1])
+        return x.reshape(len(x), groups, x.shape[1] // max(1, groups), *x.shape[2:])
 
-    def _bias(self, lengths: Array | None) -> Any:
-        queries, keys, dtype = self.q.shape[2], np.arange(self.k.shape[2]), self.q.dtype.type
-        ends: Any = self.past + queries if lengths is None else lengths.reshape(-1, 1, 1, 1)
-        ahead = keys - (np.arange(queries)[:, None] + ends - queries)
-        conditions = [] if lengths is None else [keys < ends]
+    def pieces(self) -> Iterator[tuple[tuple[slice, ...], Array, Array, list[Array]]]:
+        """Each with its keys, its values, and its scores: raw, capped, biased, and as weights."""
+        for piece in pieces(self.q.shape[:4], self.keys):
+            k, v = self.k[piece[:2]], self.v[piece[:2]]
+            raw = (self.q[piece] * self.scale) @ k.mT
+            capped = self.cap * np.tanh(raw / self.cap) if self.cap else raw
+            bias = self._bias(piece)
+            biased = capped if bias is None else capped + bias
+            weights = softmax(biased)
+            if bias is not None and (blind := largest(bias, (-1,)) == -np.inf).any():
+                weights = np.where(blind, 0, weights)  # A query that may see no key gives zeros.
+            yield piece, k, v, [raw, capped, biased, weights]
+
+    def _bias(self, piece: tuple[slice, ...]) -> Any:
+        queries, keys, dtype = self.q.shape[3], np.arange(self.keys), self.q.dtype.type
+        ends: Any = self.past + queries if self.lengths is None else self.lengths[piece[0]].reshape(-1, 1, 1, 1, 1)
+        own = np.arange(queries)[piece[3], None] + ends - queries  # Each query's place among the keys.
+        conditions = [] if self.lengths is None else [keys < ends]
         if self.attributes.get("is_causal"):
-            conditions.append(ahead <= 0)
+            conditions.append(keys <= own)
         if (left := self.attributes.get("left_window_size", -1)) >= 0:
-            conditions.append(ahead >= -left)
+            conditions.append(keys >= own - left)
         if (right := self.attributes.get("right_window_size", -1)) >= 0:
-            conditions.append(ahead <= right)
+            conditions.append(keys <= own + right)
         bias = None
-        if (mask := self.mask) is not None:
+        if self.mask is not None:
+            mask = _part(self.mask, piece)
             bias = np.where(mask, dtype(0), dtype(-np.inf)) if mask.dtype == bool else mask.astype(dtype, copy=False)
-            bias = pad(bias, (0, len(keys) - bias.shape[-1]), -np.inf, (-1,))
+            if self.attributes.get("pads_mask", 1):
+                bias = pad(bias, (0, self.keys - bias.shape[-1]), -np.inf, (-1,))
         for allowed in conditions:
             bias = np.where(allowed, dtype(0) if bias is None else bias, dtype(-np.inf))
         return bias
 
 
-def _attention(*operands: Any, **attributes: Any) -> Any:
-    run = _Attention(*operands, **attributes)
-    y = _heads_as(run.stages[3] @ run.shared(run.v), run.rank).astype(run.q.dtype, copy=False)
-    return y, run.k, run.v, run.stages[attributes.get("qk_matmul_output_mode", 0)]
+def _ungrouped(x: Array) -> Array:
+    return x.reshape(len(x), x.shape[1] * x.shape[2], *x.shape[3:])
+
+
+def _attention(*operands: Any, call: Call, **attributes: Any) -> Any:
+    run, shows = _Attention(*operands, **attributes), any(call.node.outputs[3:])
+    y, shown = (np.empty((*run.q.shape[:4], size), run.q.dtype) for size in (run.v.shape[4], run.keys * shows))
+    for piece, _, v, stages in run.pieces():
+        y[piece] = stages[3] @ v
+        if shows:
+            shown[piece] = stages[run.shown]
+    return _heads_as(_ungrouped(y), run.rank), *map(_ungrouped, (run.k, run.v, shown))
 
 
 def _attention_gradient(dys: Sequence[Any], *operands: Any, **attributes: Any) -> list[Any]:
     run = _Attention(*operands, **attributes)
-    _, capped, _, weights = run.stages
-    dy, d_keys, d_values, d_shown = dys
-    dy = np.zeros((*run.q.shape[:3], run.v.shape[3]), run.q.dtype) if dy is None else _heads_apart(dy, run.q.shape[1])
-
-    def at_stage(stage: int, gradient: Array) -> Any:
-        shown = d_shown is not None and stage == attributes.get("qk_matmul_output_mode", 0)
-        return gradient + d_shown if shown else gradient
-
-    def unshared(gradient: Array, direct: Array | None) -> Any:
-        heads = run.k.shape[1]
-        summed = gradient.reshape(len(gradient), heads, run.q.shape[1] // heads, *gradient.shape[2:]).sum(2)
-        return summed if direct is None else summed + direct
-
-    d_weights = at_stage(3, dy @ run.shared(run.v).swapaxes(2, 3))
-    d_biased = at_stage(2, weights * (d_weights - total(d_weights * weights, (-1,))))
-    d_capped = at_stage(1, d_biased)
-    d_raw = at_stage(0, d_capped * (1 - (capped / run.cap) ** 2) if run.cap else d_capped) * run.scale
-    dk, dv = unshared(d_raw.swapaxes(2, 3) @ run.q, d_keys), unshared(weights.swapaxes(2, 3) @ dy, d_values)
-    d_mask = None if run.mask is None else sum_to(d_biased[..., : run.mask.shape[-1]], run.mask.shape)
-    new = (d_raw @ run.shared(run.k), dk[:, :, run.past :], dv[:, :, run.past :])
-    return [*(_heads_as(part, run.rank) for part in new), d_mask, dk[:, :, : run.past], dv[:, :, : run.past]]
+    heads = run.q.shape[1] * run.q.shape[2]
+    dy, d_keys, d_values, d_shown = (None if d is None else run.grouped(_heads_apart(d, heads)) for d in dys)
+    dq, dk, dv = (np.zeros(x.shape, x.dtype) for x in (run.q, run.k, run.v))
+    d_mask = None if run.mask is None else np.zeros(run.mask.shape, run.q.dtype)
+    dy = np.zeros((*run.q.shape[:4], run.v.shape[4]), run.q.dtype) if dy is None else dy
+    for piece, k, v, (_, capped, _, weights) in run.pieces():
+        direct = [d_shown[piece] if d_shown is not None and stage == run.shown else 0 for stage in range(4)]
+        d_weights = dy[piece] @ v.mT + direct[3]
+        d_biased = weights * (d_weights - total(d_weights * weights, (-1,))) + direct[2]
+        d_raw = ((d_biased + direct[1]) * (1 - (capped / run.cap) ** 2 if run.cap else 1) + direct[0]) * run.scale
+        dq[piece] = d_raw @ k
+        dk[piece[:2]] += total(d_raw.mT @ run.q[piece], (2,))
+        dv[piece[:2]] += total(weights.mT @ dy[piece], (2,))
+        if d_mask is not None:
+            part = _part(d_mask, piece)
+            part += sum_to(d_biased[..., : part.shape[-1]] if attributes.get("pads_mask", 1) else d_biased, part.shape)
+    dk, dv = (_ungrouped(d if direct is None else d + direct) for d, direct in ((dk, d_keys), (dv, d_values)))
+    new = [_heads_as(d, run.rank) for d in (_ungrouped(dq), dk[:, :, run.past :], dv[:, :, run.past :])]
+    d_mask = None if d_mask is None else d_mask.reshape(operands[3].shape)
+    return [*new, d_mask, dk[:, :, : run.past], dv[:, :, : run.past]]
 
 
 def _attention_layout(call: Call) -> Layout:
@@ -134,6 +160,7 @@ def _check_attention(call: Call) -> None:
     check_layout(call, _attention_layout(call))
     if call.has(4) != call.has(5):
         raise Mismatch("it needs both past_key and past_value, or neither")
+    check_choice(call, "qk_matmul_output_mode", 0, 1, 2, 3)
     heads, size = _head_count(call, 0, "q_num_heads")
     key_heads, key_size = _head_count(call, 1, "kv_num_heads")
     if size != key_size or heads % key_heads:
@@ -141,8 +168,8 @@ def _check_attention(call: Call) -> None:
         raise Mismatch(text, call.whole(0), call.whole(1))
     if call.has(3):
         keys = call.sizes(1)[-2] + (call.sizes(4)[2] if call.has(4) else 0)
-        scores = (call.sizes()[0], heads, call.sizes()[-2], min(keys, call.sizes(3)[-1]))  # A short mask is padded.
-        check_stretches(call, 3, scores, "the mask")
+        keys = min((keys, *call.sizes(3)[-1:])) if call.argument("pads_mask", 1) else keys
+        check_stretches(call, 3, (call.sizes()[0], heads, call.sizes()[-2], keys), "the mask")
 
 
 define(

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from workbench.ops.core.links import Link, Relation, link
 from workbench.ops.core.registry import define
 from workbench.ops.indexing import shape_from_attribute
 from workbench.ops.rearranging import pad
+from workbench.ops.special import SCRATCH_ELEMENTS
 from workbench.ops.window import Window, check_geometry, output_sizes
 from workbench.text import count, shape_text
 
@@ -54,6 +55,29 @@ def _filters(w: Array, group: int) -> Array:
     return w.reshape(group, len(w) // group, math.prod(w.shape[1:]))
 
 
+def _longest_axis_first(kernel: Callable[..., Array]) -> Callable[..., Array]:
+    """A piece is at least one row of positions. If that is too much, as for sound laid out as 1 × samples, the first
+    spatial axis changes places with the longest."""
+
+    @functools.wraps(kernel)
+    def turning(first: Array, second: Array, *bias: Any, **attributes: Any) -> Array:
+        shapes = first.shape[2:], second.shape[2:], attributes.get("shape", first.shape)[2:]
+        window, image = min(shapes, key=math.prod), max(shapes, key=math.prod)
+        row = max(first.shape[1], second.shape[1]) * math.prod(window) * math.prod(image[1:])
+        if row <= SCRATCH_ELEMENTS or 2 * image[0] > max(image):
+            return kernel(first, second, *bias, **attributes)
+        axis, rank = image.index(max(image)), len(image)
+        order = [axis, *range(1, axis), 0, *range(axis + 1, rank)]
+        orders = {"pads": [*order, *(rank + at for at in order)], "shape": [0, 1, *(2 + at for at in order)]}
+        for name in attributes.keys() & {"kernel_shape", "strides", "dilations", *orders}:
+            attributes[name] = attributes[name] and tuple(attributes[name][at] for at in orders.get(name, order))
+        turned = kernel(first.swapaxes(2, 2 + axis), second.swapaxes(2, 2 + axis), *bias, **attributes)
+        return turned.swapaxes(2, 2 + axis)
+
+    return turning
+
+
+@_longest_axis_first
 def convolve(x: Array, w: Array, bias: Array | None = None, group: int = 1, **geometry: Any) -> Array:
     window = Window(x.shape[2:], w.shape[2:], geometry)
     y = np.empty((len(x), len(w), *window.output), x.dtype)
@@ -64,6 +88,7 @@ def convolve(x: Array, w: Array, bias: Array | None = None, group: int = 1, **ge
     return y
 
 
+@_longest_axis_first
 def _input_gradient(dy: Array, w: Array, shape: tuple[int, ...], group: int = 1, **geometry: Any) -> Array:
     window, filters, dy = Window(shape[2:], w.shape[2:], geometry), _filters(w, group).mT, _by_group(dy, group)
     if window.is_pointwise:
@@ -80,6 +105,7 @@ def _input_gradient(dy: Array, w: Array, shape: tuple[int, ...], group: int = 1,
     return window.interior(padded)
 
 
+@_longest_axis_first
 def _weight_gradient(dy: Array, x: Array, shape: tuple[int, ...], group: int = 1, **geometry: Any) -> Array:
     dy = _by_group(dy, group)
     parts = (
@@ -183,7 +209,7 @@ class _Transposed:
 def _convolve_transposed(x: Array, w: Array, bias: Array | None = None, **attributes: Any) -> Any:
     plan = _Transposed(x.shape[2:], w.shape[2:], attributes)
     shape = (len(x), w.shape[1] * attributes.get("group", 1), *plan.full)
-    y = pad(_input_gradient(x, w, shape, **plan.geometry), plan.margins)
+    y = pad(_input_gradient(x, w, shape=shape, **plan.geometry), plan.margins)
     if bias is not None:
         y += bias.reshape(-1, *[1] * len(plan.full))
     return y

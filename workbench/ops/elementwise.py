@@ -7,7 +7,7 @@ import numpy as np
 
 from workbench.graph.dtypes import Array, is_float
 from workbench.ops.core.backward import Backward
-from workbench.ops.core.broadcasting import pointwise
+from workbench.ops.core.broadcasting import binary, pointwise
 from workbench.ops.core.definition import zero_gradient
 
 
@@ -31,9 +31,9 @@ def _below_one(x: float) -> str | None:
     return "undefined, as the operand must be at least 1" if x < 1 else None
 
 
-pointwise("Add", np.add, lambda g: (g.dy, g.dy), symbol="+", commutative=True)
-pointwise("Sub", np.subtract, lambda g: (g.dy, -g.dy), symbol="-")
-pointwise("Mul", np.multiply, lambda g: (g.dy * g.inputs[1], g.dy * g.inputs[0]), symbol="×", commutative=True)
+binary("Add", np.add, lambda g: (g.dy, g.dy), symbol="+", commutative=True)
+binary("Sub", np.subtract, lambda g: (g.dy, -g.dy), symbol="-")
+binary("Mul", np.multiply, lambda g: (g.dy * g.inputs[1], g.dy * g.inputs[0]), symbol="×", commutative=True)
 pointwise(
     "Sum",
     lambda *terms: functools.reduce(np.add, terms),
@@ -91,7 +91,7 @@ def _remainder(a: Array, b: Array, fmod: int = 0) -> Any:
     return np.fmod(a, b) if fmod else np.mod(a, b)
 
 
-pointwise("Div", _divide, _divide_gradient, symbol="/", domain_error=_division_error)
+binary("Div", _divide, _divide_gradient, symbol="/", domain_error=_division_error)
 pointwise(
     "Mod",
     _remainder,
@@ -126,7 +126,7 @@ def _power_error(base: float, exponent: float) -> str | None:
     return "a fractional power of a negative number" if base < 0 and not exponent.is_integer() else None
 
 
-pointwise("Pow", _power, _power_gradient, symbol="^", domain_error=_power_error)
+binary("Pow", _power, _power_gradient, symbol="^", domain_error=_power_error)
 
 
 def _extreme_gradient(g: Backward) -> Any:

@@ -55,7 +55,7 @@ define(
 
 def _part_sizes(whole: int, split: Any, parts: int) -> tuple[int, ...]:
     if split is not None and len(split):
-        return integers(split)
+        return tuple(map(int, integers(split)))  # Opset 1 gives them as floats.
     usual = -(-whole // parts)
     return tuple(min(usual, max(0, whole - part * usual)) for part in range(parts))
 

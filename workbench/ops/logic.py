@@ -5,18 +5,18 @@ from typing import Any
 import numpy as np
 
 from workbench.graph.dtypes import Array
-from workbench.ops.core.broadcasting import check_broadcast, pointwise
+from workbench.ops.core.broadcasting import binary, check_broadcast, pointwise
 from workbench.ops.core.call import Call
 from workbench.ops.core.layouts import check_choice
 
-pointwise("Equal", np.equal, any_dtype=True, commutative=True, guard=True)
-pointwise("Greater", np.greater)
+binary("Equal", np.equal, any_dtype=True, commutative=True, guard=True)
+binary("Greater", np.greater)
 pointwise("GreaterOrEqual", np.greater_equal)
-pointwise("Less", np.less)
+binary("Less", np.less)
 pointwise("LessOrEqual", np.less_equal)
-pointwise("And", np.logical_and, commutative=True)
-pointwise("Or", np.logical_or, commutative=True)
-pointwise("Xor", np.logical_xor, commutative=True)
+binary("And", np.logical_and, commutative=True)
+binary("Or", np.logical_or, commutative=True)
+binary("Xor", np.logical_xor, commutative=True)
 pointwise("Not", np.logical_not)
 pointwise("IsNaN", np.isnan, guard=True)
 pointwise(

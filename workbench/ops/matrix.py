@@ -1,6 +1,7 @@
 """Matrix products."""
 
 import math
+import string
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from workbench.ops.core.broadcasting import check_aligned, check_stretches
 from workbench.ops.core.call import Call, Mismatch, differ
 from workbench.ops.core.links import Link, link
 from workbench.ops.core.registry import define
+from workbench.ops.special import SCRATCH_ELEMENTS
 from workbench.text import shape_text
 
 _GEMM_OF_ANY_RANK = 29  # From this opset on, A need not be a matrix.
@@ -67,13 +69,25 @@ def _matmul_gradient(g: Backward) -> Any:
         b_shape = b_shape if len(b_shape) > 1 else (*b_shape, 1)
         a, b = g.reshape(a, a_shape), g.reshape(b, b_shape)
         dy = g.reshape(dy, (*np.broadcast_shapes(a_shape[:-2], b_shape[:-2]), a_shape[-2], b_shape[-1]))
-    da = dy @ g.transposed(b, len(b_shape))
+    batch = np.broadcast_shapes(a_shape[:-2], b_shape[:-2])
+    da = _summed_product(g, dy, g.transposed(b, len(b_shape)), batch, b_shape[:-2], a_shape)
     if len(b_shape) == 2 and len(a_shape) > 2:  # Sum over the batch inside the product, not after it.
         rows = math.prod(a_shape[:-1])
         db = g.transposed(g.reshape(a, (rows, a_shape[-1])), 2) @ g.reshape(dy, (rows, b_shape[-1]))
     else:
-        db = g.transposed(a, len(a_shape)) @ dy
+        db = _summed_product(g, g.transposed(a, len(a_shape)), dy, a_shape[:-2], batch, b_shape)
     return da, g.Squeeze(db, [-1]) if g.call.rank(1) == 1 else db
+
+
+def _summed_product(g: Backward, a: Any, b: Any, a_batch: Any, b_batch: Any, shape: tuple[int, ...]) -> Any:
+    """a @ b, for an operand of this shape. If it was broadcast, a matrix for each batch entry may be too much."""
+    batch = np.broadcast_shapes(a_batch, b_batch)
+    if math.prod(batch) * math.prod(shape[-2:]) <= max(SCRATCH_ELEMENTS, math.prod(shape)):
+        return a @ b
+    letters = string.ascii_uppercase[: len(batch)]
+    left, right, own = (letters[len(batch) - len(sizes) :] for sizes in (a_batch, b_batch, shape[:-2]))
+    kept = "".join(letter for letter, size in zip(own, shape, strict=False) if size != 1)
+    return g.reshape(g.Einsum(a, b, equation=f"{left}ij,{right}jk->{kept}ik"), shape)
 
 
 define("MatMul", "layer", matmul, check=check_matmul, axes=matmul_axes, gradient=_matmul_gradient, weighted=True)

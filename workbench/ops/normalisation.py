@@ -70,7 +70,7 @@ class _Standardising:
 
 
 def _is_training(call: Call) -> bool:
-    return bool(call.argument("training_mode")) or (call.node.opset < 14 and any(call.node.outputs[1:]))
+    return bool(call.argument("training_mode", call.node.opset < 14 and any(call.node.outputs[1:])))
 
 
 def _batch_layout(rank: int, parameter: Sequence[int]) -> tuple[tuple[int, ...], Axes]:
@@ -103,6 +103,8 @@ def _batch_norm(
 
 
 def _check_batch_norm(call: Call) -> None:
+    if any(call.node.outputs[1:]) and not _is_training(call):
+        raise Mismatch("it gives statistics only in training mode")
     if call.argument("spatial", 1):
         check_per_channel(call)
     else:
@@ -157,7 +159,13 @@ def _grouped(shape: Sequence[int], groups: int) -> tuple[int, int, int]:
 
 
 def _group_norm(
-    x: Array, scale: Array, bias: Array, num_groups: int = 0, epsilon: float = _EPSILON, stash_type: int = 1
+    x: Array,
+    scale: Array,
+    bias: Array,
+    num_groups: int = 0,
+    epsilon: float = _EPSILON,
+    stash_type: int = 1,
+    per_group: int = 0,
 ) -> Array:
     """With no groups it is instance normalisation. Opset 18 has a scale per group, and later ones per channel."""
     result = _standardised(x.reshape(_grouped(x.shape, num_groups or x.shape[1])), (2,), epsilon)[0]
@@ -172,7 +180,7 @@ def _check_group_norm(call: Call) -> None:
     if groups < 1 or (isinstance(channels, int) and channels % groups):
         text = f"the {channels} channels of {shape_text(call.shape())} do not divide into {groups} groups"
         raise Mismatch(text, call.suspect(0, 1))
-    if call.node.opset >= 21 or not call.shape(1) == call.shape(2) == (groups,):
+    if not (call.argument("per_group") and call.shape(1) == call.shape(2) == (groups,)):
         check_per_channel(call)
 
 

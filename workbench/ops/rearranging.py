@@ -76,7 +76,7 @@ define(
 
 
 def _check_tile(call: Call) -> None:
-    check_layout(call, Layout({1: (call.rank(),)}))
+    check_layout(call, Layout({1: (call.rank(),)} if call.node.opset >= 6 else {}))
     for element, times in enumerate(call.integers("repeats") or ()):
         if times < 0:
             raise Mismatch(f"it cannot repeat an axis {times} times", Suspect(f"The {times}", 1, elements=(element,)))
@@ -100,6 +100,7 @@ define(
     "shape",
     lambda x, repeats: np.tile(x, integers(repeats)),
     moves="first",
+    supports=lambda call: "it has no Tile from before opset 6" if call.node.opset < 6 else None,
     check=_check_tile,
     axes=_tile_axes,
     gradient=_tile_gradient,
@@ -108,9 +109,8 @@ define(
 
 def _triangle(x: Array, k: Array | None = None, upper: int = 1) -> Any:
     rows, columns = x.shape[-2:]
-    above = np.arange(columns) - np.arange(rows)[:, None]
-    diagonal = 0 if k is None else k.item()
-    return np.where(above >= diagonal if upper else above <= diagonal, x, _blank(x.dtype))
+    diagonal = np.arange(rows)[:, None] + (0 if k is None else min(max(k.item(), -rows), columns))
+    return np.where(np.arange(columns) >= diagonal if upper else np.arange(columns) <= diagonal, x, _blank(x.dtype))
 
 
 define(

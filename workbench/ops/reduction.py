@@ -128,6 +128,7 @@ def _product_gradient(g: Backward, dy: Any, _: Any, axes: Axes) -> Any:
 
 
 def norm(x: Array, axes: Axes, p: float = 2) -> Any:
+    x = x if is_float(x.dtype) else x.astype(np.float64)  # The squares can overflow where the root does not.
     return np.sqrt(total(x * x, axes)) if p == 2 else total(np.abs(x) ** p, axes) ** (1 / p)
 
 

@@ -112,7 +112,9 @@ def _taps(plan: _Axis, settings: Mapping[str, Any]) -> tuple[Array, Array | None
 
 
 def _changing(shape: Sequence[int], settings: Mapping[str, Any]) -> list[_Axis]:
-    return [plan for plan in _plan(shape, settings) if plan[2:] != (plan.size, 1, (0, 1))]
+    """Those that grow most come first. Resizing takes them last, so that nothing on the way is larger than its ends."""
+    changing = [plan for plan in _plan(shape, settings) if plan[2:] != (plan.size, 1, (0, 1))]
+    return sorted(changing, key=lambda plan: -plan.scale)
 
 
 def _along(values: Array, axis: int, rank: int) -> Array:

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ class _Tap(NamedTuple):
     pixel: Array
     weight: Array
     slope: Array
+    inside: Any  # Whether it lies in the image, and not among the zeros around it.
 
 
 def _taps(grid: Array, size: int, mode: str, padding_mode: str, align_corners: int) -> Iterator[_Tap]:
@@ -40,10 +42,8 @@ def _taps(grid: Array, size: int, mode: str, padding_mode: str, align_corners: i
             period = max(1, int(4 * stretch))
             pixel %= period
             pixel = np.where(pixel < size, pixel, period - pixel - (0 if align_corners else 1))
-        elif padding_mode == "zeros":
-            inside = (pixel >= 0) & (pixel < size)
-            weight, slope = weight * inside, slope * inside
-        yield _Tap(np.clip(pixel, 0, size - 1), weight, slope)
+        inside = (pixel >= 0) & (pixel < size) | (padding_mode != "zeros")
+        yield _Tap(np.clip(pixel, 0, size - 1), weight * inside, slope * inside, inside)
 
 
 def _corners(
@@ -59,11 +59,18 @@ def _corners(
         yield (batch, *(tap.pixel for tap in taps)), taps
 
 
+def _read(pixels: Array, places: Any, taps: Sequence[_Tap]) -> Array:
+    """A weight of 0 would not keep out an infinity that lies on the border."""
+    values: Array = pixels[places]
+    values[~np.logical_and.reduce([tap.inside for tap in taps])] = 0
+    return values
+
+
 def _grid_sample(x: Array, grid: Array, **attributes: Any) -> Any:
     pixels = np.ascontiguousarray(np.moveaxis(x, 1, -1))
     y = np.zeros((*grid.shape[:-1], x.shape[1]), x.dtype)
     for places, taps in _corners(x, grid, **attributes):
-        y += pixels[places] * np.expand_dims(math.prod(tap.weight for tap in taps), -1)
+        y += _read(pixels, places, taps) * np.expand_dims(math.prod(tap.weight for tap in taps), -1)
     return np.ascontiguousarray(np.moveaxis(y, -1, 1))
 
 
@@ -72,7 +79,7 @@ def _grid_sample_gradient(dys: Any, x: Array, grid: Array, **attributes: Any) ->
     d_pixels, d_grid = np.zeros(pixels.shape, x.dtype), np.zeros_like(grid)
     for places, taps in _corners(x, grid, **attributes):
         np.add.at(d_pixels, places, dy * np.expand_dims(math.prod(tap.weight for tap in taps), -1))
-        pull = (dy * pixels[places]).sum(-1)
+        pull = (dy * _read(pixels, places, taps)).sum(-1)
         for axis, moved in enumerate(taps):
             d_grid[..., -1 - axis] += pull * math.prod(tap.slope if tap is moved else tap.weight for tap in taps)
     return [np.moveaxis(d_pixels, -1, 1), d_grid]
@@ -125,27 +132,43 @@ def _affine_layout(call: Call) -> Layout:
 define("AffineGrid", "data", _affine_grid, gradient=_affine_gradient, **laid_out(_affine_layout))
 
 
-class _Bins(NamedTuple):
-    """How a region is averaged along one axis."""
+class _Bins:
+    """The samples of a region along one axis. Those that lie outside the image are 0, and are left out."""
 
-    pixels: slice
-    weights: Array  # bins × pixels
-    slopes: Array  # 2 × bins × pixels: how the weights move with the region's start and with its end.
+    def __init__(self, start: Any, end: Any, size: int, bins: int, least: float, samples: int) -> None:
+        extent = np.maximum(end - start, least)
+        self.count, self.samples = bins, samples or max(0, math.ceil(extent / bins))
+        first, last = 0, bins * self.samples
+        if not samples and last:  # A box far larger than the image has as many samples as it is large.
+            edges = ((edge - float(start)) / float(extent) * last for edge in (-2, size + 1))
+            first, last = (min(max(round(edge), 0), last) for edge in edges)
+        numbers = first + np.arange(last - first, dtype=np.float64)
+        along = (numbers + 0.5) / max(1, bins * self.samples)
+        at = start + along * extent
+        inside = (at >= -1) & (at <= size)
+        self.bin, along, at = (numbers[inside] // max(1, self.samples)).astype(np.intp), along[inside], at[inside]
+        clamped = np.clip(at, 0, size - 1)
+        below = np.floor(clamped).astype(np.intp)
+        self.pixels = slice(below.min(initial=size), min(size, below.max(initial=-2) + 2))
+        # Each sample's two neighbours, counted within `pixels`, and their shares.
+        self.neighbours = np.stack((below, np.minimum(below + 1, size - 1))) - self.pixels.start
+        self.shares = np.stack((1 - (clamped - below), clamped - below)).astype(start.dtype)
+        self._slope = np.array([[-1], [1]]) * ((at >= 0) & (at < size - 1))
+        self._with_end = along * (end - start > least)
 
+    def averaged(self, shares: Array) -> Array:
+        """bins × pixels, from a number for each neighbour of each sample."""
+        table = np.zeros((self.count, max(0, self.pixels.stop - self.pixels.start)), self.shares.dtype)
+        np.add.at(table, (self.bin, self.neighbours), shares / max(1, self.samples))
+        return table
 
-def _bins(start: Any, end: Any, size: int, bins: int, least: float, samples: int) -> _Bins:
-    extent = np.maximum(end - start, least)
-    samples = samples or max(1, math.ceil(extent / bins))
-    along = ((np.arange(bins)[:, None] + (np.arange(samples) + 0.5) / samples) / bins)[..., None]
-    at = start + along * extent
-    clamped = np.clip(at, 0, size - 1)
-    low, high = math.floor(clamped.min()), min(size, math.floor(clamped.max()) + 2)
-    ahead = np.arange(low, high) - np.floor(clamped)
-    weights = np.maximum(1 - np.abs(clamped - np.arange(low, high)), 0) * ((at >= -1) & (at <= size))
-    slope = ((ahead == 1) * 1.0 - (ahead == 0)) * ((at >= 0) & (at < size - 1))
-    with_end = slope * along * (end - start > least)
-    slopes = np.stack((slope - with_end, with_end)).mean(2)
-    return _Bins(slice(low, high), weights.mean(1).astype(start.dtype), slopes)
+    @cached_property
+    def weights(self) -> Array:
+        return self.averaged(self.shares)
+
+    def slopes(self) -> Array:
+        """2 × bins × pixels: how the weights move with the region's start and with its end."""
+        return np.stack([self.averaged(self._slope * part) for part in (1 - self._with_end, self._with_end)])
 
 
 def _regions(x: Array, rois: Array, images: Array, **attributes: Any) -> Iterator[tuple[Any, _Bins, _Bins]]:
@@ -153,16 +176,32 @@ def _regions(x: Array, rois: Array, images: Array, **attributes: Any) -> Iterato
     sampling = -math.inf if centred else 1, attributes.get("sampling_ratio", 0)
     boxes = rois * attributes.get("spatial_scale", 1.0) - (0.5 if centred else 0)
     for image, (left, top, right, bottom) in zip(images, boxes, strict=True):
-        down = _bins(top, bottom, x.shape[2], attributes.get("output_height", 1), *sampling)
-        across = _bins(left, right, x.shape[3], attributes.get("output_width", 1), *sampling)
+        down = _Bins(top, bottom, x.shape[2], attributes.get("output_height", 1), *sampling)
+        across = _Bins(left, right, x.shape[3], attributes.get("output_width", 1), *sampling)
         yield (image, slice(None), down.pixels, across.pixels), down, across
 
 
 def _roi_align(x: Array, rois: Array, images: Array, **attributes: Any) -> Array:
     shape = (len(rois), x.shape[1], attributes.get("output_height", 1), attributes.get("output_width", 1))
-    regions = _regions(x, rois, images, **attributes)
-    pooled = [down.weights @ x[place] @ across.weights.T for place, down, across in regions]
-    return np.array(pooled, x.dtype).reshape(shape)
+    y = np.zeros(shape, x.dtype)
+    for pooled, (place, down, across) in zip(y, _regions(x, rois, images, **attributes), strict=True):
+        is_max = attributes.get("mode") == "max"
+        if is_max or not np.isfinite(x[place]).all():  # In a product of matrices, a NaN would reach every bin.
+            _pool_bin_by_bin(x[place], down, across, is_max, pooled)
+        else:
+            pooled[...] = down.weights @ x[place] @ across.weights.T
+    return y
+
+
+def _pool_bin_by_bin(region: Array, down: _Bins, across: _Bins, is_max: bool, pooled: Array) -> None:
+    """In mode max, ONNX takes the largest of each sample's four weighted neighbours, and not their sum."""
+    for row, column in itertools.product(set(down.bin), set(across.bin)):
+        rows, columns = down.bin == row, across.bin == column
+        terms = region[:, down.neighbours[:, rows].reshape(-1, 1), across.neighbours[:, columns].ravel()]
+        terms = terms * np.outer(down.shares[:, rows], across.shares[:, columns])
+        samples = down.samples * across.samples
+        least = -np.inf if rows.sum() * columns.sum() == samples else 0
+        pooled[:, row, column] = terms.max((1, 2), initial=least) if is_max else terms.sum((1, 2)) / samples
 
 
 def _roi_align_gradient(dys: Any, x: Array, rois: Array, images: Array, **attributes: Any) -> list[Array]:
@@ -171,18 +210,21 @@ def _roi_align_gradient(dys: Any, x: Array, rois: Array, images: Array, **attrib
     dx, d_rois = np.zeros_like(x), np.zeros_like(rois)
     for dy, d_roi, (place, down, across) in zip(dys[0], d_rois, _regions(x, rois, images, **attributes), strict=True):
         dx[place] += down.weights.T @ dy @ across.weights
-        d_roi[0::2] = np.tensordot(across.slopes, (dy.mT @ down.weights @ x[place]).sum(0))
-        d_roi[1::2] = np.tensordot(down.slopes, (dy @ across.weights @ x[place].mT).sum(0))
+        d_roi[0::2] = np.tensordot(across.slopes(), (dy.mT @ down.weights @ x[place]).sum(0))
+        d_roi[1::2] = np.tensordot(down.slopes(), (dy @ across.weights @ x[place].mT).sum(0))
     return [dx, d_rois * attributes.get("spatial_scale", 1.0)]
+
+
+def _roi_layout(call: Call) -> Layout:
+    check_choice(call, "mode", "avg", "max")
+    check_choice(call, "coordinate_transformation_mode", "half_pixel", "output_half_pixel")
+    return Layout({0: ("N", "C", "H", "W"), 1: ("regions", 4), 2: ("regions",)}, [("regions", "C")])
 
 
 define(
     "RoiAlign",
     "reduction",
     _roi_align,
-    supports=lambda call: None if call.argument("mode", "avg") == "avg" else "it only averages",
     gradient=by_kernel("RoiAlign", _roi_align_gradient, 0, 1),
-    **laid_out(
-        lambda call: Layout({0: ("N", "C", "H", "W"), 1: ("regions", 4), 2: ("regions",)}, [("regions", "C")]),
-    ),
+    **laid_out(_roi_layout),
 )

@@ -170,10 +170,10 @@ define(
 )
 
 
-def _one_hot(indices: Array, depth: Array, values: Array, axis: int = -1) -> Any:
+def _one_hot(indices: Array, depth: Array, values: Array, axis: int = -1, wraps: int = 1) -> Any:
     classes = int(depth.item())
     wanted = indices.astype(np.int64)
-    hot = np.where(wanted < 0, wanted + classes, wanted)[..., None] == np.arange(classes)
+    hot = np.where(wanted < 0, wanted + classes * wraps, wanted)[..., None] == np.arange(classes)
     return values[np.moveaxis(hot, -1, axis).astype(np.uint8, order="C")]
 
 
@@ -184,7 +184,10 @@ def _one_hot_axes(call: Call) -> Iterator[Link]:
 
 
 def _one_hot_gradient(g: Backward) -> Any:
-    return None, None, *sent_back(g, g.OneHot(*g.inputs[:2], positions(g, 2), **g.call.attributes), (2,))
+    indices, depth = g.inputs[:2]
+    if not g.call.argument("wraps", 1):
+        indices = g.Where(indices < 0, g.CastLike(depth, indices), indices)
+    return None, None, *sent_back(g, g.OneHot(indices, depth, positions(g, 2), **g.attributes_except("wraps")), (2,))
 
 
 define(

@@ -1,21 +1,35 @@
 """Functions that NumPy lacks."""
 
+import itertools
 import math
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from workbench.graph.dtypes import Array
 
+SCRATCH_ELEMENTS = 1 << 20
+"""A kernel works in pieces rather than make an array that is larger than this, and far larger than its operands."""
+
 # erf(x) = tanh(x · P(x²)), fitted on |x| ≤ 4 for the least largest relative error: 2.3e-7 when run in float32.
 # P only grows beyond that, so the tails are exactly ±1.
 _ERF = (5.4216085e-09, 2.7576002e-08, -4.794605e-06, 8.459659e-05, -6.148383e-4, -1.952881e-4, 0.10276987, 1.1283792)
 _CACHED_ELEMENTS = 1 << 16  # The polynomial makes many passes, so it works on pieces that stay in the cache.
-_exact_erf = np.frompyfunc(math.erf, 1, 1)
+
+
+def pieces(shape: Sequence[int], cost: int) -> Iterator[tuple[slice, ...]]:
+    """Blocks that cover a shape, and stay within the scratch space if each element needs `cost` elements of it."""
+    room, cuts = SCRATCH_ELEMENTS // max(1, cost), []
+    for size in reversed(shape):
+        step = max(1, min(size, room))
+        cuts.append([slice(start, min(size, start + step)) for start in range(0, size, step)])
+        room //= max(1, size)
+    return itertools.product(*reversed(cuts))
 
 
 def erf(x: Array) -> Array:
     if x.dtype != np.float32:
-        return np.asarray(_exact_erf(x), np.float64).astype(x.dtype)
+        return np.fromiter(map(math.erf, x.flat), np.float64, x.size).astype(x.dtype, copy=False).reshape(x.shape)
     flat = x.reshape(-1)
     result = np.empty_like(flat)
     for start in range(0, flat.size, _CACHED_ELEMENTS):

@@ -1,12 +1,15 @@
 """The family of operators that work element by element on operands that broadcast."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from workbench.graph.dtypes import Array
 from workbench.graph.graph import Shape
 from workbench.ops.core import links
+from workbench.ops.core.backward import Backward
 from workbench.ops.core.call import Call, Info, Mismatch, differ
 from workbench.ops.core.definition import Family, GradientRule
+from workbench.ops.core.links import Link
 from workbench.ops.core.registry import define
 from workbench.text import shape_text
 
@@ -20,6 +23,41 @@ def pointwise(
 ) -> None:
     usual: dict[str, Any] = {"check": check_broadcast, "axes": links.broadcast, "broadcasts": True}
     define(op, family, function, gradient=gradient, elementwise=True, in_place=True, **usual | parts)
+
+
+def binary(op: str, function: Callable[..., Any], gradient: GradientRule | None = None, **parts: Any) -> None:
+    """A pointwise operator from before opset 7, when the second operand's axes could begin at an axis `align`."""
+    check = parts.pop("check", check_broadcast)
+
+    def kernel(a: Array, b: Array, align: int | None = None) -> Any:
+        return function(a, b if align is None else b.reshape(_lined_up(b.shape, a.ndim, align)))
+
+    def axes(call: Call) -> Iterator[Link]:
+        for link in links.broadcast(_as_if_lined_up(call)):
+            yield link._replace(inputs=tuple((index, axis) for index, axis in link.inputs if axis < call.rank(index)))
+
+    def rule(g: Backward) -> Any:
+        assert gradient is not None
+        if "align" not in g.call.attributes:
+            return gradient(g)
+        b, shape, rank = g.inputs[1], _as_if_lined_up(g.call).shape(1), g.call.rank()
+        g.inputs[1] = g.reshape(b, shape)
+        da, db = gradient(g)
+        g.inputs[1] = b
+        return da, g.sum(db, range(rank - len(shape) + g.call.rank(1), rank), keepdims=0)
+
+    pointwise(op, kernel, gradient and rule, check=lambda call: check(_as_if_lined_up(call)), axes=axes, **parts)
+
+
+def _lined_up(shape: Any, rank: int, align: int) -> Any:
+    return (*shape, *[1] * (rank - (align + rank if align < 0 else align) - len(shape)))
+
+
+def _as_if_lined_up(call: Call) -> Call:
+    if "align" not in call.attributes:
+        return call
+    shape = _lined_up(call.shape(1), call.rank(), call.attributes["align"])
+    return Call(call.node, [call.info(0), Info(shape, call.info(1).dtype)], call.outputs)
 
 
 def like_first(call: Call) -> list[Info]:
