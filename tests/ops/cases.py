@@ -116,8 +116,8 @@ def draws(op, opset, dtype=np.float32, rounded_to=None):
         yield one_node(op, opset, *operands, **keywords)
 
 
-def one_node(op, opset, /, *operands, outputs=1, **keywords):
-    schema = find_schema(op, opset)
+def one_node(op, opset, /, *operands, outputs=1, domain="", **keywords):
+    schema = find_schema(op, opset, domain)
     names = {index: f"x{index}" for index, operand in enumerate(operands) if operand is not None}
     inputs = {name: np.asarray(operands[index]) for index, name in names.items()}
     attributes, constants = {}, []
@@ -130,10 +130,14 @@ def one_node(op, opset, /, *operands, outputs=1, **keywords):
             constants.append(onnx.numpy_helper.from_array(np.asarray(value), name))
     written = [f"y{index}" for index in range(min(outputs, schema.onnx.max_output))]
     read = [names.get(index, "") for index in range(max(names, default=-1) + 1)]
-    node = onnx.helper.make_node(op, read, written, "node", **attributes)
+    node = onnx.helper.make_node(op, read, written, "node", domain=domain, **attributes)
     declared = [onnx.helper.make_tensor_value_info(name, to_onnx(x.dtype), x.shape) for name, x in inputs.items()]
     graph = onnx.helper.make_graph([node], op, declared, [onnx.ValueInfoProto(name=y) for y in written], constants)
-    model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", opset)], ir_version=10)
+    model = onnx.helper.make_model(
+        graph,
+        opset_imports=[onnx.helper.make_opsetid(*entry) for entry in {"": 17, domain: opset}.items()],
+        ir_version=10,
+    )
     given = {name: np.asarray(value).tolist() for name, value in keywords.items() if name in (*attributes, *read)}
     valid = all(inputs[name].dtype in schema.input(at).dtypes for at, name in enumerate(read) if name in inputs)
     return Case(f"{op}-{opset} {[x.shape for x in inputs.values()]} {given} → {len(written)}", model, inputs, valid)

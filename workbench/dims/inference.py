@@ -16,6 +16,7 @@ from workbench.graph.schemas import Schema, schema_of
 from workbench.ops.core import registry
 from workbench.ops.core.call import UNKNOWN, Call, Info, Mismatch, Unknown
 from workbench.ops.core.definition import Operator
+from workbench.ops.core.fallback import vendor_outputs
 from workbench.text import listing, shape_text
 
 # Our rules assume sane attributes. When one trips over a node, ONNX's inference has the last word on it.
@@ -53,6 +54,8 @@ def _outputs(call: Call, operator: Operator) -> Sequence[Info]:
     outputs = _by_our_rules(call, operator)
     if outputs is None and schema and not _is_beyond(call, schema):
         outputs = _by_onnx(call, schema)
+    elif outputs is None and node.domain.startswith("com.microsoft") and not extended and _is_known(call):
+        outputs = vendor_outputs(call)
     call.outputs = [*(outputs or ()), *[UNKNOWN] * len(node.outputs)][: len(node.outputs)]
     for info in call.outputs:
         if any(isinstance(size, int) and size < 0 for size in info.shape or ()):
@@ -69,6 +72,10 @@ def _by_our_rules(call: Call, operator: Operator) -> Sequence[Info] | None:
     with suppress(*_RULE_GAVE_UP):
         return operator.infer(call) if operator.infer else None
     return None
+
+
+def _is_known(call: Call) -> bool:
+    return all(info is None or (info.dtype is not None and info.shape is not None) for info in call.inputs)
 
 
 def _is_beyond(call: Call, schema: Schema) -> bool:

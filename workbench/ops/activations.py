@@ -37,6 +37,7 @@ pointwise(
     lambda g: g.own("WherePositive", g.dy, g.inputs[1]),
     domain=OWN_DOMAIN,
     infer=like_first,
+    spelling=lambda g, values, gate: g.Where(gate <= 0, 0, values),
 )
 _activation("Relu", positive_part, lambda g: g.own("WherePositive", g.dy, g.y), rectifies=True)
 _activation("Tanh", np.tanh, lambda g: g.dy * (1 - g.y * g.y), saturating=True, rounds_against_one=True)

@@ -43,15 +43,21 @@ def cast(x: Array, dtype: DType, saturate: int = 1, round_mode: str = "up") -> A
     return x.astype(dtype, copy=False)
 
 
-def _only_numbers(call: Call) -> str | None:
+def _not_complex(call: Call) -> str | None:
     dtypes = [call.dtype(), from_onnx(call.attributes["to"]) if "to" in call.attributes else call.dtype(1)]
     return "it does not cast complex numbers" if any(dtype.kind == "c" for dtype in dtypes) else None
 
 
+def _cast_to(x: Array, dtype: DType, call: Call, saturate: int = 1, round_mode: str = "up") -> Any:
+    if call.node.opset < 24 and x.dtype != dtype and is_float(x.dtype) and dtype.name.endswith("fnuz"):
+        x = np.where(np.isinf(x), np.array(np.nan, x.dtype), x)  # These types did not saturate an infinity.
+    return cast(x, dtype, saturate, round_mode)
+
+
 def _define(op: str, function: Any, **parts: Any) -> None:
     facts: dict[str, Any] = {"elementwise": True, "in_place": True, "hands_on": True, "axes": links.unchanged}
-    define(op, "shape", function, supports=_only_numbers, any_dtype=True, gradient=lambda g: g.dy, **facts, **parts)
+    define(op, "shape", function, supports=_not_complex, any_dtype=True, gradient=lambda g: g.dy, **facts, **parts)
 
 
-_define("Cast", lambda x, to, saturate=1, round_mode="up": cast(x, from_onnx(to), saturate, round_mode))
-_define("CastLike", lambda x, like, **rounding: cast(x, like.dtype, **rounding), shape_only=(1,))
+_define("Cast", lambda x, to, *, call, **rounding: _cast_to(x, from_onnx(to), call, **rounding))
+_define("CastLike", lambda x, like, *, call, **rounding: _cast_to(x, like.dtype, call, **rounding), shape_only=(1,))

@@ -10,16 +10,19 @@ from typing import Any
 import numpy as np
 
 from workbench.graph.dtypes import Array
+from workbench.graph.emitter import Tensor
 from workbench.graph.node import OWN_DOMAIN
+from workbench.graph.regions import region_text
 from workbench.ops.core import links
-from workbench.ops.core.backward import Backward
+from workbench.ops.core.backward import Backward, Spelling
 from workbench.ops.core.call import Call, Info, Mismatch, differ
 from workbench.ops.core.links import Link, Relation, link
 from workbench.ops.core.registry import define
 from workbench.ops.indexing import shape_from_attribute
 from workbench.ops.rearranging import pad
+from workbench.ops.slices import spell_view
 from workbench.ops.special import SCRATCH_ELEMENTS
-from workbench.ops.window import Window, check_geometry, output_sizes
+from workbench.ops.window import Window, check_geometry, output_sizes, spell_spread
 from workbench.text import count, shape_text
 
 _PIECE_ELEMENTS = 1 << 18  # The windows are laid out piece by piece, so that they stay in the cache.
@@ -158,6 +161,26 @@ def _conv_gradient(g: Backward) -> Any:
     )
 
 
+def _spell_input_gradient(g: Spelling, dy: Tensor, w: Tensor, shape: Any, group: int = 1, **geometry: Any) -> Any:
+    return spell_spread(g, dy, w, Window(shape[2:], g.sizes(w)[2:], geometry), group)
+
+
+def _spell_weight_gradient(g: Spelling, dy: Tensor, x: Tensor, shape: Any, group: int = 1, **geometry: Any) -> Any:
+    """A convolution of x with dy, in which batch and channels change places, and so do strides and dilations."""
+    batch, _, *sizes = g.sizes(x)
+    window, spatial = Window(sizes, shape[2:], geometry), range(2, len(shape))
+    grouped = g.Transpose(g.reshape(x, [batch, group, shape[1], math.prod(sizes)]), perm=[2, 1, 0, 3])
+    swapped = g.Conv(
+        g.reshape(grouped, [shape[1], group * batch, *sizes]),
+        g.Transpose(dy, perm=[1, 0, *spatial]),
+        group=group,
+        strides=window.dilations,
+        dilations=window.strides,
+        pads=[pads[side] for side in (0, 1) for pads in window.pads],
+    )
+    return g.Transpose(spell_view(g, swapped, region_text((..., *map(slice, shape[2:])))), perm=[1, 0, *spatial])
+
+
 def _second_of_input(g: Backward) -> Any:
     (dy, w), geometry = g.inputs, g.attributes_except("shape")
     return g.Conv(g.dy, w, **geometry), g.own("ConvWeightGradient", dy, g.dy, shape=g.call.sizes(1), **geometry)
@@ -178,11 +201,11 @@ define(
     channels_first=True,
     weighted=True,
 )
-for _op, _kernel, _rule in (
-    ("ConvInputGradient", _input_gradient, _second_of_input),
-    ("ConvWeightGradient", _weight_gradient, _second_of_weights),
+for _op, _kernel, _rule, _spelling in (
+    ("ConvInputGradient", _input_gradient, _second_of_input, _spell_input_gradient),
+    ("ConvWeightGradient", _weight_gradient, _second_of_weights, _spell_weight_gradient),
 ):
-    define(_op, "layer", _kernel, domain=OWN_DOMAIN, infer=shape_from_attribute, gradient=_rule)
+    define(_op, "layer", _kernel, domain=OWN_DOMAIN, infer=shape_from_attribute, gradient=_rule, spelling=_spelling)
 
 
 class _Transposed:

@@ -6,13 +6,16 @@ from typing import Any
 import numpy as np
 
 from workbench.graph.dtypes import Array
+from workbench.graph.emitter import Tensor
 from workbench.graph.graph import Dim
 from workbench.graph.node import OWN_DOMAIN
+from workbench.graph.regions import region_text
 from workbench.ops.core import links
-from workbench.ops.core.backward import Backward
+from workbench.ops.core.backward import Backward, Spelling
 from workbench.ops.core.call import Call, Info, Mismatch, integers
 from workbench.ops.core.links import Link, link
 from workbench.ops.core.registry import define
+from workbench.ops.slices import spell_assemble
 from workbench.text import listing, shape_text
 
 _TO_THE_END = 2**31 - 1  # Exporters write this, or more, for an open end.
@@ -50,6 +53,10 @@ def along_axis(call: Call) -> tuple[int, Sequence[Dim]]:
     return 1, [call.shape()[call.axis(0)]]
 
 
+def _spell_ungather(g: Spelling, picked: Tensor, indices: Tensor, axis: int, shape: tuple[int, ...]) -> Any:
+    return g.scattered(shape, [(picked, g.Gather(g.positions(shape), indices, axis=axis))], reduction="add")
+
+
 define("Gather", "shape", _gather, moves="first", axes=_gather_axes, gradient=_gather_gradient, indices=along_axis)
 define(
     "Ungather",
@@ -58,6 +65,7 @@ define(
     domain=OWN_DOMAIN,
     infer=shape_from_attribute,
     gradient=lambda g: g.Gather(g.dy, g.inputs[1], axis=g.call.attributes["axis"]),
+    spelling=_spell_ungather,
 )
 
 
@@ -127,5 +135,18 @@ def _unslice_gradient(g: Backward) -> Any:
     return g.Slice(g.dy, **g.attributes_except("shape"))
 
 
+def _spell_unslice(g: Spelling, part: Tensor, shape: tuple[int, ...], **bounds: Any) -> Any:
+    key = python_slices(shape, *map(bounds.get, ("starts", "ends", "axes", "steps")))
+    return spell_assemble(g, part, shape=shape, regions=[region_text(key)])
+
+
 define("Slice", "shape", _slice, moves="first", infer=_slice_info, axes=links.unchanged, gradient=_slice_gradient)
-define("Unslice", "shape", _unslice, domain=OWN_DOMAIN, infer=shape_from_attribute, gradient=_unslice_gradient)
+define(
+    "Unslice",
+    "shape",
+    _unslice,
+    domain=OWN_DOMAIN,
+    infer=shape_from_attribute,
+    gradient=_unslice_gradient,
+    spelling=_spell_unslice,
+)

@@ -18,7 +18,7 @@ binary("And", np.logical_and, commutative=True)
 binary("Or", np.logical_or, commutative=True)
 binary("Xor", np.logical_xor, commutative=True)
 pointwise("Not", np.logical_not)
-pointwise("IsNaN", np.isnan, guard=True)
+pointwise("IsNaN", np.isnan, any_dtype=True, guard=True)
 pointwise(
     "Where",
     lambda condition, a, b: np.where(condition, a, b),
@@ -38,7 +38,7 @@ def _check_shift(call: Call) -> None:
     check_broadcast(call)
 
 
-pointwise("IsInf", _is_infinite, guard=True)
+pointwise("IsInf", _is_infinite, any_dtype=True, guard=True)
 pointwise("BitwiseAnd", np.bitwise_and, commutative=True)
 pointwise("BitwiseOr", np.bitwise_or, commutative=True)
 pointwise("BitwiseXor", np.bitwise_xor, commutative=True)

@@ -7,16 +7,17 @@ from typing import Any
 import numpy as np
 
 from workbench.graph.dtypes import INT64, Array, is_float
+from workbench.graph.emitter import Tensor
 from workbench.graph.node import OWN_DOMAIN
 from workbench.ops import reduction
 from workbench.ops.core import links
 from workbench.ops.core.adjoints import by_kernel
-from workbench.ops.core.backward import Backward
+from workbench.ops.core.backward import Backward, Spelling
 from workbench.ops.core.broadcasting import like_first
 from workbench.ops.core.call import Call, Info
 from workbench.ops.core.registry import define
 from workbench.ops.indexing import shape_from_attribute
-from workbench.ops.window import Window, output_sizes
+from workbench.ops.window import Window, output_sizes, spell_spread
 
 
 def _pool_info(call: Call) -> list[Info]:
@@ -71,6 +72,10 @@ def _max_pool_gradient(x: Array, y: Array, dy: Array, kernel_shape: tuple[int, .
     return window.interior(dx)
 
 
+def _spell_max_gradient(g: Spelling, x: Tensor, y: Tensor, dy: Tensor, storage_order: int = 0, **geometry: Any) -> Any:
+    return g.scattered(g.sizes(x), [(dy, g.MaxPool(x, outputs=2, **geometry)[1])], reduction="add")
+
+
 def _second_of_max(g: Backward) -> Any:
     _, winners = g.MaxPool(g.x, outputs=2, **g.attributes_except("storage_order"))
     return None, None, g.Gather(g.reshape(g.dy, [g.call.info(0).elements]), winners)
@@ -85,7 +90,15 @@ define(
     gradient=lambda g: g.own("MaxPoolGradient", g.x, g.y, g.dy, **g.call.attributes),
     channels_first=True,
 )
-define("MaxPoolGradient", "reduction", _max_pool_gradient, domain=OWN_DOMAIN, infer=like_first, gradient=_second_of_max)
+define(
+    "MaxPoolGradient",
+    "reduction",
+    _max_pool_gradient,
+    domain=OWN_DOMAIN,
+    infer=like_first,
+    gradient=_second_of_max,
+    spelling=_spell_max_gradient,
+)
 
 
 def divisors(window: Window, count_include_pad: int, dtype: Any) -> Array:
@@ -110,6 +123,14 @@ def _average_pool_gradient(
     return _spread(window, dy / divisors(window, count_include_pad, dy.dtype))
 
 
+def _spell_average_gradient(
+    g: Spelling, dy: Tensor, shape: Any, kernel_shape: Any, count_include_pad: int = 0, **geometry: Any
+) -> Any:
+    window = Window(shape[2:], kernel_shape, geometry)
+    ones = g.constant(np.ones((shape[1], 1, *kernel_shape), dy.dtype))
+    return spell_spread(g, dy / divisors(window, count_include_pad, dy.dtype), ones, window, shape[1])
+
+
 define(
     "AveragePool",
     "reduction",
@@ -126,6 +147,7 @@ define(
     domain=OWN_DOMAIN,
     infer=shape_from_attribute,
     gradient=lambda g: g.AveragePool(g.dy, **g.attributes_except("shape")),
+    spelling=_spell_average_gradient,
 )
 
 

@@ -17,6 +17,7 @@ from workbench.ops.core.definition import zero_gradient
 from workbench.ops.core.links import Link, Relation, link
 from workbench.ops.core.registry import define
 from workbench.ops.creation import given_shape
+from workbench.ops.sequences import define_on_any_value
 from workbench.text import shape_text
 
 
@@ -24,15 +25,15 @@ def _reshape_back(g: Backward) -> Any:
     return g.reshape(g.dy, g.call.sizes())
 
 
-define(
+define_on_any_value(
     "Identity",
     "shape",
     lambda x: x,
     moves="first",
-    axes=links.unchanged,
-    gradient=lambda g: g.dy,
     elementwise=True,
     in_place=True,
+    axes=links.unchanged,
+    gradient=lambda g: g.dy,
 )
 define(
     "Detach",

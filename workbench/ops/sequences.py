@@ -7,18 +7,22 @@ import numpy as np
 
 from workbench.graph.dtypes import Array
 from workbench.ops.core.call import Call, integers
-from workbench.ops.core.definition import Kernel, Operator, zero_gradient
+from workbench.ops.core.definition import Family, Kernel, Operator, zero_gradient
 from workbench.ops.core.registry import built_in
 
 
-def _define(op: str, function: Callable[..., Any], **parts: Any) -> None:
+def define_on_any_value(op: str, family: Family, function: Callable[..., Any], **parts: Any) -> None:
     """Unlike in other kernels, a list that the function returns is one result."""
 
     def run(call: Call, values: Sequence[Any]) -> list[Any]:
         return [function(*values, **call.attributes)]
 
-    kernel = Kernel("numpy", run, lambda call: None, "it takes any value")
-    built_in["", op] = Operator(family="data", kernels=(kernel,), foldable=False, **parts)
+    kernel = Kernel("numpy", run, lambda call: None, "it takes these dtypes and attributes")
+    built_in["", op] = Operator(family=family, kernels=(kernel,), **parts)
+
+
+def _define(op: str, function: Callable[..., Any], **parts: Any) -> None:
+    define_on_any_value(op, "data", function, foldable=False, **parts)
 
 
 def _element(optional: Any) -> Any:

@@ -1,11 +1,13 @@
 """View reads a region of a tensor. Assemble writes parts to regions of a new one, and SumSlices adds them there."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from workbench.graph.dtypes import Array, from_onnx
+from workbench.graph.emitter import Tensor
 from workbench.graph.graph import Shape
 from workbench.graph.node import OWN_DOMAIN
 from workbench.graph.regions import (
@@ -18,11 +20,13 @@ from workbench.graph.regions import (
     region_key,
     region_shape,
 )
-from workbench.ops.core.backward import Backward
+from workbench.ops.core.backward import Backward, Spelling
 from workbench.ops.core.call import Call, Info, Mismatch, differ
 from workbench.ops.core.links import Link, Relation, link
 from workbench.ops.core.registry import define
 from workbench.text import shape_text
+
+_END = 2**63 - 1
 
 
 def _kept_axes(region: str, rank: int) -> list[int | None]:
@@ -42,6 +46,35 @@ def _view_axes(call: Call) -> Iterator[Link]:
     return (link(source, target) for target, source in enumerate(kept) if source is not None)
 
 
+def spell_view(g: Spelling, x: Tensor, region: str) -> Any:
+    """Axes after the ellipsis are counted from the back, so the rank need not be known."""
+    key = region_key(region)
+
+    def numbered(items: Sequence[Any]) -> list[tuple[int, Any]]:
+        middle = items.index(...)
+        return [(at if at < middle else at - len(items), item) for at, item in enumerate(items) if at != middle]
+
+    indexed = numbered([item for item in key if item is not None])
+    slices = [(axis, slice(item, item + 1 or None) if isinstance(item, int) else item) for axis, item in indexed]
+    forwards = [(axis, *_ascending(item)) for axis, item in slices if item != slice(None)]
+    backwards = [(axis, -1, -_END, item.step) for axis, item in slices if (item.step or 1) < 0]
+    for cuts in filter(None, (forwards, backwards)):
+        axes, starts, ends, steps = map(list, zip(*cuts, strict=True))
+        x = g.Slice(x, starts=starts, ends=ends, axes=axes, **({"steps": steps} if set(steps) != {1} else {}))
+    if dropped := [axis for axis, item in indexed if isinstance(item, int)]:
+        x = g.Squeeze(x, axes=dropped)
+    added = [axis for axis, item in numbered([item for item in key if not isinstance(item, int)]) if item is None]
+    return g.Unsqueeze(x, axes=added) if added else x
+
+
+def _ascending(item: slice) -> tuple[int, int, int]:
+    """Going backwards, ONNX and NumPy clamp a start differently. So such a slice is cut forwards, and then reversed."""
+    if (item.step or 1) > 0:
+        return item.start or 0, _END if item.stop is None else item.stop, item.step or 1
+    start = 0 if item.stop is None else item.stop + 1 or _END
+    return start, _END if item.start is None else item.start + 1 or _END, 1
+
+
 define(
     VIEW,
     "shape",
@@ -51,6 +84,7 @@ define(
     infer=_view_info,
     axes=_view_axes,
     gradient=lambda g: g.own(ASSEMBLE, g.dy, shape=g.call.sizes(), regions=[g.call.attributes["region"]]),
+    spelling=spell_view,
 )
 
 
@@ -121,12 +155,32 @@ def _assemble_gradient(g: Backward) -> Any:
     return gradients[::-1]
 
 
+def spell_assemble(
+    g: Spelling,
+    *parts: Tensor,
+    shape: tuple[int, ...],
+    regions: Sequence[str],
+    adds: bool = False,
+    **rest: Any,
+) -> Any:
+    filled = [
+        (part, region) for part, region in zip(parts, regions, strict=True) if 0 not in region_shape(region, shape)
+    ]
+    if not filled:
+        zeros = g.ConstantOfShape(np.array(shape, np.int64))
+        return g.CastLike(zeros, parts[0]) if parts else g.Cast(zeros, to=rest["dtype"])
+    positions = g.positions(shape)
+    options = {"reduction": "add"} if adds else {}
+    return g.scattered(shape, [(part, spell_view(g, positions, region)) for part, region in filled], **options)
+
+
 _JOINING: dict[str, Any] = {"domain": OWN_DOMAIN, "check": _check_parts, "infer": _whole_info, "axes": _part_axes}
-define(ASSEMBLE, "shape", _assemble, moves="all", gradient=_assemble_gradient, **_JOINING)
+define(ASSEMBLE, "shape", _assemble, moves="all", gradient=_assemble_gradient, spelling=spell_assemble, **_JOINING)
 define(
     SUM_SLICES,
     "arithmetic",
     _sum_slices,
     gradient=lambda g: [g.own(VIEW, g.dy, region=region) for region in g.call.attributes["regions"]],
+    spelling=partial(spell_assemble, adds=True),
     **_JOINING,
 )

@@ -9,7 +9,9 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from workbench.graph.dtypes import Array
+from workbench.graph.emitter import Tensor
 from workbench.graph.graph import Dim
+from workbench.ops.core.backward import Spelling
 from workbench.ops.core.call import Call, Mismatch
 from workbench.ops.core.layouts import check_choice
 from workbench.text import count, shape_text
@@ -94,6 +96,15 @@ class Window:
         within, (step, *across) = slid.strides[2 : rank + 1], slid.strides[rank + 1 :]
         shape = (*slid.shape[:2], *self.kernel, rows.stop - rows.start, *self.output[1:])
         return as_strided(slid, shape, (*slid.strides[:2], step * self.dilations[0], *within, step * stride, *across))
+
+
+def spell_spread(g: Spelling, dy: Tensor, w: Tensor, window: Window, group: int) -> Any:
+    """The unpadded transposed convolution, with the padding then cut off and what no window reached added."""
+    reach = [(n - 1) * step + span for n, step, span in zip(window.output, window.strides, window.spans, strict=True)]
+    before = [-pad for pad, _ in window.pads]
+    after = [size - start - end for size, start, end in zip(window.sizes, before, reach, strict=True)]
+    full = g.ConvTranspose(dy, w, strides=window.strides, dilations=window.dilations, group=group)
+    return g.Pad(full, pads=[0, 0, *before, 0, 0, *after])
 
 
 def check_geometry(call: Call, kernel: Sequence[int]) -> None:

@@ -9,36 +9,33 @@ import numpy as np
 import onnx
 
 from workbench.errors import WorkbenchError
-from workbench.formats.files import path_to_write, replacing
-from workbench.formats.onnx.lowering import lowered
-from workbench.formats.onnx.weights import check_unchanged
-from workbench.formats.signatures import TEXT_SUFFIXES
+from workbench.formats.files import MODEL, WEIGHTS, replacing, writable
+from workbench.formats.onnx.lowering import lowered, means_the_same
 from workbench.graph.dtypes import Array, to_onnx
 from workbench.graph.graph import Graph, require_graph
 from workbench.graph.nesting import with_bodies
-from workbench.graph.node import GRADIENT_DOMAIN, OWN_DOMAIN, Node
+from workbench.graph.node import GRADIENT_DOMAIN, OWN_DOMAIN
 from workbench.graph.protos import WriteTensor, as_onnx_has_it, fill_graph, tensor_proto
-from workbench.graph.schemas import find_schema, schema_of
 from workbench.text import quoted
 
 _MOST_INLINE_BYTES = 2**31 - 2**26  # Protobuf ends at 2 GiB, and the nodes need some room.
 _SMALL_BYTES = 1024  # Shape inference reads tensors this small, so they stay in the model.
 _ALIGNMENT = 4096
-_MEANING_CHANGES = {"Softmax": 13, "LogSoftmax": 13, "Hardmax": 13, "GroupNormalization": 21}
 
 
 def save(graph: Graph, path: str | os.PathLike[str]) -> None:
     """Write a graph as an ONNX file. If that fails, a file that was there stays as it was.
 
+    It replaces no file but an ONNX model, and never the one that the graph was loaded from.
     Past 2 GB the weights go to a second file beside it, with ".data" added to the name.
     """
     require_graph(graph, "save")
-    target = path_to_write(path, "wb.save", never=(".wbtrace", *TEXT_SUFFIXES))
+    target = writable(path, MODEL, graph.files)
     with ExitStack() as files:
         model_file = files.enter_context(replacing(target))
         write: WriteTensor = tensor_proto
         if sum(array.nbytes for array in _arrays(graph)) > _MOST_INLINE_BYTES:
-            data = target.with_name(f"{target.name}.data")
+            data = writable(target.with_name(f"{target.name}.data"), WEIGHTS, graph.files)
             write = _into_file(files.enter_context(replacing(data)), data.name)
         model_file.write(_typed_model(graph, write).SerializeToString())
         model_file.flush()  # A full disk must show before the weights take the place of the earlier ones.
@@ -51,7 +48,6 @@ def to_model(graph: Graph) -> onnx.ModelProto:
 
 
 def _typed_model(graph: Graph, write: WriteTensor) -> onnx.ModelProto:
-    check_unchanged(graph)
     graph = lowered(graph)
     for part in with_bodies(graph):
         for name, reason in part.unreadable.items():
@@ -120,17 +116,6 @@ def _opsets(graph: Graph) -> dict[str, int]:
                 f"node needs. A file has one opset: build the graph with wb.Builder(opset={newest})."
             )
     return opsets
-
-
-def means_the_same(node: Node, opset: int) -> bool:
-    old, new = schema_of(node), find_schema(node.op, opset, node.domain)
-    if old is None or new is None:
-        return old is new
-    return (
-        not node.opset < _MEANING_CHANGES.get(node.op, 0) <= opset
-        and set(node.attributes) <= set(new.onnx.attributes)
-        and all(before.name == after.name for before, after in zip(old.inputs, new.inputs, strict=False))
-    )
 
 
 def _arrays(graph: Graph) -> Iterator[Array]:

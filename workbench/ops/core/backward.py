@@ -1,6 +1,7 @@
-"""What a gradient rule works with."""
+"""What a rule that writes nodes works with: a gradient rule, or the spelling of a helper in ONNX's operators."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from workbench.graph.dtypes import DType
 from workbench.graph.emitter import Emitter, Tensor
 from workbench.graph.node import OWN_DOMAIN
+from workbench.graph.rewriting import Rewriter
 from workbench.ops.core.call import Call
 
 
@@ -73,6 +75,33 @@ class Backward(Emitter):
 
     def _placeholder(self, name: str, dtype: DType | None) -> Tensor:
         return Tensor(self, self._names.fresh(name), dtype)
+
+
+class Spelling(Rewriter):
+    """A spelling takes this, the inputs and the attributes, and returns the output."""
+
+    def sizes(self, tensor: Tensor) -> Any:
+        """`wb.differentiate` has declared them for the operands of its helpers."""
+        return self._old.declared[tensor.name].shape
+
+    def reshape(self, tensor: Tensor, shape: Sequence[int]) -> Any:
+        return self.Reshape(tensor, np.array(shape, np.int64), **({"allowzero": 1} if 0 in shape else {}))
+
+    def filled(self, like: Tensor, value: Any) -> Any:
+        return self.Expand(self.CastLike(self.constant(value), like), self.Shape(like))
+
+    def positions(self, shape: Sequence[int]) -> Any:
+        return self.reshape(self.Range(0, math.prod(shape), 1), shape)
+
+    def scattered(self, shape: Sequence[int], parts: Iterable[tuple[Tensor, Tensor]], **options: str) -> Any:
+        """Zeros, with each part put at its positions."""
+        whole: Any = None
+        for part, positions in parts:
+            values = self.reshape(self.Expand(part, self.Shape(positions)), [-1])
+            if whole is None:  # Padding nothing gives zeros of a dtype that is not known here.
+                whole = self.Pad(self.Slice(values, starts=[0], ends=[0]), pads=[0, math.prod(shape)])
+            whole = self.ScatterElements(whole, self.reshape(positions, [-1]), values, **options)
+        return self.reshape(whole, shape)
 
 
 def _letter(index: int) -> str:

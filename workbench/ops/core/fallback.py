@@ -1,25 +1,79 @@
-"""Kernels of last resort: ONNX's reference evaluator, and onnxruntime for what that lacks. Each runs one node."""
+"""Kernels of last resort: ONNX's reference evaluator where it is known to be right, and else onnxruntime.
 
-import importlib.util
-from collections.abc import Sequence
-from functools import cache
+Each runs a model of one node.
+"""
+
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 
+from workbench.graph.dtypes import Array, from_onnx
 from workbench.graph.graph import Graph
 from workbench.graph.names import Namespace
+from workbench.graph.nesting import bodies_of
 from workbench.graph.node import GRADIENT_DOMAIN, OWN_DOMAIN, Node
 from workbench.graph.protos import node_proto, type_proto
-from workbench.ops.core.call import Call
+from workbench.graph.schemas import schema_of
+from workbench.ops.core import registry
+from workbench.ops.core.call import UNKNOWN, Call, Info
 from workbench.ops.core.definition import Kernel
+from workbench.ops.core.ort import Refused, open_session, refusing
 
 _IR_VERSION = 10
 
-
-def has_onnxruntime() -> bool:
-    return importlib.util.find_spec("onnxruntime") is not None
+IN_THE_REFERENCE = {
+    "": [
+        "BitCast",
+        "BlackmanWindow",
+        "CausalConvWithState",
+        "CenterCropPad",
+        "Col2Im",
+        "DeformConv",
+        "DequantizePacked",
+        "Det",
+        "GroupedMatMul",
+        "HammingWindow",
+        "HannWindow",
+        "ImageDecoder",
+        "LinearAttention",
+        "LogCumSumExp",
+        "MaxUnpool",
+        "MelWeightMatrix",
+        "Pack",
+        "RegexFullMatch",
+        "SequenceMap",
+        "StringConcat",
+        "StringSplit",
+        "TensorScatter",
+        "TfIdfVectorizer",
+        "Unique",
+        "Unpack",
+        "StringNormalizer",
+    ],
+    "ai.onnx.ml": [
+        "ArrayFeatureExtractor",
+        "Binarizer",
+        "DictVectorizer",
+        "FeatureVectorizer",
+        "Imputer",
+        "LabelEncoder",
+        "LinearClassifier",
+        "LinearRegressor",
+        "Normalizer",
+        "OneHotEncoder",
+        "Scaler",
+        "SVMClassifier",
+        "SVMRegressor",
+        "TreeEnsemble",
+        "TreeEnsembleClassifier",
+        "TreeEnsembleRegressor",
+    ],
+    "ai.onnx.preview": ["FlexAttention"],
+    "ai.onnx.preview.training": ["Adagrad", "Adam", "Momentum"],
+}
+"""Domain → the operators that the reference may run. It gets others wrong, so each of these has a test."""
 
 
 class Fallback:
@@ -27,69 +81,129 @@ class Fallback:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._local_functions = {(function.domain, function.name) for function in graph.functions}
         self._evaluators: dict[Node, Any] = {}
-        self._sessions: dict[Node, Any] = {}
+        self._sessions: dict[Node, tuple[dict[str, Array], Any]] = {}  # With the constants that are built into it.
         self._kernels = (
-            Kernel("onnx.reference", self._run_reference, self._reference_refusal, "it implements this operator"),
+            Kernel("onnx.reference", self._run_reference, _reference_refusal, "it implements this operator"),
             Kernel("onnxruntime", self._run_onnxruntime, self._onnxruntime_refusal, "it accepts this node"),
         )
 
     def kernels(self, node: Node) -> tuple[Kernel, ...]:
         return () if node.domain in (OWN_DOMAIN, GRADIENT_DOMAIN) else self._kernels
 
-    def _reference_refusal(self, call: Call) -> str | None:
-        node = call.node
-        if (node.domain, node.op) in self._local_functions or _reference_has(node.domain, node.op, node.opset):
-            return None
-        return f"it has no {node.op} for {node.domain or 'opset'} {node.opset}"
-
     def _run_reference(self, call: Call, values: Sequence[Any]) -> Sequence[Any]:
         from onnx.reference import ReferenceEvaluator
 
-        if call.node not in self._evaluators:
-            self._evaluators[call.node] = ReferenceEvaluator(self._model(call))
-        return _by_position(call.node, self._evaluators[call.node].run(None, _feeds(call.node, values)))
+        node = call.node
+        if node not in self._evaluators:
+            self._evaluators[node] = ReferenceEvaluator(_model(call, {}, self._graph))
+        results = _by_position(node, self._evaluators[node].run(None, _feeds(node, values)))
+        # It often keeps the dtype of an input where the specification names another.
+        return [
+            result.astype(info.dtype, copy=False) if isinstance(result, np.ndarray) and info.dtype else result
+            for result, info in zip(results, call.outputs, strict=True)
+        ]
 
     def _onnxruntime_refusal(self, call: Call) -> str | None:
-        if self._reference_refusal(call) is None:
+        if _has_own_kernel(call) or _reference_refusal(call) is None:
             return "it is kept for operators that the reference lacks"
-        if not has_onnxruntime():
-            return "it is not installed: pip install onnxruntime"
-        import onnxruntime
-
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4
-        options.intra_op_num_threads = 1  # A thread pool per node would pile up.
         try:
-            if call.node not in self._sessions:
-                model = self._model(call).SerializeToString()
-                self._sessions[call.node] = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-        except Exception as error:  # Its errors share no base class.
-            return str(error).splitlines()[0].rpartition(" : ")[2].rstrip(".")
+            self._session(
+                call, {name: self._graph.weights[name] for name in call.node.reads if name in self._graph.weights}
+            )
+        except Refused as refusal:
+            return str(refusal)
         return None
 
     def _run_onnxruntime(self, call: Call, values: Sequence[Any]) -> Sequence[Any]:
-        return _by_position(call.node, self._sessions[call.node].run(None, _feeds(call.node, values)))
+        feeds = _feeds(call.node, values)
+        constants = {name: value for name, value in feeds.items() if self._is_constant(call.node, name, value)}
+        with refusing():
+            results = self._session(call, constants).run(None, {k: v for k, v in feeds.items() if k not in constants})
+        return _by_position(call.node, results)
 
-    def _model(self, call: Call) -> onnx.ModelProto:
-        node = call.node
-        inputs = {
-            name: onnx.helper.make_value_info(name, type_proto(info.dtype, None) if info.dtype else onnx.TypeProto())
-            for name, info in zip(node.reads, call.inputs, strict=True)
-            if info is not None
-        }
-        unused = Namespace(node.reads)
-        written = [name and unused.fresh(name) for name in node.outputs]
-        outputs = [onnx.ValueInfoProto(name=name) for name in written if name]
-        graph = onnx.helper.make_graph([node_proto(node, outputs=written)], "node", list(inputs.values()), outputs)
-        opsets = {"": 17, **self._graph.opsets, node.domain: node.opset}
-        return onnx.helper.make_model(
-            graph,
-            opset_imports=[onnx.helper.make_opsetid(domain, version) for domain, version in opsets.items()],
-            functions=self._graph.functions,
-            ir_version=_IR_VERSION,
+    def _is_constant(self, node: Node, name: str, value: Any) -> bool:
+        """onnxruntime computes otherwise with weights that it can prepare, and cannot be fed the narrow dtypes.
+
+        Inside a branch or a loop, a weight is one of the tensors that come from outside.
+        """
+        if not isinstance(value, np.ndarray):
+            return False
+        writer, from_outside = self._graph.writer.get(name), name in self._graph.captured and name != node.reads[0]
+        is_stored = name in self._graph.weights or from_outside or (writer is not None and not writer.reads)
+        return is_stored or value.dtype.type.__module__ != "numpy"
+
+    def _session(self, call: Call, constants: dict[str, Array]) -> Any:
+        built, session = self._sessions.get(call.node, ({}, None))
+        if session is None or built.keys() != constants.keys() or any(built[k] is not constants[k] for k in built):
+            with refusing():
+                session = open_session(_model(call, constants, self._graph).SerializeToString(), small=True)
+            self._sessions[call.node] = constants, session
+        return session
+
+
+def _has_own_kernel(call: Call) -> bool:
+    return any(kernel.refusal(call) is None for kernel in registry.find_built_in(call.node).kernels)
+
+
+def _reference_refusal(call: Call) -> str | None:
+    node = call.node
+    if _has_own_kernel(call):
+        return None
+    if schema_of(node) is None:
+        return f"it has no {node.op} for {node.domain or 'opset'} {node.opset}"
+    return None if node.op in IN_THE_REFERENCE.get(node.domain, ()) else f"it is not known to get this {node.op} right"
+
+
+def vendor_outputs(call: Call) -> list[Info]:
+    """What onnxruntime infers for an operator that ONNX lacks. Empty if it does not know the node."""
+    constants = {
+        name: info.value
+        for name, info in zip(call.node.reads, call.inputs, strict=True)
+        if info and info.value is not None and info.value.dtype != object
+    }
+    try:
+        with refusing():
+            written = open_session(_model(call, constants).SerializeToString(), small=True).get_outputs()
+    except Refused:
+        return []
+    named = {size for info in call.inputs if info for size in info.shape or ()}
+    infos: list[Info] = []
+    for output in written:
+        shape = tuple(size if isinstance(size, int) or size in named else None for size in output.shape) or None
+        # Of further outputs, such as a cache of keys, it assumes sizes that a run need not keep to.
+        shape = shape if not infos or shape == infos[0].shape else None
+        is_tensor = output.type.startswith("tensor(")
+        infos.append(
+            Info(shape, from_onnx(onnx.TensorProto.DataType.Value(output.type[7:-1].upper()))) if is_tensor else UNKNOWN
         )
+    return [info or UNKNOWN for info in _by_position(call.node, infos)]
+
+
+def _model(call: Call, constants: Mapping[str, Array], within: Graph | None = None) -> onnx.ModelProto:
+    """To run `within` a graph it takes any shapes. Without one, it declares those of the call."""
+    node = call.node
+    inputs = {
+        name: onnx.helper.make_value_info(
+            name, type_proto(info.dtype, None if within else info.shape) if info.dtype else onnx.TypeProto()
+        )
+        for name, info in zip(node.reads, call.inputs, strict=True)
+        if info is not None and name not in constants
+    }
+    unused = Namespace(node.reads)
+    written = [name and unused.fresh(name) for name in node.outputs]
+    outputs = [onnx.ValueInfoProto(name=name) for name in written if name]
+    weights = [onnx.numpy_helper.from_array(array, name) for name, array in constants.items()]
+    graph = onnx.helper.make_graph([node_proto(node, outputs=written)], "node", list(inputs.values()), outputs, weights)
+    # The oldest opset that says the same is the likeliest to be known.
+    opsets, functions = (
+        {"": 17, node.domain: schema.onnx.since_version if (schema := schema_of(node)) else node.opset},
+        (),
+    )
+    if within and bodies_of(node):
+        opsets, functions = {"": 17, **within.opsets, node.domain: node.opset}, within.functions
+    imports = [onnx.helper.make_opsetid(*entry) for entry in opsets.items()]
+    return onnx.helper.make_model(graph, opset_imports=imports, functions=functions, ir_version=_IR_VERSION)
 
 
 def _feeds(node: Node, values: Sequence[Any]) -> dict[str, Any]:
@@ -105,26 +219,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return np.asarray(value, object if value.dtype.kind == "U" else None)
     return value
-
-
-@cache
-def _reference_has(domain: str, op: str, opset: int) -> bool:
-    from onnx.reference import ReferenceEvaluator, ops
-    from onnx.reference.op_run import RuntimeContextError
-    from onnx.reference.ops import aionnx_preview, aionnx_preview_training, aionnxml
-
-    loaders: dict[str, Any] = {
-        "": ops.load_op,
-        "ai.onnx.ml": aionnxml.load_op,
-        "ai.onnx.preview": aionnx_preview.load_op,
-        "ai.onnx.preview.training": aionnx_preview_training.load_op,
-    }
-    if domain not in loaders:
-        return False
-    try:
-        loaders[domain](domain, op, opset, **({} if domain else {"evaluator_cls": ReferenceEvaluator}))
-    except RuntimeContextError:  # It exists, as a function that depends on the input types.
-        return True
-    except (NotImplementedError, RuntimeError, ValueError):
-        return False
-    return True

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from statistics import fmean
 
 from workbench.errors import WorkbenchError
-from workbench.ops.core.fallback import has_onnxruntime
-from workbench.ops.core.ort import Refused
+from workbench.ops.core.ort import Refused, has_onnxruntime
 from workbench.planning.placement.backend import NUMPY, ONNXRUNTIME, REAL, TRAITS, Backend, CostKey, Demand
 from workbench.planning.placement.sessions import Sessions
 from workbench.planning.workload import Work, Workload
