@@ -37,8 +37,8 @@ def test_a_second_round_trip_changes_no_byte(tmp_path):
     onnx.helper.set_model_props(model, {"labels": "cat, dog"})
     again = saved(wb.load(model), tmp_path)
     first = (tmp_path / "m.onnx").read_bytes()
-    saved(again, tmp_path)
-    assert (tmp_path / "m.onnx").read_bytes() == first
+    wb.save(again, tmp_path / "again.onnx")
+    assert (tmp_path / "again.onnx").read_bytes() == first
     written = onnx.load(tmp_path / "m.onnx")
     assert (written.doc_string, written.metadata_props, written.functions) == (
         "about",
@@ -114,8 +114,8 @@ def test_an_identity_that_is_marked_as_detaching_stays_one(tmp_path):
     onnx.checker.check_model(tmp_path / "m.onnx", full_check=True)
 
 
-def test_graphs_and_traces_are_copied_as_they_are_and_never_pickled():
+def test_graphs_and_traces_are_copied_as_they_are_and_a_trace_is_never_pickled():
     for item in (graph := examples.mlp()), wb.run(graph):
         assert copy.deepcopy([item])[0] is copy.copy(item) is item
-        with pytest.raises(wb.WorkbenchError, match="Write it with"):
-            pickle.dumps(item)
+    with pytest.raises(wb.WorkbenchError, match="Write it with"):
+        pickle.dumps(item)

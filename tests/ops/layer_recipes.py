@@ -143,6 +143,7 @@ def _affine_grid(d):
 def _roi_align(d):
     corners = d.uniform(-2, 4, 3, 2)
     keywords = {name: d.maybe(d.int(1, 3)) for name in ("output_height", "output_width", "sampling_ratio")}
+    keywords |= {"mode": d.maybe("max") if d.dtype == d.rounded_to == np.float32 else None}  # It has no gradient.
     keywords |= {"spatial_scale": d.maybe(0.5), "coordinate_transformation_mode": d.maybe("output_half_pixel")}
     return d.normal(2, 2, 6, 7), np.hstack((corners, corners + d.uniform(0.3, 5, 3, 2))), d.integers(0, 1, 3), keywords
 

@@ -14,7 +14,10 @@ from workbench.graph.dtypes import HALF_PRECISION, to_onnx
 from workbench.ops.core import registry
 
 RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-ON_SEQUENCES = {op for _, op in registry.built_in if "Sequence" in op} - {"ReverseSequence"} | {"OptionalHasElement"}
+TESTED_APART = {op for domain, op in registry.built_in if "Sequence" in op and not domain} - {"ReverseSequence"} | {
+    "OptionalHasElement",
+    "StringNormalizer",
+}
 ON_INTEGERS = (
     "Abs Add CumSum Einsum Gemm MatMul Max Min Mul Neg Pad ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceMin ReduceSum "
     "ReduceSumSquare Relu ScatterElements ScatterND Sign Sub TopK"
@@ -51,7 +54,7 @@ def assert_agrees(case):
 
 def test_every_operator_has_a_recipe():
     with_kernel = {op for (domain, op), operator in registry.built_in.items() if not domain and operator.kernels}
-    assert with_kernel - RANDOM - ON_SEQUENCES == set(RECIPES)
+    assert with_kernel - RANDOM - TESTED_APART == set(RECIPES)
 
 
 @pytest.mark.parametrize("op", RECIPES)

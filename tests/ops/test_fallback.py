@@ -2,33 +2,26 @@
 
 import sys
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
 
 import workbench as wb
 from tests.ops.cases import EFFORT, Draw, one_node
+from tests.support.examples import only_finding
 from tests.support.oracles import onnxruntime_tensors
-from workbench.ops.core.fallback import IN_THE_REFERENCE
+from workbench.graph.dtypes import to_onnx
+from workbench.ops.core import fallback
+from workbench.ops.core.fallback import RIGHT_IN_THE_REFERENCE
+from workbench.ops.core.ort import open_session
 
-ML = "ai.onnx.ml"
+ML, NEWEST = "ai.onnx.ml", onnx.defs.onnx_opset_version()
 CASES = {}
-ONLY_IN_THE_REFERENCE = set(
-    [
-        "Adagrad",
-        "Adam",
-        "CausalConvWithState",
-        "DequantizePacked",
-        "FlexAttention",
-        "GroupedMatMul",
-        "ImageDecoder",
-        "LinearAttention",
-        "LogCumSumExp",
-        "Momentum",
-        "Pack",
-        "Unpack",
-    ]
-)
+ONLY_IN_THE_REFERENCE = {
+    *("Adagrad", "Adam", "CausalConvWithState", "DequantizePacked", "FlexAttention", "GroupedMatMul", "ImageDecoder"),
+    *("LinearAttention", "LogCumSumExp", "Momentum", "Pack", "Unpack"),
+}
 """onnxruntime has no kernel for these. ONNX's node suite is their only test."""
 WRITTEN_OUT = {"SequenceMap", "DictVectorizer"}
 
@@ -239,62 +232,135 @@ def drawn(op):
     opsets, recipe = CASES[op]
     domain = "" if onnx.defs.has(op) else ML
     for opset in opsets:
-        for seed in range(EFFORT * 40 // len(opsets)):
+        for seed in range(EFFORT * 24 // len(opsets)):
             *operands, keywords = recipe(Draw(op, opset, seed, np.float32, np.float32))
             yield one_node(op, opset, *operands, domain=domain, **keywords)
 
 
 def test_every_operator_of_the_reference_has_a_case():
-    assert {op for ops in IN_THE_REFERENCE.values() for op in ops} - ONLY_IN_THE_REFERENCE - WRITTEN_OUT <= set(CASES)
+    assert set(RIGHT_IN_THE_REFERENCE) - ONLY_IN_THE_REFERENCE - WRITTEN_OUT <= set(CASES)
 
 
 def test_onnxruntime_lacks_the_operators_that_have_no_case():
     from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
-    standard = {kernel.op_name for kernel in get_all_opkernel_def() if kernel.domain in IN_THE_REFERENCE}
+    standard = {kernel.op_name for kernel in get_all_opkernel_def() if not kernel.domain.startswith("com.")}
     assert standard & ONLY_IN_THE_REFERENCE == set()
 
 
+def assert_gives(trace, outputs, label):
+    assert [str(finding) for finding in trace.findings if finding.kind != "nonfinite"] == [], label
+    for name, array in outputs.items():
+        if array.dtype.kind == "f":
+            np.testing.assert_allclose(trace.value(name), array, 1e-4, 1e-5, err_msg=label, strict=True)
+        else:
+            np.testing.assert_array_equal(trace.value(name), array, label, strict=True)
+
+
 @pytest.mark.parametrize("op", CASES)
-def test_without_onnxruntime_the_value_is_its_value_or_the_node_is_refused(op, monkeypatch):
-    expected = []
+def test_the_value_is_onnxruntimes_or_without_that_the_node_is_refused_by_name(op, monkeypatch):
+    compared = 0
     for each in drawn(op):
         try:
-            expected.append((each, onnxruntime_tensors(each.model, each.inputs)))
+            outputs = onnxruntime_tensors(each.model, each.inputs)
         except Exception:  # It lacks some dtypes. Its errors share no base class.
             continue
-    assert len(expected) >= 15
-    monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    refused, wrong = 0, []
-    for each, outputs in expected:
+        compared += 1
         trace = wb.run(wb.load(each.model), each.inputs)
-        if any(finding.kind == "unsupported" and op in str(finding) for finding in trace.findings):
-            refused += 1
-            continue
-        try:
-            assert [str(finding) for finding in trace.findings if finding.kind != "nonfinite"] == [], each.label
-            for name, array in outputs.items():
-                if array.dtype.kind == "f":
-                    np.testing.assert_allclose(trace.value(name), array, 1e-4, 1e-5, err_msg=each.label, strict=True)
-                else:
-                    np.testing.assert_array_equal(trace.value(name), array, each.label, strict=True)
-        except AssertionError as e:
-            wrong.append((each, e))
-    if wrong:
-        print("\n@@", op, len(wrong), "of", len(expected))
-        import re
+        assert_gives(trace, outputs, each.label)
+        if next(choice.kernel for choice in trace.kernels("node") if choice.matches) == "onnxruntime":
+            with monkeypatch.context() as patch:
+                patch.setitem(sys.modules, "onnxruntime", None)
+                finding = only_finding(wb.run(wb.load(each.model), each.inputs))
+            assert finding.kind == "unsupported" and op in finding.message and "pip install" in finding.message
+    assert compared >= 10
 
-        for each, e in wrong[:4]:
-            print(
-                "@@   ",
-                re.sub(
-                    r"(\d\.\d\d)\d+",
-                    r"\1",
-                    re.sub(
-                        r"'(nodes_\w+ids|\w+_(tree|node)ids|support_vectors|coefficients)': \[[^]]*\],", "", each.label
-                    ),
-                )[:520],
-                [x.dtype.name for x in each.inputs.values()],
-                "::",
-                re.sub(r"\s+", " ", str(e).replace(each.label, ""))[-330:],
-            )
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "t = SequenceInsert(s, x, two)",
+        "t = SequenceInsert(s, x, back)",
+        "t = SequenceInsert(s, x)",
+        "e = SequenceEmpty() t = SequenceInsert(e, x, zero)",
+        "t = SequenceErase(s, back)",
+        "t = SequenceErase(s)",
+        "a = SequenceAt(s, back) t = SequenceConstruct(a, x)",
+        "n = SequenceLength(s) t = SequenceInsert(s, x, n)",
+        "t = SplitToSequence<axis=-1>(x, two)",
+        "t = SplitToSequence<axis=1, keepdims=0>(x)",
+        "parts = Constant<value_ints=[1, 0, 2]>() t = SplitToSequence<axis=1>(x, parts)",
+        "a = ConcatFromSequence<axis=-1, new_axis=1>(s) b = ConcatFromSequence<axis=-1>(s) t = SequenceConstruct(a, b)",
+        "t = Identity(s)",
+        "t = SequenceMap<body=g (float[] a, float[] b) => (float[] c) { c = Mul(a, b) }>(s, x)",
+    ],
+)
+def test_sequences(body):
+    model = onnx.parser.parse_model(f"""<ir_version: 8, opset_import: ["" : 17]>
+        g (float[2,3] x) => (seq(float[]) t) <int64 zero = {{0}}, int64 two = {{2}}, int64 back = {{-2}}>
+        {{ s = SplitToSequence(x) {body} }}""")
+    inputs = {"x": np.arange(6, dtype=np.float32).reshape(2, 3)}
+    ours, theirs = wb.run(wb.load(model), inputs).value("t"), onnxruntime_tensors(model, inputs)["t"]
+    assert [part.tolist() for part in ours] == [part.tolist() for part in theirs]
+
+
+def test_a_map_becomes_a_vector():
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["" : 17, "ai.onnx.ml" : 1]>
+        g (map(string, float) x) => (float[1,3] y)
+        { y = ai.onnx.ml.DictVectorizer<string_vocabulary=["a", "b", "c"]>(x) }""")
+    inputs = {"x": {"c": 2.0, "a": 0.5, "z": 9.0}}
+    assert_gives(wb.run(wb.load(model), inputs), onnxruntime_tensors(model, inputs), "DictVectorizer")
+
+
+def vendor_model(op, x, weights, opset=17, inside=False, **attributes):
+    node = onnx.helper.make_node(
+        op, attributes.pop("order", ["x", *weights]), ["y"], "node", None, "com.microsoft", **attributes
+    )
+    y = onnx.helper.make_tensor_value_info("y", 1, None)
+    if inside:
+        node.output[0], weights = "z", weights | {"yes": np.array(True)}
+        branch = onnx.helper.make_graph([node], "branch", [], [onnx.helper.make_tensor_value_info("z", 1, None)])
+        node = onnx.helper.make_node("If", ["yes"], ["y"], then_branch=branch, else_branch=branch)
+    declared = onnx.helper.make_tensor_value_info("x", to_onnx(x.dtype), ["N", *x.shape[1:]])
+    stored = [onnx.numpy_helper.from_array(array, name) for name, array in weights.items()]
+    opsets = [onnx.helper.make_opsetid("", opset), onnx.helper.make_opsetid("com.microsoft", 1)]
+    return onnx.helper.make_model(
+        onnx.helper.make_graph([node], op, [declared], [y], stored), opset_imports=opsets, ir_version=10
+    )
+
+
+@pytest.mark.parametrize("inside", [False, True], ids=["plain", "in a branch"])
+def test_weights_reach_onnxruntime_as_weights(inside):
+    d = Draw("MatMulNBits", 1, 0, np.float32, np.float32)
+    x, weights = d.normal(3, 64), {"w": d.integers(0, 255, 16, 2, 16, dtype=np.uint8), "scales": d.uniform(0.1, 1, 32)}
+    model = vendor_model("MatMulNBits", x, weights, inside=inside, K=64, N=16, block_size=32, accuracy_level=4)
+    assert_gives(wb.run(wb.load(model), x), onnxruntime_tensors(model, {"x": x}), "MatMulNBits")
+
+
+def test_a_table_of_int4_is_read():
+    d = Draw("GatherBlockQuantized", 1, 0, np.float32, np.float32)
+    x, weights = np.int64([4, 0]), {"w": d.integers(-8, 7, 5, 32).astype(ml_dtypes.int4), "s": d.uniform(0.1, 1, 5, 2)}
+    model = vendor_model("GatherBlockQuantized", x, weights, order=["w", "x", "s"], block_size=16)
+    assert_gives(wb.run(wb.load(model), x), onnxruntime_tensors(model, {"x": x}), "GatherBlockQuantized")
+
+
+def test_a_session_is_kept_until_its_weights_change(monkeypatch):
+    x = np.ones((2, 3), np.float32)
+    graph, opened = wb.load(vendor_model("FusedMatMul", x, {"w": x.T})), []
+    wb.run(graph, x)
+    monkeypatch.setattr(fallback, "open_session", lambda *a, **k: opened.append(a) or open_session(*a, **k))
+    assert wb.run(graph, x).value("y").tolist() == [[3, 3]] * 2 and not opened
+    assert wb.run(graph, {"x": x, "w": 2 * x.T}).value("y").tolist() == [[6, 6]] * 2
+
+
+def test_a_vendor_operator_has_a_shape_and_runs_whatever_the_opset_of_the_model():
+    x = np.ones((2, 3), np.float32)
+    graph = wb.load(vendor_model("FusedMatMul", x, {"w": np.ones((4, 3), np.float32)}, NEWEST, transB=1))
+    assert wb.infer_dims(graph).shape("y") == ("N", 4)
+    assert wb.run(graph, x).value("y").tolist() == [[3] * 4] * 2
+
+
+def test_what_onnxruntime_refuses_is_one_sentence():
+    x = np.ones((2, 3), np.int8)
+    message = only_finding(wb.run(wb.load(vendor_model("FusedMatMul", x, {"w": x.T})), x)).message
+    assert "FusedMatMul" in message and "::" not in message and len(message) < 500

@@ -7,6 +7,7 @@ import pytest
 import workbench as wb
 from tests.ops import layer_recipes, recipes  # noqa: F401  They fill RECIPES.
 from tests.ops.cases import EFFORT, RECIPES, draws, one_node, versions
+from tests.ops.test_differential import TESTED_APART
 from workbench.graph.dtypes import is_float, to_onnx
 from workbench.graph.node import OWN_DOMAIN
 from workbench.ops.core import registry
@@ -77,7 +78,7 @@ def cases_of(op, opset):
 
 def test_every_operator_is_checked_or_declared_not_differentiable():
     operators = {op: operator for (domain, op), operator in registry.built_in.items() if not domain}
-    assert set(operators) == set(DIFFERENTIABLE) | DECLARED
+    assert set(operators) == set(DIFFERENTIABLE) | DECLARED | TESTED_APART
     assert [op for op in DIFFERENTIABLE if operators[op].gradient is None] == []
     assert [op for op in DECLARED if operators[op].gradient not in (None, zero_gradient)] == []
 

@@ -1,6 +1,5 @@
 """Changing the dtype."""
 
-from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -10,30 +9,16 @@ from workbench.graph.dtypes import Array, DType, from_onnx, is_float
 from workbench.ops.core import links
 from workbench.ops.core.call import Call
 from workbench.ops.core.registry import define
-
-
-def _parsed(texts: Array, dtype: DType) -> Array:
-    if is_float(dtype):
-        return np.array([float(text) for text in texts.flat]).reshape(texts.shape)
-    wholes = [int(Decimal(text)) % 2**64 for text in texts.flat]  # "100.5" gives 100, and no digit is lost.
-    return np.array(wholes, np.uint64).view(np.int64).reshape(texts.shape)
-
-
-def _printed(x: Array) -> Array:
-    """ONNX names no number of digits. These are onnxruntime's."""
-    if not is_float(x.dtype):
-        return np.array([str(int(number)) for number in x.flat], object).reshape(x.shape)
-    texts = [f"{float(number):.8g}".replace("nan", "NaN").replace("inf", "INF") for number in x.flat]
-    return np.array(texts, object).reshape(x.shape)
+from workbench.ops.strings import parsed, printed
 
 
 def cast(x: Array, dtype: DType, saturate: int = 1, round_mode: str = "up") -> Any:
     if x.dtype == dtype:
         return x
     if x.dtype == object:
-        x = _parsed(x, dtype)
+        x = parsed(x, dtype)
     elif dtype.kind == "O":
-        return _printed(x)
+        return printed(x)
     if x.dtype.type.__module__ != "numpy":  # The narrow types do not all convert to each other. This step is exact.
         x = x.astype(np.float32 if is_float(x.dtype) else np.int8)
     if dtype.name == "float8_e8m0fnu":

@@ -18,7 +18,7 @@ from workbench.dims.dims import infer_dims
 from workbench.dims.inference import Inference
 from workbench.dims.shapes import Shapes
 from workbench.errors import WorkbenchError, WorkbenchWarning
-from workbench.formats.onnx.save import means_the_same
+from workbench.formats.onnx.lowering import means_the_same
 from workbench.graph.dtypes import FLOAT32, HALF_PRECISION, INT64, DType, read_only, rounded, to_onnx
 from workbench.graph.graph import Declaration, Graph, require_graph
 from workbench.graph.names import Namespace

@@ -3,13 +3,13 @@
 Each runs a model of one node.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 
-from workbench.graph.dtypes import Array, from_onnx
+from workbench.graph.dtypes import Array, from_onnx, is_float
 from workbench.graph.graph import Graph
 from workbench.graph.names import Namespace
 from workbench.graph.nesting import bodies_of
@@ -23,57 +23,28 @@ from workbench.ops.core.ort import Refused, open_session, refusing
 
 _IR_VERSION = 10
 
-IN_THE_REFERENCE = {
-    "": [
-        "BitCast",
-        "BlackmanWindow",
-        "CausalConvWithState",
-        "CenterCropPad",
-        "Col2Im",
-        "DeformConv",
-        "DequantizePacked",
-        "Det",
-        "GroupedMatMul",
-        "HammingWindow",
-        "HannWindow",
-        "ImageDecoder",
-        "LinearAttention",
-        "LogCumSumExp",
-        "MaxUnpool",
-        "MelWeightMatrix",
-        "Pack",
-        "RegexFullMatch",
-        "SequenceMap",
-        "StringConcat",
-        "StringSplit",
-        "TensorScatter",
-        "TfIdfVectorizer",
-        "Unique",
-        "Unpack",
-        "StringNormalizer",
-    ],
-    "ai.onnx.ml": [
-        "ArrayFeatureExtractor",
-        "Binarizer",
-        "DictVectorizer",
-        "FeatureVectorizer",
-        "Imputer",
-        "LabelEncoder",
-        "LinearClassifier",
-        "LinearRegressor",
-        "Normalizer",
-        "OneHotEncoder",
-        "Scaler",
-        "SVMClassifier",
-        "SVMRegressor",
-        "TreeEnsemble",
-        "TreeEnsembleClassifier",
-        "TreeEnsembleRegressor",
-    ],
-    "ai.onnx.preview": ["FlexAttention"],
-    "ai.onnx.preview.training": ["Adagrad", "Adam", "Momentum"],
+
+def _always(_: Call) -> bool:
+    return True
+
+
+_ALWAYS_RIGHT = """
+    BitCast BlackmanWindow CausalConvWithState CenterCropPad Col2Im DeformConv DequantizePacked Det GroupedMatMul
+    HammingWindow HannWindow ImageDecoder LinearAttention LogCumSumExp MaxUnpool MelWeightMatrix Pack SequenceMap
+    StringConcat TensorScatter Unique Unpack
+    ArrayFeatureExtractor Binarizer DictVectorizer FeatureVectorizer Imputer OneHotEncoder SVMRegressor
+    FlexAttention Adagrad Adam Momentum
+"""
+RIGHT_IN_THE_REFERENCE: dict[str, Callable[[Call], bool]] = dict.fromkeys(_ALWAYS_RIGHT.split(), _always) | {
+    "LabelEncoder": lambda call: call.node.opset >= 2 and not is_float(call.dtype()),
+    "LinearClassifier": lambda call: len(call.argument("intercepts", ())) > 1,
+    "LinearRegressor": lambda call: (
+        call.argument("post_transform", "NONE") == "NONE" and "intercepts" in call.attributes
+    ),
+    "Normalizer": lambda call: call.rank() == 2 and call.argument("norm", "MAX") != "MAX",
+    "Scaler": lambda call: is_float(call.dtype()),
 }
-"""Domain → the operators that the reference may run. It gets others wrong, so each of these has a test."""
+"""Operator → the calls that the reference may run. It gets many others wrong, so each of these has a test."""
 
 
 class Fallback:
@@ -152,7 +123,8 @@ def _reference_refusal(call: Call) -> str | None:
         return None
     if schema_of(node) is None:
         return f"it has no {node.op} for {node.domain or 'opset'} {node.opset}"
-    return None if node.op in IN_THE_REFERENCE.get(node.domain, ()) else f"it is not known to get this {node.op} right"
+    is_right = RIGHT_IN_THE_REFERENCE.get(node.op)
+    return None if is_right and is_right(call) else f"it is not known to get such a {node.op} right"
 
 
 def vendor_outputs(call: Call) -> list[Info]:
