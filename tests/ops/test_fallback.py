@@ -23,7 +23,7 @@ ONLY_IN_THE_REFERENCE = {
     *("LinearAttention", "LogCumSumExp", "Momentum", "Pack", "Unpack"),
 }
 """onnxruntime has no kernel for these. ONNX's node suite is their only test."""
-WRITTEN_OUT = {"SequenceMap", "DictVectorizer"}
+WRITTEN_OUT = {"SequenceMap"}
 
 
 def case(ops, *opsets):
@@ -271,7 +271,7 @@ def test_the_value_is_onnxruntimes_or_without_that_the_node_is_refused_by_name(o
         if next(choice.kernel for choice in trace.kernels("node") if choice.matches) == "onnxruntime":
             with monkeypatch.context() as patch:
                 patch.setitem(sys.modules, "onnxruntime", None)
-                finding = only_finding(wb.run(wb.load(each.model), each.inputs))
+                finding = wb.run(wb.load(each.model), each.inputs).findings[0]
             assert finding.kind == "unsupported" and op in finding.message and "pip install" in finding.message
     assert compared >= 10
 

@@ -57,11 +57,7 @@ def test_no_damage_raises(op):
         except wb.WorkbenchError:
             continue
         except Exception as error:
-            import traceback
-
-            f = traceback.extract_tb(error.__traceback__)
-            f = [x for x in f if "workbench/" in x.filename][-1]
-            print("\n@@", f.filename[20:], f.lineno, type(error).__name__, "|", op, label)
+            raise AssertionError(label) from error
 
 
 def test_a_node_with_no_output_and_a_dtype_that_does_not_exist_are_findings():

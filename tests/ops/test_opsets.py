@@ -69,7 +69,7 @@ def test_the_first_opsets_give_what_opset_7_gives(op):
         ("Pad", 1, (PER_CHANNEL,), {"paddings": [1, 0], "value": 5.0}, np.float32([5, 10, 20])),
         ("Upsample", 1, (X,), {"height_scale": 2.0, "width_scale": 1.0}, X.repeat(2, 2)),
         ("Selu", 1, (np.float32(1),), {}, np.float32(1.0507)),
-        ("OneHot", 9, (np.int64([-1, 1]), np.int64(2), np.float32([0, 1])), {}, np.float32([[0, 0], [0, 1]])),
+        ("OneHot", 9, (np.full(300, -1), np.int64(2), np.float32([0, 1])), {}, np.zeros((300, 2), "f")),
         ("Clip", 13, (INF, np.float32(0)), {}, LARGEST),
         ("Clip", 13, (np.float16([np.inf, -np.inf]),), {}, np.float16([65504, -65504])),
         ("Clip", 6, (np.float64(np.inf),), {"min": 0.0}, np.float64(LARGEST)),
@@ -87,7 +87,9 @@ def test_the_first_opsets_give_what_opset_7_gives(op):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_worked_examples(op, opset, operands, keywords, expected):
-    np.testing.assert_array_equal(result(op, opset, *operands, **keywords), expected, strict=True)
+    trace = run(op, opset, *operands, **keywords)
+    assert trace.ok
+    np.testing.assert_array_equal(trace.value("y0"), expected, strict=True)
 
 
 @pytest.mark.parametrize(("op", "keywords"), [("Mul", {"broadcast": 1, "axis": 1}), ("PRelu", {})])

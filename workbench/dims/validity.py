@@ -1,9 +1,23 @@
 """Checks that follow from an operator's schema alone: its operands, attributes and dtypes."""
 
+from typing import Any
+
+import numpy as np
+import onnx
+
 from workbench.graph.node import Node
 from workbench.graph.schemas import Schema, input_name
 from workbench.ops.core.call import Call, Mismatch, Suspect
 from workbench.text import count, listing, quoted, shape_text
+
+_KINDS: dict[str, tuple[Any, str]] = {
+    "INT": (int, "whole number"),
+    "FLOAT": (int | float, "number"),
+    "STRING": (str | bytes, "text"),
+    "TENSOR": (np.ndarray, "tensor"),
+}
+_DTYPES = ("to", "stash_type", "output_datatype")
+_DTYPES_OR_ZERO = ("dtype", "output_dtype", "precision")
 
 
 class Malformed(Mismatch):
@@ -22,9 +36,27 @@ def check_form(node: Node, schema: Schema) -> None:
     for index, name in enumerate(node.inputs):
         if not name and formal.inputs[min(index, len(formal.inputs) - 1)].option.name == "Single":
             raise Malformed(f"its input {quoted(input_name(node, index))} is left out, and is not optional")
+    for name, output in zip(node.outputs, formal.outputs, strict=False):
+        if not name and output.option.name == "Single":
+            raise Malformed(f"its output {quoted(output.name)} is left out, and is not optional")
     for name, attribute in formal.attributes.items():
         if attribute.required and name not in node.attributes:
             raise Malformed(f"it needs the attribute {quoted(name)}")
+    for name, value in node.attributes.items():
+        if name in formal.attributes:
+            _check_attribute(name, value, formal.attributes[name].type.name)
+
+
+def _check_attribute(name: str, value: Any, kind: str) -> None:
+    is_list = kind.endswith("S")
+    types, word = _KINDS.get(kind.removesuffix("S"), (object, "value"))
+    if is_list != isinstance(value, tuple) or not all(
+        isinstance(item, types) for item in (value if is_list else [value])
+    ):
+        raise Malformed(f"its attribute {quoted(name)} must be {f'a list of {word}s' if is_list else f'one {word}'}")
+    names_a_dtype = kind == "INT" and (name in _DTYPES or (name in _DTYPES_OR_ZERO and value))
+    if names_a_dtype and value not in onnx.helper.get_all_tensor_dtypes():
+        raise Malformed(f"its {name} is {value}, which is the number of no dtype")
 
 
 def check_dtypes(call: Call, schema: Schema, *, any_dtype: bool) -> None:

@@ -175,7 +175,15 @@ def _group_norm(
     return result.reshape(x.shape)
 
 
+def _check_instance_norm(call: Call) -> None:
+    if call.rank() < 2:
+        raise Mismatch(f"{shape_text(call.shape())} has no axis of channels", call.whole(0))
+    check_per_channel(call)
+
+
 def _check_group_norm(call: Call) -> None:
+    if call.rank() < 2:
+        _check_instance_norm(call)
     channels, groups = call.shape()[1], call.attributes["num_groups"]
     if groups < 1 or (isinstance(channels, int) and channels % groups):
         text = f"the {channels} channels of {shape_text(call.shape())} do not divide into {groups} groups"
@@ -193,7 +201,7 @@ def _group_norm_gradient(g: Backward) -> Any:
     return g.reshape(dx, shape), d_scale, g.sum(dy, [0, 2], keepdims=0)
 
 
-for _op, _check in (("InstanceNormalization", check_per_channel), ("GroupNormalization", _check_group_norm)):
+for _op, _check in (("InstanceNormalization", _check_instance_norm), ("GroupNormalization", _check_group_norm)):
     define(
         _op,
         "normalisation",

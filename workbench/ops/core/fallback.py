@@ -32,7 +32,7 @@ _ALWAYS_RIGHT = """
     BitCast BlackmanWindow CausalConvWithState CenterCropPad Col2Im DeformConv DequantizePacked Det GroupedMatMul
     HammingWindow HannWindow ImageDecoder LinearAttention LogCumSumExp MaxUnpool MelWeightMatrix Pack SequenceMap
     StringConcat TensorScatter Unique Unpack
-    ArrayFeatureExtractor Binarizer DictVectorizer FeatureVectorizer Imputer OneHotEncoder SVMRegressor
+    ArrayFeatureExtractor Binarizer FeatureVectorizer Imputer OneHotEncoder SVMRegressor
     FlexAttention Adagrad Adam Momentum
 """
 RIGHT_IN_THE_REFERENCE: dict[str, Callable[[Call], bool]] = dict.fromkeys(_ALWAYS_RIGHT.split(), _always) | {
