@@ -4,18 +4,19 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
+from workbench.autodiff import sequences
 from workbench.graph.node import OWN_DOMAIN
 from workbench.ops.core import registry
 from workbench.ops.core.definition import Operator, zero_gradient
 
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
 _TABLE = re.compile(r"(?<=<!-- table -->\n).*(?=<!-- end of table -->)", re.DOTALL)
-_GRADIENTS = ("any order", "first order", "zero", "none")
+_GRADIENTS = ("any order", "first order", "by sequence", "zero", "none")
 
 
 def _gradient(op: str, operator: Operator) -> str:
     if operator.gradient is None:
-        return "none"
+        return "by sequence" if op in sequences.RULES else "none"
     if operator.gradient is zero_gradient:
         return "zero"
     helper = registry.built_in.get((OWN_DOMAIN, f"{op}Gradient"))

@@ -94,3 +94,16 @@ def test_a_result_for_which_there_is_no_output_is_not_dropped():
     wb.register("Pair", lambda x: (x, x * 9))
     b = wb.Builder()
     assert "2 results for 1 output" in wb.run(b.build(b.Pair(b.input("x", (2,))))).findings[0].message
+
+
+def test_facts_let_nan_blame_explain_a_new_operator():
+    def below_two(x):
+        return "the root of a number below 2" if x < 2 else None
+
+    wb.register("Root", kernel=lambda x: np.sqrt(x - 2), elementwise=True, domain_error=below_two)
+    try:
+        b = wb.Builder()
+        (finding,) = wb.run(b.build(b.Root(b.input("x", (2,)))), [3, 1]).findings
+    finally:
+        wb.unregister("Root")
+    assert "Root(1) is the root of a number below 2" in finding.message

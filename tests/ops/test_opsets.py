@@ -74,6 +74,8 @@ def test_the_first_opsets_give_what_opset_7_gives(op):
         ("Clip", 13, (np.float16([np.inf, -np.inf]),), {}, np.float16([65504, -65504])),
         ("Clip", 6, (np.float64(np.inf),), {"min": 0.0}, np.float64(LARGEST)),
         ("PRelu", 16, (np.float32([1, 2]), np.float32([np.inf, np.nan])), {}, np.float32([1, 2])),
+        ("ReduceMean", 18, (np.int64([2**62] * 4),), {}, np.int64([2**62])),
+        ("ReduceL2", 18, (np.int32([2**31 - 1] * 2),), {}, np.int32([2**31 - 1])),
         ("ReduceL2", 18, (np.int32([60000, 60000]),), {}, np.int32([84852])),
         (
             "GridSample",

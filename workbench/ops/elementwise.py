@@ -162,6 +162,7 @@ pointwise(
     lambda g: (None, g.Where(g.inputs[0], g.dy, 0), g.Where(g.inputs[0], 0, g.dy)),
     any_dtype=True,
     guard=True,
+    chooses=True,
 )
 
 

@@ -40,7 +40,10 @@ def _reduction(
     def kernel(x: Array, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Any:
         chosen = tuple({range(x.ndim)[axis] for axis in integers(axes)}) if axes is not None else ()
         chosen = chosen or (() if noop_with_empty_axes else tuple(range(x.ndim)))
-        result = np.asarray(collapse(x, chosen)).astype(x.dtype, copy=False)
+        result = np.asarray(collapse(x, chosen))
+        if result.dtype.kind == "f" and x.dtype.kind in "iu":  # A float beyond an integer type has no defined cast.
+            result = np.asarray(result.clip(np.iinfo(x.dtype).min, np.nextafter(np.iinfo(x.dtype).max + 1.0, 0)))
+        result = result.astype(x.dtype, copy=False)
         return result if keepdims else result.squeeze(chosen)
 
     def rule(g: Backward) -> Any:
@@ -77,8 +80,13 @@ def sum_to(x: Array, shape: tuple[int, ...]) -> Any:
     return total(x, (*range(extra), *(extra + axis for axis, size in enumerate(shape) if size == 1))).reshape(shape)
 
 
+def _as_floats(x: Array) -> Array:
+    """A sum of integers can overflow where its mean, root or logarithm does not."""
+    return x.astype(np.float64) if x.dtype.kind in "iu" else x
+
+
 def mean(x: Array, axes: Axes) -> Any:
-    return total(x, axes) / math.prod(x.shape[axis] for axis in axes)
+    return total(_as_floats(x), axes) / math.prod(x.shape[axis] for axis in axes)
 
 
 def mean_gradient(g: Backward, dy: Any, _: Any, axes: Axes) -> Any:
@@ -110,7 +118,7 @@ def extreme_gradient(g: Backward, dy: Any, y: Any, axes: Axes) -> Any:
 
 
 def _log_sum_exp(x: Array, axes: Axes) -> Any:
-    x = x if is_float(x.dtype) else x.astype(np.float64)
+    x = _as_floats(x)
     shift = np.nan_to_num(largest(x, axes), posinf=0, neginf=0)
     return np.log(total(np.exp(x - shift), axes)) + shift
 
@@ -129,7 +137,7 @@ def _product_gradient(g: Backward, dy: Any, _: Any, axes: Axes) -> Any:
 
 
 def norm(x: Array, axes: Axes, p: float = 2) -> Any:
-    x = x if is_float(x.dtype) else x.astype(np.float64)  # The squares can overflow where the root does not.
+    x = _as_floats(x)
     return np.sqrt(total(x * x, axes)) if p == 2 else total(np.abs(x) ** p, axes) ** (1 / p)
 
 
@@ -148,7 +156,7 @@ _reduction("ReduceL2", norm, norm_gradient)
 _reduction("ReduceProd", lambda x, axes: np.multiply.reduce(x, axes, keepdims=True), _product_gradient)
 _reduction(
     "ReduceLogSum",
-    lambda x, axes: np.log(total(x, axes)),
+    lambda x, axes: np.log(total(_as_floats(x), axes)),
     lambda g, dy, y, axes: dy / g.sum(g.x, axes),
     nonfinite_cause=_sum_not_positive,
 )
