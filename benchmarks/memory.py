@@ -88,9 +88,9 @@ def main() -> None:
     ]
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(onnx.load(models.gpt2_path()), path := Path(folder, "m.onnx"), save_as_external_data=True)
-        mapped = usage(path, models.gpt2_inputs(64))
+        apart = usage(path, models.gpt2_inputs(64))
     rows.append(
-        Ratio("loading DistilGPT-2, external weights", mapped.after_loading, "weights", mapped.weights, None, mebibytes)
+        Ratio("loading DistilGPT-2, external weights", apart.after_loading, "weights", apart.weights, 1.1, mebibytes)
     )
     print_ratios("Peak memory", rows)
     print_ratios(

@@ -20,7 +20,8 @@ class Limits:
     firings: how often one node of a loop may fire. A longer loop is a finding.
     memory_bytes: how much memory the tensors of all traces in the process may take together, while this run goes on.
         Past it the oldest go to temporary files, whichever trace they belong to.
-    disk_bytes: how large those files may be together. They never take over half of the free space. More is a finding.
+    disk_bytes: how large those files may be together, and they never take over half of the free space. One run may
+        take three quarters of that. More is a finding.
     """
 
     tensor_bytes: int = 4 * 2**30

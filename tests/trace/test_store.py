@@ -195,3 +195,4 @@ def test_a_loop_that_never_ends_stops_at_the_limit_on_disk(bound, monkeypatch):
     trace = wb.run(graph := wb.load(parsed(text)), limits=limits)
     assert bound in only_finding(trace).message
     assert trace.iterations_inside(graph.nodes[0].name) <= 25
+    assert wb.run(with_views(), limits=limits).ok  # There is room left for another run.

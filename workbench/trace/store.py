@@ -34,6 +34,7 @@ from workbench.text import byte_size
 
 _SMALL_BYTES = 1024  # Keeping track of a smaller buffer would take as much memory as it has.
 _SHARE_LEFT_IN_MEMORY = 31 / 32  # Of the budget, after making room, so that the next node need not make more.
+_SHARE_OF_DISK_FOR_ONE_RUN = 3 / 4  # After a loop that never ended, there must be room to run the mended model.
 
 
 class OutOfRoom(OSError):
@@ -113,10 +114,10 @@ class Store:
         """Moves the oldest tensors to disk until the rest fit the budget. If that raises OutOfRoom, nothing is lost."""
         if _PROCESS.most_in_memory > self._limits.memory_bytes:
             try:
-                _PROCESS.make_room(self._limits)
+                _PROCESS.make_room(self, self._limits)
             except OutOfRoom:
                 gc.collect()  # A trace that is no longer used may still lie in a cycle of the user's objects.
-                _PROCESS.make_room(self._limits)
+                _PROCESS.make_room(self, self._limits)
 
     @cached_property
     def _graphs_own(self) -> dict[int, Array]:
@@ -144,15 +145,6 @@ class Store:
             self._in_memory.append((weakref.ref(kept), size))
             self.bytes_in_memory += size
             _PROCESS.most_in_memory += size
-
-    def _move_oldest(self, room_on_disk: float) -> None:
-        reference, size = self._in_memory[0]
-        if (kept := reference()) is not None:
-            if size > room_on_disk:
-                raise OutOfRoom
-            kept.leave_memory()
-        self.bytes_in_memory -= size
-        self._in_memory.popleft()
 
     def _write(self, array: Array) -> int:
         """Gives its position. The file has no name, so the system removes it however the process ends."""
@@ -187,36 +179,39 @@ class _Process:
         self.stores: dict[weakref.ref[Store], None] = {}  # Oldest first.
         self.most_in_memory = 0  # Traces that have gone are taken off only when this passes a budget.
 
-    def make_room(self, limits: Limits) -> None:
+    def make_room(self, running: Store, limits: Limits) -> None:
         with self.lock:
             stores = [store for reference in list(self.stores) if (store := reference())]
             self.most_in_memory = sum(store.bytes_in_memory for store in stores)
-            if self.most_in_memory <= limits.memory_bytes:
-                return
-            on_disk = sum(store.bytes_on_disk for store in stores)
             try:
-                most_on_disk = min(limits.disk_bytes, (shutil.disk_usage(tempfile.gettempdir()).free + on_disk) // 2)
-                for store in stores:
-                    while store._in_memory and self.most_in_memory > limits.memory_bytes * _SHARE_LEFT_IN_MEMORY:
-                        was_in_memory, was_on_disk = store.bytes_in_memory, store.bytes_on_disk
-                        store._move_oldest(most_on_disk - on_disk)
-                        self.most_in_memory -= was_in_memory - store.bytes_in_memory
-                        on_disk += store.bytes_on_disk - was_on_disk
+                if self.most_in_memory > limits.memory_bytes:
+                    self._move_to_disk(stores, running, limits)
             except OSError as error:
                 if self.most_in_memory > limits.memory_bytes:
-                    if isinstance(error, OutOfRoom):
-                        which = "the limit" if most_on_disk == limits.disk_bytes else "half of the free space"
-                        error = OSError(f"{byte_size(most_on_disk)} there is {which}")
-                    raise _out_of_room(limits, error) from None
+                    raise OutOfRoom(
+                        f"the tensors of all traces take more than {byte_size(limits.memory_bytes)} of memory, and no "
+                        f"more can go to disk ({error.strerror or error}). Check that every loop ends, drop traces "
+                        "that you no longer need (in a notebook, also with %reset -f out), set TMPDIR to a larger "
+                        "disk, or pass limits=wb.Limits(memory_bytes=..., disk_bytes=...)."
+                    ) from None
 
-
-def _out_of_room(limits: Limits, error: OSError) -> OutOfRoom:
-    return OutOfRoom(
-        f"the tensors of all traces take more than {byte_size(limits.memory_bytes)} of memory, and no more can go to "
-        f"disk ({error.strerror or error}). Check that every loop ends, drop traces that you no longer need (in a "
-        "notebook, also with %reset -f out), set TMPDIR to a larger disk, or pass "
-        "limits=wb.Limits(memory_bytes=..., disk_bytes=...)."
-    )
+    def _move_to_disk(self, stores: list[Store], running: Store, limits: Limits) -> None:
+        on_disk = sum(store.bytes_on_disk for store in stores)
+        limit = min(limits.disk_bytes, (shutil.disk_usage(tempfile.gettempdir()).free + on_disk) // 2)
+        reason = f"{byte_size(limit)} is {'the limit' if limit == limits.disk_bytes else 'half of the free space'}"
+        for store in stores:
+            while store._in_memory and self.most_in_memory > limits.memory_bytes * _SHARE_LEFT_IN_MEMORY:
+                reference, size = store._in_memory[0]
+                if (kept := reference()) is not None:
+                    if on_disk + size > limit:
+                        raise OSError(reason)
+                    if store is running and store.bytes_on_disk + size > limit * _SHARE_OF_DISK_FOR_ONE_RUN:
+                        raise OSError(f"{reason}, and one run may take {_SHARE_OF_DISK_FOR_ONE_RUN:.0%} of that")
+                    kept.leave_memory()
+                    on_disk += size
+                store.bytes_in_memory -= size
+                self.most_in_memory -= size
+                store._in_memory.popleft()
 
 
 _PROCESS = _Process()

@@ -83,10 +83,9 @@ class _Trainer:
         self.has_failed = False
 
     def step(self, batch: Any) -> TrainingStep:
-        graph = self._graph
         if self._loss is None:
-            self._loss = _only_loss(Job.of(graph, batch, False, None, None, self._limits).plan().shapes)
-        job = Job.of(graph, batch, self._loss, self._trained, None, self._limits)
+            self._loss = _only_loss(Job.of(self._graph, batch, False, None, None, self._limits).plan().shapes)
+        job = Job.of(self._graph, batch, self._loss, self._trained, None, self._limits)
         if fed := [name for name in job.fed if name in self._weights]:
             raise WorkbenchError(f"The data holds {names(fed)}, which training changes. Leave that out of one of them.")
         salt = str(self._steps) if self._draws and self._steps else ""  # Dropout must drop other units at every step.
