@@ -169,6 +169,12 @@ def test_nothing_changes_with_the_files_that_it_came_from(external, content):
         np.testing.assert_array_equal([each.value(name) for name in "xwy"], [WEIGHT, WEIGHT, 2 * WEIGHT])
 
 
+def test_the_weights_may_have_a_name_in_latin_1(external):
+    external.with_name("w.bin").rename(external.with_name(os.fsdecode(b"\xe9.bin")))
+    external.write_bytes(external.read_bytes().replace(b"w.bin", b"\xe9.bin"))
+    np.testing.assert_array_equal(wb.load(external).weights["w"], WEIGHT)
+
+
 def stored_at(external, offsets, length):
     """The model with weights that take `length` bytes of w.bin from each offset."""
     model = onnx.load(external, load_external_data=False)
@@ -208,7 +214,7 @@ def test_a_model_without_its_weights_opens_and_a_run_names_the_file(external, co
     assert wb.show(graph).selection == "add"
     trace = wb.run(graph)
     assert only_finding(wb.infer_dims(graph)).message.startswith(f'"{weights}"')
-    assert "w.bin" in only_finding(trace).message
+    assert only_finding(trace).message.startswith(f'"{weights}"')
     assert words in only_finding(trace).message
     assert trace.order() == ["relu"]
     assert wb.run(graph, {"x": WEIGHT, "w": WEIGHT}).ok

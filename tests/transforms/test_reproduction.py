@@ -23,7 +23,7 @@ def again(**options):
 
 
 def test_the_node_that_made_a_nan():
-    trace = wb.run(with_node(mlp(), "relu2", op="Sqrt"))
+    trace = wb.run(with_node(mlp(), "relu2", op="Sqrt"), wb.run(mlp()).inputs)
     assert [path.name for path in wb.save_reproduction(trace, "bug")] == ["bug.onnx", "bug.npz"]
     np.testing.assert_allclose(in_onnxruntime()[0], trace.value("relu2"), rtol=1e-6)
     assert ([node.name for node in again().graph.nodes], again().graph.weights) == (["relu2"], {})

@@ -62,18 +62,6 @@ def user_path(path: object, function: str) -> Path:
     return Path(os.path.expanduser(os.fsdecode(path)))  # noqa: PTH111 (Path.expanduser raises for "~nobody".)
 
 
-def path_to_write(path: object, function: str, *, never: Collection[str] = ()) -> Path:
-    """`never` holds the endings of other kinds of file, so that a slip does not put a trace in its model's place."""
-    target = user_path(path, function)
-    if isinstance(path, str) and path.endswith(("/", os.sep)):
-        raise WorkbenchError(f"Cannot write {quoted(path)}: it is a folder. Name the file.")
-    if target.suffix.lower() in never:
-        raise WorkbenchError(
-            f"{function} does not write {target.suffix} files. Give {quoted(str(target))} another ending."
-        )
-    return target
-
-
 @contextmanager
 def reading(path: Path, holding: str = "") -> Iterator[None]:
     """Turns what the system says about a file that cannot be read into one sentence.

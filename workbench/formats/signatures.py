@@ -5,8 +5,6 @@ import re
 
 HEAD_BYTES = 512
 LFS_POINTER = b"version https://git-lfs"
-TEXT_SUFFIXES = (".json", ".onnxjson", ".onnxtext", ".onnxtxt", ".pbtxt", ".prototxt", ".textproto", ".txtpb")
-"""The endings by which the onnx package takes a model for text."""
 _EXPORT = "export it to ONNX first"
 
 

@@ -19,7 +19,6 @@ from workbench.errors import WorkbenchError
 from workbench.formats.onnx.wire import Span
 from workbench.formats.signatures import HEAD_BYTES, LFS_POINTER, what_it_is
 from workbench.graph.dtypes import Array, from_onnx, is_packed, read_only
-from workbench.graph.graph import Graph
 from workbench.graph.reading import MissingWeights, inline_tensor
 from workbench.text import quoted
 
@@ -123,7 +122,3 @@ def _from_bytes(tensor: onnx.TensorProto, content: Array) -> Array:
         parts = {"name": tensor.name, "dims": tensor.dims, "data_type": tensor.data_type}
         return inline_tensor(onnx.TensorProto(**parts, raw_data=content.tobytes()))  # type: ignore[arg-type]
     return content.view(dtype).reshape(tensor.dims)
-
-
-def check_unchanged(graph: Graph) -> None:
-    pass

@@ -1,13 +1,13 @@
 """`workbench lab`: putting the bundled notebooks where a user can edit them, and telling JupyterLab what to open."""
 
 import os
-import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
 
 from workbench.errors import WorkbenchError
+from workbench.formats.files import replacing
 from workbench.text import quoted
 
 _FOLDER = "workbench-notebooks"
@@ -57,7 +57,8 @@ def copy_notebooks(folder: Path) -> Path:
         target.mkdir(exist_ok=True)
         for notebook in sorted(bundled.glob("*.ipynb")):
             if not os.path.lexists(copy := target / notebook.name):
-                shutil.copyfile(notebook, copy)
+                with replacing(copy) as file:
+                    file.write(notebook.read_bytes())
     except OSError as error:
         raise WorkbenchError(f"Cannot copy the notebooks to {quoted(str(target))}: {error.strerror}.") from error
     return target / _TOUR
