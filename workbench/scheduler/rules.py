@@ -33,7 +33,7 @@ def requirement(port: Port) -> tuple[int, int]:
     return channel.size * tokens, tokens
 
 
-def instruction(task: Task) -> Firing:
+def next_firing(task: Task) -> Firing:
     node, iteration = task.node, task.firings
     reads: list[Value | None] = [None] * len(node.reads)
     for port in task.ports:
@@ -58,7 +58,7 @@ def instruction(task: Task) -> Firing:
 def is_done(task: Task) -> bool:
     if task.role is not None:
         return task.firings == planned_firings(task)
-    return task.has_run_dry if task.repeats else task.firings > 0
+    return task.has_read_its_whole_stream if task.repeats else task.firings > 0
 
 
 def outputs_ended_early(task: Task) -> list[Channel | None]:

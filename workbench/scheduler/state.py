@@ -113,7 +113,7 @@ class Task:
     starved_ports: int = 0
 
     @property
-    def has_run_dry(self) -> bool:
+    def has_read_its_whole_stream(self) -> bool:
         """It fires once per value of a stream, and has read all of one that has ended."""
         return self.repeats and any(port.drained for port in self.ports)
 
