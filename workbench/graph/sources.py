@@ -15,8 +15,8 @@ def source_line(file: str, line: int | str, code: str) -> str:
     return f"{place}: {code}" if code else place
 
 
-def exported_source(metadata: Mapping[str, str], doc: str) -> str | None:
-    """The innermost frame outside PyTorch itself: `self.fc(x)` says more than `F.linear(input, self.weight)`."""
+def exported_frames(metadata: Mapping[str, str], doc: str) -> list[tuple[str, str, str]]:
+    """The stack trace of a node as (file, line number, code), innermost first."""
     frames = []
     lines = metadata.get(_STACK_TRACE, "").splitlines()
     for line, following in zip(lines, [*lines[1:], ""], strict=False):
@@ -24,6 +24,11 @@ def exported_source(metadata: Mapping[str, str], doc: str) -> str | None:
             frames.append((frame[1], frame[2], "" if _FRAME.match(following) else following.strip()))
     frames.reverse()
     # The TorchScript exporter writes the innermost frame first, into the node's description.
-    frames += [(frame[1], frame[2], "") for line in doc.splitlines() if (frame := _OLD_FRAME.match(line[:1000]))]
+    return frames + [(frame[1], frame[2], "") for line in doc.splitlines() if (frame := _OLD_FRAME.match(line[:1000]))]
+
+
+def exported_source(metadata: Mapping[str, str], doc: str) -> str | None:
+    """The innermost frame outside PyTorch itself: `self.fc(x)` says more than `F.linear(input, self.weight)`."""
+    frames = exported_frames(metadata, doc)
     chosen = next((frame for frame in frames if not _PYTORCH.search(frame[0])), frames[0] if frames else None)
     return source_line(*chosen) if chosen else None
