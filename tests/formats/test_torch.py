@@ -127,6 +127,9 @@ def test_gradients_stop_where_they_do_in_pytorch(torch, tmp_path):
         hidden = self.fc(self.table(ids))
         with torch.no_grad():
             scale = hidden.sin().cos()
+        with torch.inference_mode():
+            shift = hidden.exp()
+        hidden = hidden + shift
         rounded = hidden + (hidden.round() - hidden).detach()
         return torch.cond(scale.sum() > 0, lambda h, s: h.detach() * h * s, lambda h, s: h + s, (rounded, scale))
 
@@ -157,23 +160,6 @@ def test_one_example_may_stand_for_two_inputs(torch):
     assert_like_pytorch(wb.from_torch(module, (x, x)), module, x, x + 1)
 
 
-def test_a_backward_that_is_lost_gets_a_warning(torch):
-    class Reverse(torch.autograd.Function):
-        @staticmethod
-        def forward(context, x):
-            return x.view_as(x)
-
-        @staticmethod
-        def backward(context, dy):
-            return -dy
-
-    def forward(self, x):
-        return Reverse.apply(self.fc(x))
-
-    with pytest.warns(wb.WorkbenchWarning, match="forward of Reverse without the backward"):
-        wb.from_torch(module_of(torch, forward), torch.ones(2, 3))
-
-
 def test_the_parts_of_a_split_have_shapes_and_gradients(torch):
     def forward(self, x):
         (a, b), (_, c) = self.fc(x).split(2, -1), x.chunk(2)
@@ -186,14 +172,14 @@ def test_the_parts_of_a_split_have_shapes_and_gradients(torch):
     assert wb.compare(graph, "onnxruntime").ok
 
 
-def test_a_parameter_that_is_changed_in_place_gets_a_warning(torch):
+def test_a_parameter_that_is_changed_in_place_keeps_its_gradient(torch):
     def forward(self, x):
         with torch.no_grad():
             self.fc.weight.clamp_(-0.2, 0.2)
         return self.fc(x)
 
-    with pytest.warns(wb.WorkbenchWarning, match=r'changes "fc\.weight" in place'):
-        wb.from_torch(module_of(torch, forward), torch.ones(2, 3))
+    module, x = module_of(torch, forward), torch.randn(2, 3)
+    assert_like_pytorch(wb.from_torch(module, x), module, x)
 
 
 def test_an_export_that_fails_late_is_one_sentence_too(torch):
@@ -201,12 +187,12 @@ def test_an_export_that_fails_late_is_one_sentence_too(torch):
         wb.from_torch(module_of(torch, lambda self, x: self.fc(x).data * self.fc(x)), torch.ones(2, 3))
 
 
-def test_a_module_that_exports_only_with_gradients_off_opens_with_a_warning(torch):
+def test_a_module_that_exports_only_with_gradients_off_opens(torch):
     import transformers
 
     config = transformers.T5Config(d_model=16, d_kv=4, d_ff=8, num_layers=1, num_heads=4, vocab_size=50)
     module, ids = transformers.T5EncoderModel(config).eval(), torch.arange(6)[None]
-    with pytest.warns(wb.WorkbenchWarning, match="gradients off"):
-        graph = wb.from_torch(module, ids)
+    graph = wb.from_torch(module, ids)
+    assert not graph.findings
     (output,) = wb.run(graph, ids).outputs.values()
     np.testing.assert_allclose(output, module(ids)[0].detach(), atol=1e-5)

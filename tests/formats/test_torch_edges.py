@@ -13,7 +13,7 @@ pytestmark = pytest.mark.models
 KINKS = [[0.0, 1, 6, -1], [2, 2, -3, -3], [0.1, 0.1, 0.1, 0.1], [0, 0, 0, 0], [200, -200, 7, 0.5]]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def torch():
     import torch
 
@@ -66,12 +66,60 @@ def test_slopes_at_kinks_and_ties(torch, tmp_path):
 def test_what_is_finite_in_pytorch_is_finite(torch, dtype, tolerance):
     def results(x):
         return [
-            torch.atan2(x[:2, :, None], x[0]),
+            *(torch.atan2(x[:2, :, None], x[0]), torch.atan2(-x[:2, :, None], -x[0])),
             *(torch.nn.functional.logsigmoid(x), torch.logaddexp(x, x[0]), torch.nn.functional.relu6(x)),
         ]
 
     x = torch.tensor(KINKS, dtype=getattr(torch, dtype))
     assert_like_pytorch(torch, results, x, tolerance, dynamic_shapes=({0: torch.export.Dim.AUTO},))
+
+
+def test_options_that_the_exporter_drops(torch, tmp_path):
+    f, labels, weights = torch.nn.functional, torch.tensor([0, 3, -100, 1, 1]), torch.rand(4)
+    index = torch.tensor([[0, 1, 2, 0], [0, 1, 0, 0], [3, 1, 2, 2]])
+
+    def results(x):
+        image = x[None, None]
+        return [
+            *(f.cross_entropy(x, labels, label_smoothing=0.1), f.cross_entropy(x[0], labels[1])),
+            *(f.cross_entropy(x, labels, weights, reduction=r, label_smoothing=0.2) for r in ("mean", "sum", "none")),
+            f.cross_entropy(x, x.flip(0).softmax(1), weights, label_smoothing=0.2),
+            *(f.avg_pool2d(image, 2, divisor_override=1), f.avg_pool2d(image, 3, 2, 1, True, divisor_override=2)),
+            *(x.scatter_reduce(0, index, x[:3] * 2, "mean", include_self=each) for each in (False, True)),
+            *(x.scatter_add(0, index, x.detach()), x.scatter(1, index[:, :1], x.detach())),
+            *(x.clamp(1e-6, 1), x.clamp(0, 0.5), torch.arange(0, 0.6, 0.1), torch.linalg.vector_norm(x, keepdim=True)),
+        ]
+
+    x = torch.randn(5, 4)
+    graph = assert_like_pytorch(torch, results, x)
+    wb.save(graph, tmp_path / "m.onnx")
+    onnx.checker.check_model(tmp_path / "m.onnx", full_check=True)
+    assert wb.compare(graph, "onnxruntime", x).ok
+
+
+def test_slopes_at_zero(torch):
+    def results(x):
+        p, labels = (x * 20).sigmoid(), (x.flip(0) > 0).float()
+        return [
+            *(torch.nn.functional.binary_cross_entropy(p, each) for each in (labels, p.detach().round())),
+            *(x.norm(p=3, dim=1), x[3].norm(p=3), x.norm(p=1.5, dim=1), x.std(1), x[2].std(), *torch.std_mean(x, 0)),
+        ]
+
+    assert_like_pytorch(torch, results, torch.tensor(KINKS), 1e-4)
+
+
+def test_no_digit_is_lost_and_no_infinity(torch):
+    def results(x):
+        exact = [x * 0.1 + 0.2, x.masked_fill(x > 1, 0.1), x.clamp(max=0.1), torch.full_like(x, 0.1), x.log2()]
+        exact += [torch.where(x > 1, x, 0.1), x.add(x, alpha=0.1), x**0.1, torch.full((2,), 0.1, dtype=x.dtype)]
+        endless = x.masked_fill(x > 1, math.inf)
+        return [*exact, x.log1p(), x.expm1(), endless.clamp(min=0), (-endless).clamp_max(0), endless.clamp_min(x[0])]
+
+    x = torch.tensor([1e-30, 1e-10, 0.3, 0.7, 5], dtype=torch.float64)
+    graph = wb.from_torch(module_of(torch, results), x)
+    assert not graph.findings
+    for index, (ours, expected) in enumerate(zip(wb.run(graph, x).outputs.values(), results(x), strict=True)):
+        np.testing.assert_allclose(ours, expected.numpy(), rtol=1e-14, err_msg=f"result {index}", strict=True)
 
 
 def test_a_query_that_sees_no_key_gives_zero(torch):

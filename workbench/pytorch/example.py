@@ -42,10 +42,11 @@ class Example:
             elif isinstance(value, torch.Tensor):
                 made = value.detach().clone()
             elif isinstance(value, dict | list | set):
-                made = copies[id(value)] = copy(value)
-                for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
-                    if (item := stand_in(value[key])) is not value[key]:
-                        made[key] = item  # type: ignore[index]
+                made = copies[id(value)] = copy(value)  # Noted first, since it may contain itself.
+                items = value.items() if isinstance(value, dict) else enumerate(value)
+                for key, item in items:
+                    if not isinstance(value, set) and (other := stand_in(item)) is not item:
+                        made[key] = other
             else:
                 return value
             copies[id(value)] = made

@@ -11,6 +11,7 @@ from unittest.mock import patch
 import numpy as np
 import onnx
 import torch
+from torch.onnx._internal.exporter import _fx_passes
 
 from workbench.graph.names import Namespace
 from workbench.graph.protos import DETACH
@@ -21,14 +22,17 @@ CALL = "pkg.torch.onnx.fx_node"
 
 PYTORCH = torch.__path__[0] + os.sep
 LIBRARIES = "<string>", "<frozen", sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()
+_promote_types = _fx_passes.insert_type_promotion_nodes
 _BATCH_NORMS = aten._native_batch_norm_legit.default, aten._native_batch_norm_legit_functional.default
 
 
-def export(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> onnx.ModelProto:
+def export(module: Any, arguments: tuple[Any, Any], dynamic_shapes: Any) -> onnx.ModelProto:
+    args, kwargs = arguments
     tracer, frames = torch.fx.proxy.TracerBase, "_filter_traceback_frames"
     with (
         patch.object(tracer, frames, _keeping_helpers(getattr(tracer, frames, None)), create=True),
         patch.multiple(torch.inference_mode, __enter__=_stop_gradients, __exit__=_resume_gradients),
+        patch.object(_fx_passes, "insert_type_promotion_nodes", _with_alike_bounds),
     ):
         program = torch.onnx.export(
             module,
@@ -81,6 +85,15 @@ def _stop_gradients(block: Any) -> None:
 
 def _resume_gradients(block: Any, *exception: object) -> None:
     torch.set_grad_enabled(block.had_gradients)
+
+
+def _with_alike_bounds(captured: Any) -> None:
+    """The exporter's type promotion fails on a clamp with an int and a float, as in `clamp(0, 0.5)`."""
+    for part in captured.modules():
+        for call in part.graph.find_nodes(op="call_function", target=aten.clamp.default):
+            if call.meta["val"].is_floating_point():
+                call.args = tuple(float(arg) if isinstance(arg, int) else arg for arg in call.args)
+    _promote_types(captured)
 
 
 def _restore_training(node: Any, call: Any) -> None:

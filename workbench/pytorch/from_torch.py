@@ -16,6 +16,8 @@ from workbench.graph.order import reachable
 from workbench.graph.sources import exported_frames
 from workbench.text import listing, printable
 
+_DIFFERENCE = "workbench.v1.difference"
+
 
 def from_torch(module: Any, args: Any, *, kwargs: Mapping[str, Any] | None = None, dynamic_shapes: Any = None) -> Graph:
     """The graph that a `torch.nn.Module` computes on example inputs. The weights are copied.
@@ -44,7 +46,7 @@ def from_torch(module: Any, args: Any, *, kwargs: Mapping[str, Any] | None = Non
 
     def exported(*, with_gradients: bool) -> Any:
         with example.borrowed(copy_parameters=False), torch.set_grad_enabled(with_gradients):
-            return export(module, *example.arguments(), dynamic_shapes)
+            return export(module, example.arguments(), dynamic_shapes)
 
     with _quietly():
         try:
@@ -62,10 +64,14 @@ def from_torch(module: Any, args: Any, *, kwargs: Mapping[str, Any] | None = Non
         findings = self_check(graph, example)
     for finding in findings:
         warnings.warn(finding.message, WorkbenchWarning, stacklevel=2)
+        if finding.severity == "error":  # It is saved with the header, and `load` makes a finding of it again.
+            graph.header.metadata_props.add(key=_DIFFERENCE, value=finding.message)
+            if finding.node:
+                graph.header.metadata_props.add(key=f"{_DIFFERENCE}.node", value=finding.node)
     if functions := _custom_functions(graph, torch.autograd.Function):  # On other inputs their backward may matter.
         message = f"PyTorch exports the forward of {listing(functions)} without the backward."
         warnings.warn(f"{message} Gradients are those of the operators in it.", WorkbenchWarning, stacklevel=2)
-    return replace(graph, findings=findings)
+    return replace(graph, findings=(*findings, *graph.findings))
 
 
 def _custom_functions(graph: Graph, base: type) -> list[str]:

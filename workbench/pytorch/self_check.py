@@ -1,11 +1,11 @@
 """Whether a graph computes what its module does on the example inputs, and if not, where the two part."""
 
 import ast
-import inspect
 import linecache
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
-from workbench.graph.dtypes import Array, is_float
+from workbench.graph.dtypes import Array
 from workbench.graph.graph import Graph
 from workbench.graph.node import Node
 from workbench.graph.order import reachable
@@ -74,18 +74,19 @@ class _Check:
         if not self._differing(theirs):
             return None
         values, gradients = Twins(self._tensors(backward=False)), Twins(self._tensors(backward=True))
-        shadow, draws = Shadow(values, gradients, self._draws()), self._draws()
-        theirs = self._run_module(shadow)
-        differing, twinned = self._differing(theirs), values.found | gradients.found
+        rankings = [self._trace.value(node.outputs[1]) for node in self._graph.nodes if node.op == "TopK"]
+        in_step = partial(Shadow, values, gradients, self._draws(), rankings)
+        theirs = self._run_module(shadow := in_step())
+        differing = self._differing(theirs)
         for seed in range(_SHAKEN_RUNS):
             if differing:
-                shaken = self._run_module(Shadow(values, None, draws, seed))
+                shaken = self._run_module(in_step(shake=seed))
                 differing = {k: gap for k, gap in differing.items() if not _explains(shaken.get(k), theirs[k], gap)}
         if not differing:
             return None
-        if shadow.drew_alone or any(may_draw(node) and node.op in ("If", "Loop") for node in self._graph.nodes):
+        if not shadow.drew_alike:
             raise _CannotCheck("they differ, but the two could not be given the same random numbers.")
-        return self._finding(next(iter(differing)), theirs, shadow, twinned)
+        return self._finding(next(iter(differing)), theirs, shadow)
 
     def _run_module(self, shadow: Shadow | None = None) -> dict[_Key, _Result]:
         """Outputs first, then gradients."""
@@ -117,7 +118,7 @@ class _Check:
                 if wrt and seeds:
                     arriving = [torch.tensor(seed).to(output) for output, seed in seeds.items()]
                     if shadow:
-                        shadow.backward = True
+                        shadow.turn_backward(arriving)
                     with shadow or nullcontext():
                         gradients = torch.autograd.grad([*seeds], [*wrt.values()], arriving, materialize_grads=True)
             except Exception as error:
@@ -198,9 +199,9 @@ class _Check:
             for node in self._graph.nodes
             if may_draw(node) and (node.op != "Dropout" or all(self._trace.value(name) for name in node.inputs[1:]))
         ]
-        return [self._trace.value(name) for name in names if self._trace.iterations(name)]
+        return [np.asarray(self._trace.value(name)) for name in names if self._trace.iterations(name)]
 
-    def _finding(self, key: _Key, theirs: Mapping[_Key, _Result], shadow: Shadow, twinned: set[str]) -> Finding:
+    def _finding(self, key: _Key, theirs: Mapping[_Key, _Result], shadow: Shadow) -> Finding:
         ours, expected = self._ours(key), theirs[key].array
         assert ours is not None
         if ours.shape != expected.shape:
@@ -212,12 +213,12 @@ class _Check:
         subject = f"the gradient of {quoted(key.tensor)}" if key.is_gradient else f"the output {quoted(key.tensor)}"
         message = f"The graph is not what the PyTorch module computes: on the example inputs, {subject} {what}."
         if key.is_gradient:
-            suspects = self._backward_suspects(key.tensor, twinned)
+            suspects = self._backward_suspects(key.tensor, shadow)
             if lines := own_code(shadow.strays[True]):
                 code = listing((printable(source_line(*at, linecache.getline(*at).strip())) for at in lines), 2)
                 message += f" An export has no hooks and no custom backward, and PyTorch's backward pass ran {code}."
         else:
-            suspects = self._forward_suspects(key.tensor, twinned, shadow)
+            suspects = self._forward_suspects(key.tensor, shadow)
         if len(suspects) != 1:
             places = listing((f"{self._title(node)} ({printable(node.source or '')})" for node in suspects), 3)
             message += " Where the two part could not be narrowed down" + (f" beyond {places}." if places else ".")
@@ -226,12 +227,12 @@ class _Check:
         message += f" The two first part at {'the gradient of ' * key.is_gradient}{self._title(node)}.{node.made_at}"
         return Finding("graph", "error", message, node.name)
 
-    def _forward_suspects(self, output: str, twinned: set[str], shadow: Shadow) -> list[Node]:
+    def _forward_suspects(self, output: str, shadow: Shadow) -> list[Node]:
         """The first call since the last twins at whose line PyTorch, too, made a result that has none."""
         graph = self._graph
 
         def unexplained(names: Any) -> list[Node]:
-            return [graph.writer[name] for name in names if name in graph.writer and name not in twinned]
+            return [graph.writer[name] for name in names if name in graph.writer and name not in shadow.twinned]
 
         region = set(reachable(unexplained([graph.tensor(output)]), lambda node: unexplained(node.reads)))
         for node in {node.metadata.get(CALL): node for node in graph.nodes if node in region}.values():
@@ -240,7 +241,7 @@ class _Check:
                 return [node]
         return []
 
-    def _backward_suspects(self, source: str, twinned: set[str]) -> list[Node]:
+    def _backward_suspects(self, source: str, shadow: Shadow) -> list[Node]:
         """The calls, one a line, that turn a gradient with a twin into one without, on the way back to the source."""
         graph, backward = self._graph, self._trace.plan.backward
         assert backward is not None
@@ -249,18 +250,23 @@ class _Check:
             (node.origin, backward.primals[name][0])
             for node in backward.nodes
             for name in node.outputs
-            if name in twinned and np.any(self._trace.value(name))
+            if name in shadow.twinned and np.any(self._trace.value(name))
         }
         suspects: dict[str | None, Node] = {}
 
+        def is_right(tensor: str) -> bool:
+            """Our whole gradient may be the twin of what one reader gives in PyTorch, if the others give us none."""
+            lacks_a_part = gradient.get(tensor) in shadow.added_to and len(graph.readers.get(tensor, ())) > 1
+            return gradient.get(tensor) in shadow.twinned and not lacks_a_part
+
         def onwards(tensor: str) -> Iterator[str]:
             for node in graph.readers.get(tensor, ()):
-                if (node.name, tensor) in right or node.op in ("Shape", "Size"):
+                if (node.name, tensor) in right or node.is_own("Detach"):
                     continue
-                for name in filter(gradient.__contains__, node.outputs):
-                    if gradient[name] in twinned:
+                for name in filter(None, node.outputs):
+                    if is_right(name):
                         suspects[node.source] = node
-                    else:
+                    elif is_float(getattr(self._trace.value(name), "dtype", None)):
                         yield name
 
         reachable([source], onwards)

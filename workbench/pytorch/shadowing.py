@@ -8,6 +8,7 @@ one is the same up to rounding, it is the result's *twin*, and PyTorch goes on w
 import sys
 import traceback
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,10 +53,9 @@ def size_of(array: Array) -> float:
 
 
 class Twins:
-    """Tensors of the graph's run, to be found by their values. `found` has the names of those that were."""
+    """Tensors of the graph's run, to be found by their values. A few elements rule out most of them."""
 
     def __init__(self, tensors: Mapping[str, Array]) -> None:
-        self.found: set[str] = set()
         self._tensors = tensors
         self._names: dict[int, list[str]] = {}
         for name, array in tensors.items():
@@ -64,8 +64,8 @@ class Twins:
             size: np.stack([_sample(tensors[name]) for name in names]) for size, names in self._names.items() if size
         }
 
-    def of(self, result: Any) -> Array | None:
-        """The closest twin, in the shape of the result. A few elements rule out most tensors."""
+    def of(self, result: Any, found: set[str]) -> Array | None:
+        """The closest twin, in the result's shape. Adds the names of all to `found`."""
         if result.numel() not in self._samples or result.is_complex() or result.layout != torch.strided:
             return None
         theirs = as_array(result)
@@ -75,7 +75,7 @@ class Twins:
             name = self._names[theirs.size][index]
             ours = self._tensors[name].reshape(theirs.shape)
             if (gap := gaps(ours, theirs).max()) <= allowed:
-                self.found.add(name)
+                found.add(name)
                 if gap < least:
                     closest, least = ours, gap
         return closest
@@ -97,49 +97,84 @@ class Stray(NamedTuple):
 
 
 class Shadow(TorchDispatchMode):  # type: ignore[misc]
-    """While it is on, every operator of PyTorch passes through it. Set `backward` when the backward pass begins.
+    """While it is on, every operator of PyTorch passes through it. It serves one forward and backward pass.
 
     draws: the graph's random numbers, in order, which PyTorch gets in place of its own.
+    rankings: the indices from the graph's TopK nodes. PyTorch follows them where it may: among equal values.
     shake: a seed. Each result with no twin is then made from operands that are a rounding error off. How far that
         moves an output tells how much of a difference rounding can explain.
     """
 
     supports_higher_order_operators = True
 
-    def __init__(self, values: Twins, gradients: Twins | None, draws: Sequence[Array], shake: int | None = None):
+    def __init__(
+        self,
+        values: Twins,
+        gradients: Twins,
+        draws: Sequence[Array],
+        rankings: Sequence[Array],
+        shake: int | None = None,
+    ) -> None:
         super().__init__()
-        self.backward = False
-        self.strays: dict[bool, list[Stray]] = {False: [], True: []}  # By `backward`.
-        self.drew_alone = False  # PyTorch drew numbers that the graph had no counterpart of.
+        self.twinned: set[str] = set()  # The graph's tensors that are the twin of a result.
+        self.added_to: set[str] = set()  # Those whose twin is only a part of a gradient, and the whole has none.
+        self._backward = False
+        self.strays: dict[bool, list[Stray]] = {False: [], True: []}  # By whether the pass is the backward one.
+        self._drew_alone = False
         self._twins = {False: values, True: gradients}
-        self._draws = list(draws)
+        self._draws, self._rankings = list(draws), rankings
         self._shaker = None if shake is None else torch.Generator().manual_seed(shake)
 
+    @property
+    def drew_alike(self) -> bool:
+        return not self._drew_alone and not self._draws
+
+    def turn_backward(self, seeds: Iterable[Any]) -> None:
+        self._backward = True
+        for seed in seeds:  # No operator makes them, and they are twins all the same.
+            self._twins[True].of(seed, self.twinned)
+
     def __torch_dispatch__(self, call: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        state = torch.get_rng_state() if torch.Tag.nondeterministic_seeded in getattr(call, "tags", ()) else None
         results = call(*args, **(kwargs or {}))
         if not isinstance(call, torch._ops.OpOverload) or "empty" in call.name():
             return results
-        if call.overloadpacket.__name__.removesuffix("_like").rstrip("_") in _DRAWS:
+        name = call.overloadpacket.__name__.removesuffix("_like").rstrip("_")
+        if name in _DRAWS:
             self._draw(results)
-        twins, strays = self._twins[self.backward], []
+        elif state is not None and not torch.equal(state, torch.get_rng_state()):
+            self._drew_alone = True
+        elif name in ("topk", "sort") and not (kwargs or {}).get("stable"):
+            self._rank(args[0], *results)
+        twins, strays = self._twins[self._backward], []
         for position, result in enumerate(tensors_in(results)):
-            twin = twins.of(result) if twins else None
-            if twin is None or self.backward:  # The backward pass is linear, so it has no kinks to be kept from.
+            twin = None if self._backward and self._shaker else twins.of(result, self.twinned)
+            if twin is None:
                 strays.append((position, result))
-            elif result.is_floating_point() and not call.is_view:
+                self.strays[self._backward].append(Stray(result.numel(), _running_lines()))
+            elif result.is_floating_point() and not call.is_view and not self._backward:  # Backward has no kinks.
                 _adopt(result, twin, elementwise=torch.Tag.pointwise in call.tags)
-            if twin is None and self._shaker is None:
-                self.strays[self.backward].append(Stray(result.numel(), _running_lines()))
-        if self._shaker and not call.is_view and torch.Tag.nondeterministic_seeded not in call.tags:
+        if self._backward and name == "add" and strays and not self._shaker:
+            for part in tensors_in(args):
+                twins.of(part, self.added_to)
+        if self._shaker and not call.is_view and name not in _DRAWS and not self._drew_alone:
             self._shake(call, args, kwargs or {}, [each for each in strays if each[1].is_floating_point()])
         return results
 
     def _draw(self, result: Any) -> None:
         index = next((index for index, drawn in enumerate(self._draws) if drawn.size == result.numel()), None)
         if index is None:
-            self.drew_alone = True
+            self._drew_alone = True
         else:
             _overwrite(result, _like(result, self._draws.pop(index)))
+
+    def _rank(self, operand: Any, values: Any, indices: Any) -> None:
+        for ranking in (torch.tensor(each).to(indices) for each in self._rankings if each.shape == indices.shape):
+            for axis in range(operand.ndim):
+                with suppress(RuntimeError):  # It is another node's, or another axis's.
+                    if torch.equal(operand.gather(axis, ranking), values):
+                        _overwrite(indices, ranking)
+                        return
 
     def _shake(self, call: Any, args: Any, kwargs: Any, results: Iterable[tuple[int, Any]]) -> None:
         def shaken(tensor: Any) -> Any:
@@ -169,7 +204,7 @@ def _adopt(result: Any, twin: Array, *, elementwise: bool) -> None:
 
 def _like(result: Any, array: Array) -> Any:
     wide = array.astype(np.float64 if array.itemsize == 8 else np.float32) if is_float(array.dtype) else array.copy()
-    return torch.from_numpy(wide).reshape(result.shape).to(result)
+    return torch.from_numpy(np.asarray(wide)).reshape(result.shape).to(result)
 
 
 def _overwrite(result: Any, values: Any) -> None:

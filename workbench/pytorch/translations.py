@@ -17,7 +17,9 @@ from workbench.graph.protos import DETACH
 
 aten = torch.ops.aten
 ir, op = import_module("onnxscript").ir, import_module("onnxscript").opset18
-exported = import_module("onnxscript.function_libs.torch_lib.ops")
+core, linalg, nn = (  # The exporter's own translations.
+    import_module(f"onnxscript.function_libs.torch_lib.ops.{name}") for name in ("core", "linalg", "nn")
+)
 _HALVES = ir.DataType.FLOAT16, ir.DataType.BFLOAT16
 _NO_REDUCTION, _MEAN = 0, 1  # PyTorch's codes for the reduction of a loss.
 
@@ -134,6 +136,16 @@ TRANSLATIONS |= {
 }
 
 
+@_translates(aten.arange.start_step)
+def _arange(start: Any, end: Any, step: Any = 1, dtype: int = -1, **placement: Any) -> Any:
+    """PyTorch counts in float64. In float32, `arange(0, 0.6, 0.1)` has one element more."""
+    numbers = start, end, step
+    if any(isinstance(each, ir.Value) for each in numbers) or all(isinstance(each, int) for each in numbers):
+        return core.aten_arange_start_step(*numbers, dtype)
+    exact = op.Range(*(op.Constant(value=ir.tensor(each, dtype=ir.DataType.DOUBLE)) for each in numbers))
+    return op.Cast(exact, to=ir.DataType.FLOAT if dtype == -1 else dtype)
+
+
 @_translates(aten.log1p.default)
 def _log1p(self: Any) -> Any:
     """Adds back what is lost when 1 + x is rounded."""
@@ -159,8 +171,9 @@ def _atan2(self: Any, other: Any) -> Any:
     zero = number(0)
 
     def is_negative(value: Any) -> Any:
-        """Only its reciprocal tells -0 from 0."""
-        return op.Or(op.Less(value, zero), op.Less(op.Reciprocal(value), zero))
+        """Only its reciprocal tells -0 from 0. The Clip shows that the infinity is meant."""
+        signed = op.Reciprocal(op.Where(op.Equal(value, zero), value, op.Sign(value)))
+        return op.Less(op.Clip(signed, number(-1), number(1)), zero)
 
     steep = op.Less(op.Abs(x), op.Abs(y))
     small, large = op.Where(steep, x, y), op.Where(steep, y, x)
@@ -182,7 +195,7 @@ def _norm(self: Any, ord: float = 2, dim: Any = None, keepdim: bool = False, dty
     """Slope 0 at 0."""
     axes = list(range(len(self.shape))) if dim is None else dim
     if ord in (0, 1, 2, math.inf, -math.inf) or ord < 0:
-        return exported.linalg.aten_linalg_vector_norm(self, ord, axes or None, keepdim, dtype)
+        return linalg.aten_linalg_vector_norm(self, ord, axes or None, keepdim, dtype)
     x = _widened(self)
     zero = _number(0, x)
     powers = _except_at_zero(lambda size: op.Pow(size, _number(ord, x)), op.Abs(x), zero, x)
@@ -221,7 +234,6 @@ def _binary_cross_entropy(self: Any, target: Any, weight: Any = None, reduction:
     """PyTorch bounds the logarithms and the slope apart, so the slope is not that of the value."""
     p = _widened(self)
     fixed, target, one, floor = _detach(p), op.CastLike(target, p), _number(1, p), _number(-100, p)
-    fixed.dtype = p.dtype
     rest = op.Sub(one, fixed)
     log_p, log_rest = (op.Max(_except_at_zero(op.Log, each, floor, p), floor) for each in (fixed, rest))
     rounding = op.Div(op.Sub(op.Sub(one, rest), fixed), op.Max(rest, _number(0.5, p)))  # As in log1p.
@@ -247,7 +259,7 @@ def _cross_entropy(
         return op.Squeeze(_cross_entropy(batch, targets, weight, reduction, ignore_index, label_smoothing))
     are_labels = not target.dtype.is_floating_point()
     if are_labels and not label_smoothing:
-        return exported.nn.aten_cross_entropy_loss(self, target, weight, reduction, ignore_index)
+        return nn.aten_cross_entropy_loss(self, target, weight, reduction, ignore_index)
     logs = op.LogSoftmax(self, axis=1)
     costs = op.Neg(logs if weight is None else op.Mul(logs, op.Reshape(weight, [-1] + [1] * (len(self.shape) - 2))))
     if are_labels:
@@ -267,7 +279,7 @@ def _cross_entropy(
     return op.Div(op.ReduceMean(losses, keepdims=0), op.ReduceMean(op.Where(ignored, zero, shares), keepdims=0))
 
 
-# Options that the exporter drops
+# Options and shapes that the exporter overlooks
 
 
 def _average_pool(rank: int, usual: Callable[..., Any]) -> Callable[..., Any]:
@@ -298,16 +310,32 @@ def _padded(self: Any, before: list[int], after: list[int]) -> Any:
 
 
 TRANSLATIONS |= {
-    aten.avg_pool2d.default: _average_pool(2, exported.nn.aten_avg_pool2d),
-    aten.avg_pool3d.default: _average_pool(3, exported.nn.aten_avg_pool3d),
+    aten.avg_pool2d.default: _average_pool(2, nn.aten_avg_pool2d),
+    aten.avg_pool3d.default: _average_pool(3, nn.aten_avg_pool3d),
+}
+
+
+def _cropped(src: Any, index: Any) -> Any:
+    """PyTorch scatters only as much of the source as there are indices. ONNX wants the two of one shape."""
+    if src.shape == index.shape or not len(index.shape):
+        return src
+    part = op.Slice(src, [0] * len(index.shape), op.Shape(index))
+    part.shape, part.dtype = index.shape, src.dtype
+    return part
+
+
+TRANSLATIONS |= {
+    aten.scatter.src: lambda self, dim, index, src: core.aten_scatter_src(self, dim, index, _cropped(src, index)),
+    aten.scatter_add.default: lambda self, dim, index, src: _scatter_reduce(self, dim, index, src, "sum"),
 }
 
 
 @_translates(aten.scatter_reduce.two)
 def _scatter_reduce(self: Any, dim: int, index: Any, src: Any, reduce: str, include_self: bool = True) -> Any:
+    src = _cropped(src, index)
     if reduce != "mean":
-        return exported.core.aten_scatter_reduce(self, dim, index, src, reduce, include_self)
-    total, one = exported.core.aten_scatter_reduce(self, dim, index, src, "sum", include_self), _number(1, self)
+        return core.aten_scatter_reduce(self, dim, index, src, reduce, include_self)
+    total, one = core.aten_scatter_reduce(self, dim, index, src, "sum", include_self), _number(1, self)
     start = op.Expand(_number(int(include_self), self), op.Shape(self))
     counts = op.Max(op.ScatterElements(start, index, op.Expand(one, op.Shape(index)), axis=dim, reduction="add"), one)
     return op.Div(total if self.dtype.is_floating_point() else op.Sub(total, op.Mod(total, counts)), counts)
@@ -326,7 +354,7 @@ def _attention(
 ) -> Any:
     """A query that may see no key gives 0. Masks go on as floats: with a boolean one, the exporter hides every NaN."""
     wide = _widened(query)
-    attend = partial(exported.nn.aten_scaled_dot_product_attention, wide, _widened(key), _widened(value))
+    attend = partial(nn.aten_scaled_dot_product_attention, wide, _widened(key), _widened(value))
     if attn_mask is None:
         return _narrowed(attend(None, dropout_p, is_causal, scale, enable_gqa), query)
     zero, hidden = _number(0, wide), _number(-math.inf, wide)
