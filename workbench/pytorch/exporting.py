@@ -15,6 +15,7 @@ from torch.onnx._internal.exporter import _fx_passes
 
 from workbench.graph.names import Namespace
 from workbench.graph.protos import DETACH
+from workbench.pytorch.example import tensors_in
 from workbench.pytorch.translations import TRANSLATIONS, aten, ir
 
 CALL = "pkg.torch.onnx.fx_node"
@@ -28,6 +29,7 @@ _BATCH_NORMS = aten._native_batch_norm_legit.default, aten._native_batch_norm_le
 
 def export(module: Any, arguments: tuple[Any, Any], dynamic_shapes: Any) -> onnx.ModelProto:
     args, kwargs = arguments
+    has_bfloat16 = any(each.dtype == torch.bfloat16 for each in (*module.parameters(), *tensors_in(arguments)))
     tracer, frames = torch.fx.proxy.TracerBase, "_filter_traceback_frames"
     with (
         patch.object(tracer, frames, _keeping_helpers(getattr(tracer, frames, None)), create=True),
@@ -41,6 +43,7 @@ def export(module: Any, arguments: tuple[Any, Any], dynamic_shapes: Any) -> onnx
             dynamic_shapes=dynamic_shapes,
             dynamo=True,
             custom_translation_table=TRANSLATIONS,
+            opset_version=22 if has_bfloat16 else 20,  # Conv and many others take bfloat16 only from 22 on.
             optimize=False,  # The optimiser would fold parameters into each other, and rename them.
             verbose=False,
         )

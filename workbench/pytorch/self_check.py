@@ -14,8 +14,9 @@ from torch.utils import _pytree as pytree
 
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
-from workbench.graph.dtypes import Array
+from workbench.graph.dtypes import Array, is_float
 from workbench.graph.graph import Graph
+from workbench.graph.nesting import bodies_of
 from workbench.graph.node import Node
 from workbench.graph.order import reachable
 from workbench.graph.sources import source_line
@@ -23,7 +24,7 @@ from workbench.pytorch.example import Example, as_array, tensors_in
 from workbench.pytorch.exporting import CALL
 from workbench.pytorch.shadowing import Shadow, Twins, gaps, own_code, size_of, tolerance
 from workbench.runtime.run import run
-from workbench.runtime.seeds import may_draw
+from workbench.ops.randomness import may_draw
 from workbench.text import listing, number, printable, quoted, shape_text
 from workbench.trace.trace import Trace
 
@@ -55,7 +56,7 @@ def self_check(graph: Graph, example: Example) -> tuple[Finding, ...]:
             if difference := check.difference():
                 return (difference,)
         what, reason = "gradients were", check.why_no_gradients
-    except _CannotCheck as error:
+    except (_CannotCheck, WorkbenchError) as error:
         what, reason = "outputs and gradients were", str(error)
     message = f"The graph's {what} not checked against the PyTorch module's: {reason}"
     return (Finding("graph", "warning", message),) if reason else ()
@@ -197,7 +198,8 @@ class _Check:
         names = [
             node.outputs[1] if node.op == "Dropout" else last[node.metadata.get(CALL)].outputs[0]
             for node in self._graph.nodes
-            if may_draw(node) and (node.op != "Dropout" or all(self._trace.value(name) for name in node.inputs[1:]))
+            if may_draw(node) and not bodies_of(node)
+            if node.op != "Dropout" or all(self._trace.value(name) for name in node.inputs[1:])  # A ratio, in training.
         ]
         return [np.asarray(self._trace.value(name)) for name in names if self._trace.iterations(name)]
 

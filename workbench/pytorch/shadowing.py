@@ -135,17 +135,18 @@ class Shadow(TorchDispatchMode):  # type: ignore[misc]
             self._twins[True].of(seed, self.twinned)
 
     def __torch_dispatch__(self, call: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        state = torch.get_rng_state() if torch.Tag.nondeterministic_seeded in getattr(call, "tags", ()) else None
-        results = call(*args, **(kwargs or {}))
-        if not isinstance(call, torch._ops.OpOverload) or "empty" in call.name():
-            return results
-        name = call.overloadpacket.__name__.removesuffix("_like").rstrip("_")
+        kwargs, state = kwargs or {}, torch.get_rng_state()
+        results = call(*args, **kwargs)
+        is_operator = isinstance(call, torch._ops.OpOverload)  # Else it is control flow, as `torch.cond`.
+        name = call.overloadpacket.__name__.removesuffix("_like").rstrip("_") if is_operator else ""
         if name in _DRAWS:
             self._draw(results)
-        elif state is not None and not torch.equal(state, torch.get_rng_state()):
+        elif not torch.equal(state, torch.get_rng_state()):
             self._drew_alone = True
-        elif name in ("topk", "sort") and not (kwargs or {}).get("stable"):
+        elif name in ("topk", "sort") and not kwargs.get("stable"):
             self._rank(args[0], *results)
+        if not is_operator or "empty" in name:
+            return results
         twins, strays = self._twins[self._backward], []
         for position, result in enumerate(tensors_in(results)):
             twin = None if self._backward and self._shaker else twins.of(result, self.twinned)
@@ -158,7 +159,7 @@ class Shadow(TorchDispatchMode):  # type: ignore[misc]
             for part in tensors_in(args):
                 twins.of(part, self.added_to)
         if self._shaker and not call.is_view and name not in _DRAWS and not self._drew_alone:
-            self._shake(call, args, kwargs or {}, [each for each in strays if each[1].is_floating_point()])
+            self._shake(call, args, kwargs, [each for each in strays if each[1].is_floating_point()])
         return results
 
     def _draw(self, result: Any) -> None:
