@@ -35,6 +35,7 @@ class Example:
         copies: dict[int, Any] = {}
 
         def stand_in(value: Any) -> Any:
+            made: Any
             if id(value) in copies:
                 return copies[id(value)]
             if isinstance(value, torch.nn.Parameter):

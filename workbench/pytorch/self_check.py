@@ -20,11 +20,13 @@ from workbench.graph.nesting import bodies_of
 from workbench.graph.node import Node
 from workbench.graph.order import reachable
 from workbench.graph.sources import source_line
+from workbench.ops.core import registry
+from workbench.ops.core.definition import zero_gradient
+from workbench.ops.randomness import may_draw
 from workbench.pytorch.example import Example, as_array, tensors_in
 from workbench.pytorch.exporting import CALL
 from workbench.pytorch.shadowing import Shadow, Twins, gaps, own_code, size_of, tolerance
 from workbench.runtime.run import run
-from workbench.ops.randomness import may_draw
 from workbench.text import listing, number, printable, quoted, shape_text
 from workbench.trace.trace import Trace
 
@@ -214,13 +216,13 @@ class _Check:
             what = f"is {number(float(ours[at]))}{place}, where PyTorch gives {number(float(expected[at]))}"
         subject = f"the gradient of {quoted(key.tensor)}" if key.is_gradient else f"the output {quoted(key.tensor)}"
         message = f"The graph is not what the PyTorch module computes: on the example inputs, {subject} {what}."
-        if key.is_gradient:
-            suspects = self._backward_suspects(key.tensor, shadow)
-            if lines := own_code(shadow.strays[True]):
-                code = listing((printable(source_line(*at, linecache.getline(*at).strip())) for at in lines), 2)
-                message += f" An export has no hooks and no custom backward, and PyTorch's backward pass ran {code}."
-        else:
-            suspects = self._forward_suspects(key.tensor, shadow)
+        suspects = (self._backward_suspects if key.is_gradient else self._forward_suspects)(key.tensor, shadow)
+        if lines := own_code(shadow.strays[True]) if key.is_gradient else ():  # It has no node that could be blamed.
+            code = listing((printable(source_line(*at, linecache.getline(*at).strip())) for at in lines), 2)
+            if len(suspects) == 1:
+                message += f" The two agree from the outputs back to the result of {self._title(suspects[0])}."
+            message += f" An export has no hooks and no custom backward, and PyTorch's backward pass ran {code}"
+            return Finding("graph", "error", message)
         if len(suspects) != 1:
             places = listing((f"{self._title(node)} ({printable(node.source or '')})" for node in suspects), 3)
             message += " Where the two part could not be narrowed down" + (f" beyond {places}." if places else ".")
@@ -261,17 +263,22 @@ class _Check:
             lacks_a_part = gradient.get(tensor) in shadow.added_to and len(graph.readers.get(tensor, ())) > 1
             return gradient.get(tensor) in shadow.twinned and not lacks_a_part
 
-        def onwards(tensor: str) -> Iterator[str]:
+        def onwards(reached: tuple[str, Node | None]) -> Iterator[tuple[str, Node | None]]:
+            """With each tensor goes the first node on the way to it that lets no gradient through, as Round does."""
+            tensor, blocker = reached
             for node in graph.readers.get(tensor, ()):
-                if (node.name, tensor) in right or node.is_own("Detach"):
+                if (node.name, tensor) in right or node.op in ("Shape", "Size"):
                     continue
                 for name in filter(None, node.outputs):
+                    is_whole = not is_float(getattr(self._trace.value(name), "dtype", None))
+                    blocks = is_whole or registry.find(node).gradient is zero_gradient
                     if is_right(name):
-                        suspects[node.source] = node
-                    elif is_float(getattr(self._trace.value(name), "dtype", None)):
-                        yield name
+                        suspects[(blocker or node).source] = blocker or node
+                    else:
+                        yield name, blocker or (node if blocks else None)
 
-        reachable([source], onwards)
+        start: tuple[str, Node | None] = source, None
+        reachable([start], onwards)
         return list(suspects.values())
 
     def _title(self, node: Node) -> str:

@@ -94,6 +94,7 @@ def test_a_hook_that_changes_a_gradient_is_named(torch, on):
     _, finding = error_of(torch, module)
     assert "PyTorch's backward pass ran test_torch_self_check.py:" in finding.message
     assert ".flip(0)" in finding.message
+    assert finding.node is None
 
 
 def test_a_difference_that_no_node_made_blames_none(torch):
@@ -158,7 +159,7 @@ def test_rounding_and_chance_are_no_difference(torch, dtype):
             return (
                 *(self.attend(x), self.cancelled(x), x * torch.randn(8), chaotic.detach()),
                 *(f.layer_norm(self.fc(x) + 1000, (8,)), f.layer_norm(ones * 0.1, (8,)), (self.fc(x) * 1e3).round()),
-                *(*ones.topk(3), *x.relu().sort(), f.max_pool1d(ones, 2)),
+                *(*ones.float().topk(3), *x.float().relu().sort(), f.max_pool1d(ones, 2)),
             )
 
     x = torch.randn(3, 5, 8).to(getattr(torch, dtype))
