@@ -9,7 +9,7 @@ import pytest
 
 import workbench as wb
 from tests.ops.cases import EFFORT, Draw, one_node
-from tests.support.examples import only_finding
+from tests.support.examples import from_text, only_finding
 from tests.support.oracles import onnxruntime_tensors
 from workbench.graph.dtypes import to_onnx
 from workbench.ops.core import fallback
@@ -358,6 +358,12 @@ def test_a_vendor_operator_has_a_shape_and_runs_whatever_the_opset_of_the_model(
     graph = wb.load(vendor_model("FusedMatMul", x, {"w": np.ones((4, 3), np.float32)}, NEWEST, transB=1))
     assert wb.infer_dims(graph).shape("y") == ("N", 4)
     assert wb.run(graph, x).value("y").tolist() == [[3] * 4] * 2
+
+
+def test_so_has_one_that_onnxruntime_keeps_in_the_standard_domain():
+    graph = from_text("y = SimplifiedLayerNormalization(x, x)", opset=NEWEST)
+    assert wb.infer_dims(graph).shape("y") == (2,)
+    np.testing.assert_allclose(wb.run(graph, [3, 3]).value("y"), [3, 3], 1e-5)
 
 
 def test_what_onnxruntime_refuses_is_one_sentence():

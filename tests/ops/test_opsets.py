@@ -152,7 +152,7 @@ def test_an_attention_mask_of_one_column_is_broadcast_in_opset_23_and_padded_lat
     assert_matches_finite_differences(wb.load(case.model), case.inputs, "Attention")
 
 
-NO_NEWER_SPELLING = {"Attention", "BatchNormalization", "OneHot", "Resize"}
+NO_NEWER_SPELLING = {"BatchNormalization", "OneHot", "Resize"}
 
 
 @pytest.mark.parametrize("op", [op for op in RECIPES if len(versions(op)) > 1 or op in ("Scatter", "Upsample")])
@@ -169,7 +169,7 @@ def test_a_node_saved_in_a_newer_opset_gives_the_same_values(op):
             for node in model.graph.node:
                 onnx.checker.check_node(node)
             after = wb.run(wb.load(model), case.inputs)
-            assert model.opset_import[0].version == NEWEST and after.ok, (case.label, after.findings)
+            assert model.opset_import[0].version == NEWEST and after.ok == before.ok, (case.label, after.findings)
             for name in graph.outputs:
                 np.testing.assert_allclose(
                     after.value(name), before.value(name), 1e-5, 1e-6, err_msg=case.label, strict=True

@@ -22,6 +22,8 @@ from workbench.text import listing, shape_text
 # Our rules assume sane attributes. When one trips over a node, ONNX's inference has the last word on it.
 _RULE_GAVE_UP = (Unknown, ArithmeticError, LookupError, TypeError, ValueError)
 _ONNX_PREFIX = re.compile(r"^(\s*(\[\w+\]|\(op_type:[^)]*\):?))+\s*")
+# onnxruntime keeps a few operators of its own, such as SimplifiedLayerNormalization, in the standard domain.
+_VENDOR_DOMAINS = ("", "com.microsoft", "com.microsoft.nchwc")
 _MEMO_ENTRIES = 10_000
 
 
@@ -54,7 +56,7 @@ def _outputs(call: Call, operator: Operator) -> Sequence[Info]:
     outputs = _by_our_rules(call, operator)
     if outputs is None and schema and not _is_beyond(call, schema):
         outputs = _by_onnx(call, schema)
-    elif outputs is None and node.domain.startswith("com.microsoft") and not extended and _is_known(call):
+    elif outputs is None and not schema and node.domain in _VENDOR_DOMAINS and not extended and _is_known(call):
         outputs = vendor_outputs(call)
     call.outputs = [*(outputs or ()), *[UNKNOWN] * len(node.outputs)][: len(node.outputs)]
     for info in call.outputs:

@@ -13,6 +13,7 @@ from workbench.graph.node import Node
 from workbench.graph.schemas import find_schema, schema_of
 from workbench.ops.core import registry
 from workbench.ops.core.backward import Spelling
+from workbench.ops.core.call import filled_up
 from workbench.ops.core.legacy import modern_attributes
 
 Speller = Callable[..., Any]
@@ -83,6 +84,8 @@ def _in_newer_opset(node: Node, opset: int) -> Speller | None:
         return lambda g, x, _=None: g.Split(x, num_outputs=len(node.outputs), **attributes)
     if attributes.pop("per_group", 0):
         return lambda g, x, *parameters: g.op(op, x, *(_per_channel(g, x, p) for p in parameters), **attributes)
+    if op == "Attention":
+        return partial(_with_whole_mask, outputs=len(node.outputs), **node.attributes)
     if op == "Resize":
         return _resize(node, opset, attributes)
     if op == "TopK":
@@ -109,6 +112,15 @@ def _written_anew(g: Spelling, *inputs: Any, op: str, outputs: int, attributes: 
 def _per_channel(g: Spelling, x: Tensor, parameter: Tensor) -> Any:
     repeats = g.Shape(x, start=1, end=2) / g.Shape(parameter)
     return g.reshape(g.Expand(g.Unsqueeze(parameter, axes=[1]), repeats), [-1])
+
+
+def _with_whole_mask(g: Spelling, *inputs: Any, **keywords: Any) -> Any:
+    """A mask of one column was broadcast over the keys, and would now be padded."""
+    q, k, v, mask, past_key, past_value = filled_up(inputs, 6)
+    if mask is not None:
+        keys = [g.Shape(x, start=-2, end=-1) for x in (k, past_key) if x is not None]
+        mask = g.Expand(mask, sum(keys[1:], keys[0]))
+    return g.Attention(q, k, v, mask, past_key, past_value, **keywords)
 
 
 def _resize(node: Node, opset: int, attributes: dict[str, Any]) -> Speller | None:

@@ -167,11 +167,10 @@ def _model(call: Call, constants: Mapping[str, Array], within: Graph | None = No
     outputs = [onnx.ValueInfoProto(name=name) for name in written if name]
     weights = [onnx.numpy_helper.from_array(array, name) for name, array in constants.items()]
     graph = onnx.helper.make_graph([node_proto(node, outputs=written)], "node", list(inputs.values()), outputs, weights)
-    # The oldest opset that says the same is the likeliest to be known.
-    opsets, functions = (
-        {"": 17, node.domain: schema.onnx.since_version if (schema := schema_of(node)) else node.opset},
-        (),
-    )
+    # The oldest opset that says the same is the likeliest to be known. onnxruntime's own operators all fit 16.
+    schema = schema_of(node)
+    opsets = {"": 17, node.domain: schema.onnx.since_version if schema else min(node.opset, 16)}
+    functions: Sequence[onnx.FunctionProto] = ()
     if within and bodies_of(node):
         opsets, functions = {"": 17, **within.opsets, node.domain: node.opset}, within.functions
     imports = [onnx.helper.make_opsetid(*entry) for entry in opsets.items()]
