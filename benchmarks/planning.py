@@ -86,6 +86,21 @@ def growth() -> Iterator[Ratio]:
             yield Ratio(f"{name}, {LARGE:,} nodes, {form}", large, f"{SMALL:,} nodes", small, 20)
 
 
+def growth_with_skips() -> Iterator[Ratio]:
+    """A chain in which each node also reads a random earlier one, so that a backward pass keeps most tensors alive."""
+
+    def prepare(nodes: int) -> Work:
+        draw, b = random.Random(0), wb.Builder()
+        tensors = [b.input("x", (4,))]
+        for _ in range(nodes):
+            tensors.append(tensors[-1] * draw.choice(tensors))
+        graph = b.build(tensors[-1])
+        return lambda: wb.plan_memory(replace(graph), backward=True)
+
+    large, small = best_of_each([prepare(5_000), prepare(500)], repeats=3)
+    yield Ratio("plan_memory with backward, 5,000 nodes, random skips", large, "500 nodes", small, 15)
+
+
 def arenas() -> Iterator[Ratio]:
     for name, path, inputs in (
         ("ResNet-50, 1 image", models.resnet_path(), models.resnet_inputs()),
@@ -99,5 +114,5 @@ def arenas() -> Iterator[Ratio]:
 
 if __name__ == "__main__":
     with threadpool_limits(1):
-        print_ratios("Growth of the planners", growth())
+        print_ratios("Growth of the planners", [*growth(), *growth_with_skips()])
         print_ratios("Size of the arena", arenas())

@@ -251,3 +251,11 @@ def test_skipping_the_users_rule_is_not_ok():
     wb.register("Noisy", kernel=lambda x: x + random.random(x.shape).astype(x.dtype), gradient=lambda dy, x: dy)
     check = wb.check_gradients(around("Noisy"))
     assert check.checked and list(check.skipped) == ["mine"] and not check.ok
+
+
+@pytest.mark.parametrize("at", [0, 125, 225])
+def test_one_per_cent_in_one_term_of_a_long_sum(at):
+    factors = np.where(np.arange(1000) == at, 1.01, 1)
+    wb.register("MatMul", gradient=lambda dy, x, w: (dy @ w.T * factors, x.T @ dy))
+    check = wb.check_gradients(from_text("y = MatMul(x, w)", "(float[1, 1000] x, float[1000, 4] w) => (y)"))
+    assert f'in "x"[0, {at}]' in only_finding(check).message

@@ -278,6 +278,17 @@ def test_grouped_attention_gets_its_head_size():
     assert (trace.inputs["past_k"].shape, trace.value("k2").shape) == ((1, 2, 8, 32), (1, 2, 16, 32))
 
 
+def test_grouped_attention_behind_vendor_operators():
+    graph = from_text(
+        """q = com.microsoft.FusedMatMul(x, w)
+        y, k2, v2 = com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2>
+            (q, "", "", past_k, past_v, seqlens_k, total_seq_len)""",
+        "(float[1, T, 16] x, float[16, 256] w, float[1, 2, past, size] past_k, float[1, 2, past, size] past_v, "
+        "int32[1] seqlens_k, int32 total_seq_len) => (y)",
+    )
+    assert generated(graph)["past_v"].shape == (1, 2, 8, 32)
+
+
 def test_both_signs_go_only_where_operators_are_defined():
     graph = from_text(
         "t = Sqrt(a) u = Mul(b, b) v = Log(u) w = Pow(d, c) y = Sum(t, v, w)",

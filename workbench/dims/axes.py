@@ -62,7 +62,7 @@ class AxisNames:
         self._name_sources(declared)
         self._spread()
         for node in self._nodes:
-            if registry.find(node).channels_first:
+            if registry.find(node).channels_first and node not in shapes.faults:
                 self._name_layout(node)
                 self._spread()
 
@@ -124,7 +124,7 @@ class AxisNames:
 
     def _name_layout(self, node: Node) -> None:
         ends: tuple[tuple[str, Direction], ...] = ((node.inputs[0], "up"), (node.outputs[0], "down"))
-        for tensor, direction in ends if node not in self.shapes.faults else ():
+        for tensor, direction in ends:
             texts = layout(len(self.shapes.info(tensor).shape or ()))
             found = {(tensor, axis): Name(text, "operator", node.title) for axis, text in enumerate(texts)}
             self._assign(node, found, direction)

@@ -169,7 +169,7 @@ def _wrong_trial(point: Point, tensors: Sequence[str]) -> Trial | None:
     """A rule is wrong only if it is also wrong beside the point: at a tie, any of several slopes may be given."""
     if not all(is_float_array(point.operands[name]) for name in tensors):
         raise CannotProbe("it reads a sequence or an optional")
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(1)  # Not the seed of generated inputs, which the steps would then follow.
     for probe in _probes(point, tensors):
         if (at_the_point := Trial(probe, random, shaken=False)).verdict == "right":
             return None

@@ -136,7 +136,7 @@ class _Precision(NamedTuple):
 
 
 _BY_ITEMSIZE = {
-    8: _Precision(1e-6, 1e-4, 1e-15, 3e-5),
+    8: _Precision(1e-6, 1e-4, 1e-15, 1e-5),
     4: _Precision(3e-3, 1e-2, 2e-7, 2e-2),
     2: _Precision(1e-1, 1e-1, 4e-3, 4e-1),
 }
@@ -233,8 +233,9 @@ class Trial:
     def _is_clearly_wrong(self, slope: _Slope) -> bool:
         """Whether it is off by more than the tolerance, and by far more than two lengths of step disagree."""
         error, step = abs(slope.by_rule - slope.measured), abs(self._step[slope.input])
-        unsteadiness = abs(self._column(slope.input, _SHORTER)[slope.output] - slope.measured)
-        scale = abs(slope.measured) + (_typical(self._change) / 10 + self._noise[slope.output]) / step
+        column = self._column(slope.input, _SHORTER)
+        unsteadiness = abs(column[slope.output] - slope.measured)
+        scale = abs(slope.measured) + _typical(column) / 10 + self._noise[slope.output] / step
         return bool(
             self._smooth[slope.output] and error > max(2 * self._precision.tolerance * scale, 30 * unsteadiness)
         )

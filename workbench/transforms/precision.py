@@ -75,8 +75,8 @@ def with_precision(graph: Graph, dtype: Any = "float16", *, keep: Iterable[str] 
         raise WorkbenchError(f"No node of this graph computes in float32 and can take {narrow} instead.")
     if conversion.untyped:
         warnings.warn(
-            f"with_precision left {listing(conversion.untyped, most=4)} as they were: no run reached them, so their "
-            "dtypes are not known. Pass inputs= on which they run.",
+            f"with_precision left {listing(conversion.untyped, most=4)} as they were, since not all their dtypes are "
+            "known. Pass inputs= on which they run.",
             WorkbenchWarning,
             stacklevel=2,
         )
@@ -120,9 +120,11 @@ class _Narrowing:
         self._narrow_readers = Counter[str]()  # How many nodes read a tensor in the narrow type only.
         self._versions: dict[tuple[str, DType], str] = {}
         self._written: list[Node] = []
+        # A vendor's operator may hold a graph too, and what that reads by name has to stay as it is.
+        pinned = {name for node in graph.nodes if not runs_inside(node) for name in node.captures}
         for node in reversed(topological(graph)):  # A constant is narrowed only if all its readers are.
             is_wanted = node.reads or all(map(self._all_want_narrow, node.outputs))
-            if not (self._keeps(node) or runs_inside(node)) and is_wanted:
+            if not (self._keeps(node) or runs_inside(node)) and is_wanted and pinned.isdisjoint(node.outputs):
                 self._convert(node)
         self._narrowed.update(name for name in graph.weights if self._all_want_narrow(name))
         conversion.has_narrowed |= bool(self._narrowed)
@@ -170,7 +172,7 @@ class _Narrowing:
     def _convert(self, node: Node) -> None:
         infos = [self._info(name) for name in (*node.reads, *node.outputs) if name]
         dtypes = [info.dtype for info in infos if info]
-        if len(dtypes) < len(infos):
+        if len(dtypes) < len(infos) or bodies_of(node):
             self._conversion.untyped.insert(0, node.title)
         elif FLOAT32 in dtypes:
             is_foreign = schema_of(node) is None and node.domain != OWN_DOMAIN

@@ -14,6 +14,7 @@ from workbench.graph.loops import Value, loop_role
 from workbench.graph.node import Node
 from workbench.ops.core import registry
 from workbench.ops.core.call import Call, Info
+from workbench.ops.core.legacy import modern_attributes
 from workbench.scheduler.state import Firing
 from workbench.trace.recording import Recording
 from workbench.trace.sequences import FiniteSequence
@@ -59,7 +60,7 @@ def lines_up(recording: Recording, firing: Firing, shape: tuple[int, ...]) -> bo
     if node.domain and node.origin:
         node = recording.plan.graph.by_name[node.origin]
     shapes = [getattr(recording.numbers(read), "shape", None) for read in firing.reads if read]
-    if not registry.find(node).elementwise or None in shapes:
+    if not registry.find(node).elementwise or None in shapes or "align" in modern_attributes(node):
         return False
     try:
         return np.broadcast_shapes(shape, *shapes) == shape  # type: ignore[arg-type]

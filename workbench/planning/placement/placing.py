@@ -6,6 +6,7 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from graphlib import CycleError, TopologicalSorter
 from numbers import Real
 from statistics import fmean
 from types import MappingProxyType
@@ -18,7 +19,6 @@ from workbench.graph.collector import few_collections
 from workbench.graph.graph import Graph
 from workbench.graph.loops import Value
 from workbench.graph.names import Namespace
-from workbench.graph.order import cycle_above
 from workbench.limits import DEFAULT_LIMITS, Limits
 from workbench.planning.placement.backend import ONNXRUNTIME, REAL, Backend, Demand, amount, byte_count, demands
 from workbench.planning.placement.cost_table import CostTable
@@ -159,25 +159,18 @@ def _given_cost(task: Hashable, backend: Hashable, times: Mapping[Any, float | N
 def _parents_first(tasks: Sequence[Task]) -> list[Task]:
     """Ties keep the given order."""
     position = {task: at for at, task in enumerate(tasks)}
-    missing = {task: len(task.needs) for task in tasks}
-    children: dict[Task | None, list[Task]] = {}
-    for task in tasks:
-        for cargo in task.needs:
-            children.setdefault(cargo.maker, []).append(task)
-    ready, order = [position[task] for task in tasks if not task.needs], []
-    while ready:
-        order.append(tasks[heapq.heappop(ready)])
-        for child in children.get(order[-1], ()):
-            missing[child] -= 1
-            if not missing[child]:
-                heapq.heappush(ready, position[child])
-    if stuck := [task for task in tasks if missing[task]]:
-
-        def stuck_parent(task: Task) -> Task:
-            return next(cargo.maker for cargo in task.needs if cargo.maker and missing[cargo.maker])
-
-        cycle = listing((repr(task.key) for task in cycle_above(stuck[0], stuck_parent, position.__getitem__)), most=12)
-        raise WorkbenchError(f"The transfers form a cycle through {cycle}, so none of those tasks could start.")
+    sorter = TopologicalSorter({position[task]: [position[c.maker] for c in task.needs if c.maker] for task in tasks})
+    try:
+        sorter.prepare()
+    except CycleError as error:
+        cycle = listing((repr(tasks[at].key) for at in error.args[1][:-1]), most=12)
+        raise WorkbenchError(f"The transfers form a cycle through {cycle}, so none of those could start.") from None
+    ready, order = list[int](), []
+    while sorter.is_active():
+        for at in sorter.get_ready():
+            heapq.heappush(ready, at)
+        sorter.done(first := heapq.heappop(ready))
+        order.append(tasks[first])
     return order
 
 

@@ -21,7 +21,7 @@ from workbench.graph.schemas import input_name
 from workbench.limits import Limits
 from workbench.ops.core import registry
 from workbench.ops.core.call import Mismatch, Unknown
-from workbench.runtime.inputs.sizing import Sizing, fitting_sizes
+from workbench.runtime.inputs.sizing import Sizing, fitting_sizes, is_batch
 from workbench.text import names, quoted
 
 _SEED = 0
@@ -98,7 +98,8 @@ def doubted(finding: Finding, graph: Graph, generated: Collection[str]) -> Findi
 
     def is_a_guess(name: str) -> bool:
         declared = declaration(graph, name)
-        return not is_float(declared.dtype) or not all(isinstance(size, int) for size in declared.shape or ())
+        axes = (size or (name, at) for at, size in enumerate(declared.shape or ()) if not isinstance(size, int))
+        return not is_float(declared.dtype) or not all(map(is_batch, axes))
 
     upstream = sources_of(graph, node.reads)
     guesses = [name for name in generated if name in upstream and is_a_guess(name)]

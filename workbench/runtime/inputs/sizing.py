@@ -28,6 +28,7 @@ Axis: TypeAlias = str | tuple[str, int]
 """A dynamic axis: its name, or else its input and its position."""
 
 _USUAL_SIZES = (8, 16, 32, 64, 224, 512, 3000)  # Images and sound need room for their strides. Whisper takes 3,000.
+_PICTURE_SIZES = (28, 96, 128, 256, 299, 384, 640)  # Tried only to mend a mismatch.
 _LONGEST_FORMULA = 200
 _ARITHMETIC: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
@@ -96,7 +97,7 @@ def _other_sizes(sizing: "Sizing", node: Node, axes: Sequence[Axis]) -> Iterator
     for group in [*([together] if len(together) > 1 else []), *([axis] for axis in axes)]:
         now = sizing.chosen[group[0]]
         scaled = sorted({round(now * (want / have) ** (1 / len(group))) for want in totals for have in totals})
-        sizes = [size for size in (*seen, *scaled, *_USUAL_SIZES) if size > 1]
+        sizes = [size for size in (*seen, *scaled, *_USUAL_SIZES, *_PICTURE_SIZES) if size > 1]
         for size in dict.fromkeys([*sizes, 1]):  # 1 comes last, as it broadcasts with anything.
             yield dict.fromkeys(group, size)
 
