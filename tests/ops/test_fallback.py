@@ -23,7 +23,6 @@ ONLY_IN_THE_REFERENCE = {
     *("LinearAttention", "LogCumSumExp", "Momentum", "Pack", "Unpack"),
 }
 """onnxruntime has no kernel for these. ONNX's node suite is their only test."""
-WRITTEN_OUT = {"SequenceMap"}
 
 
 def case(ops, *opsets):
@@ -238,7 +237,7 @@ def drawn(op):
 
 
 def test_every_operator_of_the_reference_has_a_case():
-    assert set(RIGHT_IN_THE_REFERENCE) - ONLY_IN_THE_REFERENCE - WRITTEN_OUT <= set(CASES)
+    assert set(RIGHT_IN_THE_REFERENCE) - ONLY_IN_THE_REFERENCE <= set(CASES)
 
 
 def test_onnxruntime_lacks_the_operators_that_have_no_case():

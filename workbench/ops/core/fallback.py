@@ -9,17 +9,18 @@ from typing import Any
 import numpy as np
 import onnx
 
-from workbench.graph.dtypes import Array, from_onnx, is_float
+from workbench.graph.dtypes import FLOAT32, Array, from_onnx, is_float
 from workbench.graph.graph import Graph
 from workbench.graph.names import Namespace
 from workbench.graph.nesting import bodies_of
-from workbench.graph.node import GRADIENT_DOMAIN, OWN_DOMAIN, Node
+from workbench.graph.node import EMPTY, GRADIENT_DOMAIN, OWN_DOMAIN, Node
 from workbench.graph.protos import node_proto, type_proto
 from workbench.graph.schemas import schema_of
 from workbench.ops.core import registry
 from workbench.ops.core.call import UNKNOWN, Call, Info
 from workbench.ops.core.definition import Kernel
-from workbench.ops.core.ort import Refused, open_session, refusing
+from workbench.ops.core.ort import NOT_INSTALLED, Refused, has_onnxruntime, open_session, refusing
+from workbench.text import quoted
 
 _IR_VERSION = 10
 
@@ -30,7 +31,7 @@ def _always(_: Call) -> bool:
 
 _ALWAYS_RIGHT = """
     BitCast BlackmanWindow CausalConvWithState CenterCropPad Col2Im DeformConv DequantizePacked Det GroupedMatMul
-    HammingWindow HannWindow ImageDecoder LinearAttention LogCumSumExp MaxUnpool MelWeightMatrix Pack SequenceMap
+    HammingWindow HannWindow ImageDecoder LinearAttention LogCumSumExp MaxUnpool MelWeightMatrix Pack
     StringConcat TensorScatter Unique Unpack
     ArrayFeatureExtractor Binarizer FeatureVectorizer Imputer OneHotEncoder SVMRegressor
     FlexAttention Adagrad Adam Momentum
@@ -78,6 +79,8 @@ class Fallback:
     def _onnxruntime_refusal(self, call: Call) -> str | None:
         if _has_own_kernel(call) or _reference_refusal(call) is None:
             return "it is kept for operators that the reference lacks"
+        if any(info and info.dtype is None for info in call.inputs):  # The type of a sequence shows only in the run.
+            return None if has_onnxruntime() else NOT_INSTALLED
         try:
             self._session(
                 call, {name: self._graph.weights[name] for name in call.node.reads if name in self._graph.weights}
@@ -89,8 +92,9 @@ class Fallback:
     def _run_onnxruntime(self, call: Call, values: Sequence[Any]) -> Sequence[Any]:
         feeds = _feeds(call.node, values)
         constants = {name: value for name, value in feeds.items() if self._is_constant(call.node, name, value)}
+        session = self._session(call, constants, feeds)
         with refusing():
-            results = self._session(call, constants).run(None, {k: v for k, v in feeds.items() if k not in constants})
+            results = session.run(None, {name: value for name, value in feeds.items() if name not in constants})
         return _by_position(call.node, results)
 
     def _is_constant(self, node: Node, name: str, value: Any) -> bool:
@@ -104,11 +108,22 @@ class Fallback:
         is_stored = name in self._graph.weights or from_outside or (writer is not None and not writer.reads)
         return is_stored or value.dtype.type.__module__ != "numpy"
 
-    def _session(self, call: Call, constants: dict[str, Array]) -> Any:
+    def _container_type(self, name: str, value: Any) -> Any:
+        if (declared := self._graph.declared.get(name)) and declared.container is not None:
+            return declared.container
+        if not isinstance(value, list) or not all(isinstance(item, np.ndarray) for item in value):
+            raise Refused(f"the type of {quoted(name)} is not declared")
+        return onnx.helper.make_sequence_type_proto(type_proto(value[0].dtype if value else FLOAT32, None))
+
+    def _session(self, call: Call, constants: dict[str, Array], feeds: Mapping[str, Any] = EMPTY) -> Any:
         built, session = self._sessions.get(call.node, ({}, None))
         if session is None or built.keys() != constants.keys() or any(built[k] is not constants[k] for k in built):
             with refusing():
-                session = open_session(_model(call, constants, self._graph).SerializeToString(), small=True)
+                model = _model(call, constants, self._graph)
+                for operand in model.graph.input:
+                    if not operand.type.WhichOneof("value"):
+                        operand.type.CopyFrom(self._container_type(operand.name, feeds[operand.name]))
+                session = open_session(model.SerializeToString(), small=True)
             self._sessions[call.node] = constants, session
         return session
 
