@@ -266,6 +266,12 @@ def test_a_mismatch_at_any_size_is_the_models(inputs):
     assert finding.message.startswith("MatMul")
 
 
+@pytest.mark.parametrize("target", [[4, 12], [-1, 5]])
+def test_the_batch_is_not_bent_to_suit_a_constant(target):
+    graph = from_text(f"s = Constant<value_ints = {target}>() y = Reshape(x, s)", "(float[batch, 12] x) => (y)")
+    assert wb.run(graph).findings[0].message.startswith("Reshape")
+
+
 def test_grouped_attention_gets_its_head_size():
     graph = from_text(
         "y, k2, v2 = com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2>"

@@ -24,7 +24,6 @@ from workbench.text import count, listing, quoted, shape_text
 SEQUENCE, STRING = "sequence", "string"
 """Stand in for a dtype's name where NumPy has none that says it."""
 
-
 NUMPY, ONNXRUNTIME = "numpy", "onnxruntime"
 REAL = (NUMPY, ONNXRUNTIME)
 TRAITS = ("operators", "dtypes", "broadcasts", "max_rank", "latency", "bandwidth")

@@ -41,8 +41,8 @@ def input_sets(
         known = {fault.node for fault in _faults(job)} if known is None else known
         return [fault for fault in faults if fault.node not in known]
 
-    signed = set(sizing.infos)
-    while _differ(inputs := filled(sizing, signed=signed), filled(sizing, signed=())) and signed:
+    signed = set(sizing.infos)  # Inputs leave this set until no operator is taken out of its domain.
+    while _differ(inputs := filled(sizing, signed=signed), job.fed):
         if not (faults := new_faults(inputs)):
             yield InputSet("generated inputs of both signs", {**job.fed, **inputs})
             break

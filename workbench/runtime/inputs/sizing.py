@@ -181,7 +181,9 @@ class Sizing:
             if name in behind or Clue(name, "axis", at) in (ends or ())
             for axis in self._axes_at(name, at)
         )
-        return list(dict.fromkeys(found))
+        # A batch that had to suit a constant would hide a size that was baked in at export.
+        is_baked = any(clue.about == "element" for clue in ends or ())
+        return [axis for axis in dict.fromkeys(found) if not (is_baked and is_batch(axis))]
 
     def described(self, axes: Sequence[Axis]) -> str:
         titles = (
