@@ -81,10 +81,10 @@ class Fallback:
             return "it is kept for operators that the reference lacks"
         if any(info and info.dtype is None for info in call.inputs):  # The type of a sequence shows only in the run.
             return None if has_onnxruntime() else NOT_INSTALLED
+        weights = self._graph.weights
         try:
-            self._session(
-                call, {name: self._graph.weights[name] for name in call.node.reads if name in self._graph.weights}
-            )
+            if call.node not in self._sessions:
+                self._session(call, {name: weights[name] for name in call.node.reads if name in weights})
         except Refused as refusal:
             return str(refusal)
         return None
