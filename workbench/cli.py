@@ -112,6 +112,12 @@ def main() -> None:
 @_inputs
 @_dims
 @click.option("--backward", is_flag=True, help="Also run the backward pass, from ones in every float output.")
+@click.option(
+    "--order",
+    default="file",
+    metavar="POLICY|FILE",
+    help="A policy, or your runtime's order: a list of nodes or an onnxruntime profile.",
+)
 @click.option("--save", type=_PATH, multiple=True, metavar="TRACE", help="Save the whole run as a .wbtrace file.")
 @_html
 @_json
@@ -120,6 +126,7 @@ def run(
     inputs: Sequence[Path],
     dims: dict[str, int],
     backward: bool,
+    order: str,
     save: Sequence[Path],
     html: Sequence[Path],
     as_json: bool,
@@ -128,7 +135,7 @@ def run(
     graph = wb.load(model)
 
     def outcome(given: Path | None) -> _Outcome:
-        job = Job.of(graph, given, backward, None, dims, DEFAULT_LIMITS)
+        job = Job.of(graph, given, backward, None, dims, DEFAULT_LIMITS).ordered(order)
         nodes = len(job.plan().full_graph.nodes)
         with tqdm(total=nodes, unit="node", delay=_SECONDS_BEFORE_A_PROGRESS_BAR, leave=False, disable=None) as bar:
             trace = run_job(job, bar.update)

@@ -303,7 +303,7 @@ def test_stepping_back_and_forward_gives_the_same_state(graph, moves):
 @given(wirings_and_parts())
 def test_the_change_table_equals_the_live_state_at_every_step(graph):
     dbg = wb.debug(graph, backward=bool(graph.outputs))
-    scheduler, live = dbg._engine.stack[0].scheduler, []
+    scheduler, live = dbg._walker.engine.stack[0].scheduler, []
     while not live or dbg.step():
         live.append(
             {
@@ -311,7 +311,7 @@ def test_the_change_table_equals_the_live_state_at_every_step(graph):
                 for node, task in scheduler.tasks.items()
             }
         )
-    table = change_table(dbg._engine.recording)
+    table = change_table(dbg._walker.engine.recording)
     for step, state in enumerate(live):
         for node, (counters, status) in state.items():
             assert dbg.trace.counters(node.name, step) == counters

@@ -51,7 +51,7 @@ def test_one_address_reads_and_sets_a_value_inside_loops(tmp_path):
     opened = wb.open_trace(tmp_path / "t.wbtrace")
     assert opened.at(at).tolist() == [2**4, 3**4]
     assert opened.inside("outer", 1).inside("inner", 0).recording.scope == at.scope
-    assert run_job(job.edited(at, np.float32([1, 10]))).outputs["y"].tolist() == [2, 30]
+    assert run_job(job.edited({at: np.float32([1, 10])})).outputs["y"].tolist() == [2, 30]
 
 
 def test_an_interrupt_inside_a_body_leaves_the_debugger_before_its_node():

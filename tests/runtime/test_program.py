@@ -17,7 +17,7 @@ from workbench.runtime.run import run_for_outputs
 
 def stepped(graph, inputs, backward):
     debugger = wb.debug(graph, inputs, backward)
-    assert debugger._engine.stack[0].scheduler  # From here on it decides, and no order is foreseen.
+    assert debugger._walker.engine.stack[0].scheduler  # From here on it decides, and no order is foreseen.
     debugger.resume()
     return debugger.trace
 

@@ -1,6 +1,6 @@
 """The operators of the backward pass: seeds and zero fills, and a rule that waits for the run."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,14 +30,19 @@ def _seed(output: Any, value: Array | None = None) -> Any:
     return np.full(output.shape, 1 if value is None else value, output.dtype)
 
 
-for _op, _function in ((SEED, _seed), (ZERO_FILL, sequences.zeros_like)):
-    registry.built_in[OWN_DOMAIN, _op] = Operator(
+def _filling(op: str, function: Callable[..., Any], usual: float) -> None:
+    registry.built_in[OWN_DOMAIN, op] = Operator(
         family="gradient",
-        kernels=(sequences.kernel(_function),),
+        kernels=(sequences.kernel(function),),
         infer=like_first,
         shape_only=(0,),
         gradient=zero_gradient,
+        spelling=lambda g, like, value=usual: g.filled(like, value),
     )
+
+
+_filling(SEED, _seed, 1.0)
+_filling(ZERO_FILL, sequences.zeros_like, 0.0)
 
 
 class Deferred(NamedTuple):

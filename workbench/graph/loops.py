@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 from workbench.graph.graph import Graph, Shape
 from workbench.graph.node import OWN_DOMAIN, Node
 from workbench.graph.order import reachable
+from workbench.text import printable
 
 Value: TypeAlias = tuple[str, int]
 """A tensor and an iteration. The iteration of a steady tensor is 0."""
@@ -24,6 +25,9 @@ class Address(NamedTuple):
     scope: "Address | None"
     name: str
     iteration: int = 0
+
+    def __str__(self) -> str:
+        return " › ".join(printable(link.name) + f"[{link.iteration}]" * (link.iteration > 0) for link in self.trail)
 
     @property
     def value(self) -> Value:

@@ -59,14 +59,14 @@ class Bodies:
     ) -> None:
         self.firing = firing
         self._node = node = node_with_bodies(firing.node) or firing.node
-        self._frame = frame
+        self.frame = frame
         self._shared = frame.shared if edited else frame.shared._replace(edits=EMPTY)
         if node is not firing.node and not frame.shared.observer:  # A gradient needs the values inside.
             self._shared = self._shared._replace(observer=lambda trace, phase: ())
         self._limits = frame.plan.limits
         # The limit is on all iterations of a Loop, so that loops within loops cannot multiply it.
         self._iterations: Counter[Hashable] = Counter() if frame.iterations is None else frame.iterations
-        self._runs: list[Recording] = []
+        self.runs: list[Recording] = []
         self._first = frame.recording.runs_so_far(node) if firing.iteration else 0
         self._count = 0
         self._seconds = 0.0
@@ -78,13 +78,13 @@ class Bodies:
         self.frames = self._fire(values, runs)
 
     def _fire(self, values: Sequence[Any], runs: Sequence[Recording] | None) -> _Running[None]:
-        firing, executor, results = self.firing, self._frame.executor, None
+        firing, executor, results = self.firing, self.frame.executor, None
         try:
             if firing.node is self._node:
                 results = (yield from self._forward(values))[: len(self._node.outputs)]
             else:
                 results = yield from self._backward(firing.node.attributes["rule"], values, runs)
-            if wrong := executor.disagreement(firing, results, self._frame.edits):
+            if wrong := executor.disagreement(firing, results, self.frame.edits):
                 raise _Stop(executor.finding("shape", firing.node, f"gave {wrong}."))
             cause = None
         except _Stop as stop:
@@ -93,7 +93,7 @@ class Bodies:
         except (NoGradient, ArithmeticError, LookupError, MemoryError, TypeError, ValueError) as error:
             results, cause = None, executor.explained(firing.node, values, error)
         remarks = [finding for finding in self._findings.values() if finding is not cause]
-        self.outcome = Outcome(results, self._seconds, _CHOICE, cause, self._runs, remarks)
+        self.outcome = Outcome(results, self._seconds, _CHOICE, cause, self.runs, remarks)
 
     def _forward(self, values: Sequence[Any]) -> _Running[list[Any]]:
         try:
@@ -109,14 +109,14 @@ class Bodies:
     def _backward(self, rule: Deferred, values: Sequence[Any], runs: Sequence[Recording] | None) -> _Running[list[Any]]:
         """`values` are those that a Deferred reads. If the runs of the forward pass are gone, it makes them again."""
         dys, inputs, _ = rule.split(values)
-        recording = self._frame.recording
+        recording = self.frame.recording
         if runs is None and (step := recording.step_differentiated_by(self.firing)) is not None:
             runs = recording.inside[step]
-        self._runs = list(runs or ())
+        self.runs = list(runs or ())
         if not runs:
             yield from self._forward(inputs)
             self._findings.clear()
-        wiring, iterations = self._wiring(inputs), len(self._runs)
+        wiring, iterations = self._wiring(inputs), len(self.runs)
         return (
             yield from gradients_through(self._node, wiring, iterations, inputs, dys, rule.wanted, self._differentiate)
         )
@@ -256,16 +256,17 @@ class Bodies:
     def _run(self, program: Program, fed: Mapping[str, Any], asked: Sequence[str]) -> _Running[list[Any]]:
         """One run of the body. Gives the tensors that were asked for, as they are kept."""
         shared, number = self._shared, self._count
-        scope = Address(self._frame.recording.scope, self._node.name, self._first + number)
-        edits = {at.name: array for at, array in shared.edits.items() if at.scope == scope} if shared.edits else EMPTY
-        executor = program.executor({**fed, **edits} if edits else fed, self._limits)
+        scope = Address(self.frame.recording.scope, self._node.name, self._first + number)
+        executor, given = self._executor(program, fed, scope)
         # What it is fed are tensors of the run around it, and must stay free to go to disk.
-        sources = {name: shared.store.keep(edits.get(name, value)) for name, value in fed.items()}
-        sources = {**as_kept(program.graph.weights), **sources}
+        sources = {
+            **as_kept(program.graph.weights),
+            **{name: shared.store.keep(value) for name, value in given.items()},
+        }
         run = Recording(executor.plan, LazyMapping(sources), scope, self._salt and f"{self._salt} {number}")
         self._count += 1
         if shared.observer:
-            self._runs.append(run)
+            self.runs.append(run)
         yield from self._to_its_end(executor, run, None, number, "forward")
         last = [(name, len(run.written_at(name)) - 1 if executor.plan.streams else 0) for name in asked]
         try:
@@ -277,10 +278,10 @@ class Bodies:
         self, iteration: int, seeds: Mapping[str, Array], wrt: tuple[str, ...]
     ) -> _Running[dict[str, Array]]:
         """Adds a backward pass to one run, without computing its forward values again."""
-        earlier = self._runs[iteration]
+        earlier = self.runs[iteration]
         body, fed = earlier.plan.graph, {name: earlier.sources[name] for name in earlier.plan.graph.inputs}
         # With ones for seeds, all iterations share one plan. The true seeds stand in as results of the Seed nodes.
-        executor = program_of(body).executor(fed, self._limits, Request(dict.fromkeys(seeds), wrt))
+        executor, _ = self._executor(program_of(body), fed, earlier.scope, Request(dict.fromkeys(seeds), wrt))
         steps = {(firing.node, firing.iteration): step for step, firing in enumerate(earlier.firings) if firing}
 
         def supply(firing: Firing, _: Recording) -> Outcome | None:
@@ -289,7 +290,7 @@ class Bodies:
             step = steps.get((firing.node, firing.iteration)) if firing.node.name in body.by_name else None
             return None if step is None else recorded_outcome(earlier, step)
 
-        run = self._runs[iteration] = Recording(executor.plan, earlier.sources, earlier.scope, earlier.salt)
+        run = self.runs[iteration] = Recording(executor.plan, earlier.sources, earlier.scope, earlier.salt)
         yield from self._to_its_end(executor, run, supply, iteration, "backward")
         assert run.plan.backward is not None
         gradients = {name: (run.plan.backward.gradients.get((name, 0), ""), 0) for name in wrt}
@@ -297,6 +298,17 @@ class Bodies:
             raise _Stop
         writer = run.plan.full_graph.writer
         return {name: run.load(g) for name, g in gradients.items() if not writer[g[0]].is_own(ZERO_FILL)}
+
+    def _executor(
+        self, program: Program, fed: Mapping[str, Any], scope: Address | None, request: Request | None = None
+    ) -> tuple[Executor, Mapping[str, Any]]:
+        """For one run with its edits, and what that run is fed."""
+        if not self._shared.edits:
+            return program.executor(fed, self._limits, request), fed
+        edits, body = {at.name: array for at, array in self._shared.edits.items() if at.scope == scope}, program.graph
+        fed = {**fed, **{name: array for name, array in edits.items() if name in body.sources}}
+        computed = {name: array for name, array in edits.items() if name in body.writer}
+        return program.executor({**fed, **computed}, self._limits, request), fed
 
     def _to_its_end(
         self, executor: Executor, run: Recording, supply: Supply | None, iteration: int, phase: Phase

@@ -41,12 +41,22 @@ class Engine:
         executor, store = job.executor(), Store(job.limits, job.graph)
         sources = LazyMapping({**as_kept(job.graph.weights), **{name: store.keep(v) for name, v in job.fed.items()}})
         recording = Recording(executor.plan, sources, generated=job.generated, files=job.files, salt=job.salt)
+        recording.order = job.order
         return Engine(Frame(Shared(store, observer, job.edits), executor, recording, supply, spared=spared))
 
     @property
     def upcoming(self) -> Firing | None:
         """The next firing of the innermost frame, or None at the end of the run."""
         return self.stack[-1].upcoming
+
+    def firing_in(self, recording: Recording) -> Firing | None:
+        """The firing that a run on the stack is in, or that it takes next."""
+        waiting = (bodies.firing for bodies in self._waiting if bodies.frame.recording is recording)
+        return next(waiting, self.upcoming if self.stack[-1].recording is recording else None)
+
+    def runs_in(self, recording: Recording) -> Sequence[Recording]:
+        """The runs so far inside the firing that a run on the stack is in."""
+        return next((bodies.runs for bodies in self._waiting if bodies.frame.recording is recording), ())
 
     @np.errstate(all="ignore")
     def finished(self) -> Recording:
@@ -74,14 +84,16 @@ class Engine:
     def _fire(self, firing: Firing) -> None:
         frame = self.stack[-1]
         started = _start(frame, firing)
+        self.torn = True
         if isinstance(started, Bodies):
             self._waiting.append(started)
+            self._resume_bodies()
         else:
-            self._record(frame, firing, started)
-            if frame.upcoming or not self._waiting:
-                return
-            self.stack.pop()
-        self._resume_bodies()
+            frame.record(firing, started)
+            if frame.upcoming is None and self._waiting:
+                self.stack.pop()
+                self._resume_bodies()
+        self.torn = False
 
     def _resume_bodies(self) -> None:
         """Goes on to a frame that has something to fire: the next run of a body, or else the frame around it."""
@@ -92,16 +104,10 @@ class Engine:
                     self.stack.append(inner)
                     return
                 continue
-            self._waiting.pop()
-            self._record(self.stack[-1], bodies.firing, bodies.outcome)
+            self._waiting.pop().frame.record(bodies.firing, bodies.outcome)
             if self.upcoming or not self._waiting:
                 return
             self.stack.pop()
-
-    def _record(self, frame: Frame, firing: Firing, outcome: Outcome) -> None:
-        self.torn = True
-        frame.record(firing, outcome)
-        self.torn = False
 
 
 class Rerun:

@@ -93,6 +93,8 @@ class Frame:
         if results is not None:
             self._keep(firing, results, step)
         recording.add_step(firing, None if results is None else outcome.seconds, outcome.candidates)
+        if outcome.inside and self.shared.edits:
+            self._remark_on_edits_inside(outcome.inside, step)
         if outcome.inside:
             recording.add_runs_inside(outcome.inside, outcome.remarks)
         if scheduler:
@@ -100,6 +102,21 @@ class Frame:
         if self._readers_left is not None:
             self._drop_what_is_read(firing, self._readers_left)
         self.upcoming = self._look_ahead()
+
+    def firing_of(self, node: Node) -> Firing | None:
+        """The next firing of this node, if it is ready and the pass has not ended."""
+        if self.upcoming is None or self.upcoming.node is node:
+            return self.upcoming
+        return self.scheduler.firing_of(node) if self.plan.phase_of(node) == self._phase else None
+
+    def _remark_on_edits_inside(self, runs: Sequence[Recording], step: int) -> None:
+        """So that a trace says that it was edited, however deep that was."""
+        said = {edit.tensor for edit in self.recording.edits}
+        for run in runs:
+            for edit in run.edits:
+                assert run.scope is not None
+                if (place := f"{run.scope.name}[{run.scope.iteration}] › {edit.tensor}") not in said:
+                    self.recording.remark(events.Edited(step, self._phase, place, edit.iteration))
 
     def _report(self, step: int, finding: Finding) -> None:
         self.recording.remark(events.Found(step, self._phase, replace(finding, phase=self._phase)))
@@ -133,7 +150,7 @@ class Frame:
 
     def _start(self, phase: Phase) -> None:
         self._phase, self._first_step = phase, self.recording.head
-        if self._scheduler is None and (foreseen := self.executor.foreseen):
+        if self._scheduler is None and self.recording.order.is_plain and (foreseen := self.executor.foreseen):
             self._foreseen: Iterator[Firing] = iter(foreseen[phase])
         elif self._scheduler is None:
             self._scheduler = self.recording.replayed_scheduler(phase)
@@ -148,12 +165,19 @@ class Frame:
                 self.recording.end = self.recording.head
                 break
             self._start("backward")
+        if firing and self.recording.order.policy in ("function", "list"):
+            self.recording.choices[self.recording.head] = firing.node.name
         return firing
 
     def _end_pass(self) -> None:
         recording, phase, step = self.recording, self._phase, self.recording.head
         ending: events.Event = events.Finished(step, phase, step - self._first_step)
-        if self._scheduler:
+        if objection := getattr(self._scheduler, "objection", None):
+            finding, port = objection
+            recording.remark(events.Found(step, phase, finding))
+            roots = ((finding.node, port.counter),) if port else ()
+            ending, self._has_stalled = events.Stalled(step, phase, roots, finding.waiting), True
+        elif self._scheduler:
             stall = Stall(self._scheduler, self.plan.full_graph, self.plan.passes[phase], phase, self._has_stalled)
             for finding in stall.findings:
                 recording.remark(events.Found(step, phase, finding))

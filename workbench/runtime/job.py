@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from workbench.arguments import is_whole
 from workbench.autodiff.request import Request, parse_request
 from workbench.errors import WorkbenchError
 from workbench.graph.dtypes import Array
@@ -17,7 +18,9 @@ from workbench.limits import Limits
 from workbench.runtime.executor import Executor
 from workbench.runtime.inputs.generated import generated_inputs
 from workbench.runtime.inputs.given import fed_inputs
+from workbench.runtime.policies import order_for
 from workbench.runtime.program import program_of
+from workbench.scheduler.orders import FILE_ORDER, Order
 from workbench.trace.plan import Plan
 
 
@@ -31,6 +34,7 @@ class Job:
     edits: Mapping[Address, Array]
     files: tuple[Path, ...] = ()  # Those that the inputs were read from.
     salt: str = ""  # Random nodes draw other numbers for each.
+    order: Order = FILE_ORDER
 
     @staticmethod
     def of(graph: Graph, inputs: Any, backward: Any, wrt: Any, dims: Mapping[str, Any] | None, limits: Limits) -> "Job":
@@ -52,12 +56,17 @@ class Job:
         job = Job(graph, fed, generated, limits, None, EMPTY, _files_among(inputs))
         return replace(job, request=parse_request(job.plan().shapes, backward, wrt))
 
-    def edited(self, at: Address, array: Array) -> "Job":
-        job = replace(self, edits={**self.edits, at: array})
-        if at.scope or at.name in self.plan().full_graph.writer:
-            return job
-        generated = tuple(name for name in self.generated if name != at.name)
-        return replace(job, fed={**self.fed, at.name: array}, generated=generated)
+    def edited(self, edits: Mapping[Address, Array]) -> "Job":
+        computed = self.plan().full_graph.writer
+        fed = {at.name: array for at, array in edits.items() if not at.scope and at.name not in computed}
+        generated = tuple(name for name in self.generated if name not in fed)
+        return replace(self, edits=edits, fed={**self.fed, **fed}, generated=generated)
+
+    def ordered(self, order: Any, workers: Any = 1) -> "Job":
+        """Checks the `order` and `workers` of a run."""
+        if not is_whole(workers) or workers < 1:
+            raise WorkbenchError(f"workers is a whole number, 1 or more, not {workers!r}.")
+        return replace(self, order=replace(order_for(self.plan(), order), workers=int(workers)))
 
     def __reduce__(self) -> Any:
         return as_plain_data(self)

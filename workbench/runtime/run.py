@@ -25,6 +25,8 @@ def run(
     *,
     dims: Mapping[str, Any] | None = None,
     limits: Limits = DEFAULT_LIMITS,
+    order: Any = "file",
+    workers: int = 1,
 ) -> Trace:
     """Run a graph, and keep every event and tensor.
 
@@ -36,11 +38,15 @@ def run(
     dims: sizes for the dynamic axes of generated inputs, as in {"batch_size": 2}. An input's name takes its whole
         shape, as in {"image": (1, 3, 64, 64)}.
     limits: a `wb.Limits`, for the size of a tensor, the length of a loop and the memory that the trace takes.
+    order: which ready node goes first. "file", "depth-first", "breadth-first", "critical-path" or "memory"; a function
+        from the list of ready nodes to one of them; or another runtime's order, as a list of node names or the path of
+        such a list or of an onnxruntime profile. An order that breaks the counter rule is a `stall` finding.
+    workers: how many nodes may run at once, in simulation. Neither this nor the order changes any value.
 
     A fault in the model does not raise. It becomes one of `trace.findings`, and the trace holds all that ran.
     """
     with few_collections():
-        trace = run_job(Job.of(graph, inputs, backward, wrt, dims, limits))
+        trace = run_job(Job.of(graph, inputs, backward, wrt, dims, limits).ordered(order, workers))
     if not trace.ok and not in_notebook():
         warnings.warn(f"The run is not ok: {trace.findings[0]}", WorkbenchWarning, stacklevel=2)
     return trace

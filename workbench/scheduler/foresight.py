@@ -7,6 +7,7 @@ from workbench.graph.graph import Graph, derived
 from workbench.graph.loops import Value, loop_role
 from workbench.graph.node import OWN_DOMAIN, Node
 from workbench.graph.order import topological
+from workbench.scheduler.orders import Order
 from workbench.scheduler.state import Firing
 
 
@@ -41,6 +42,8 @@ class Slot:
     early: 1 + the latest early step of its parents. What the pass starts from has step 0.
     late: the last step at which it could fire without making the pass longer.
     step: the step at which it did fire. seconds: how long its kernel took.
+    worker, start, finish: where and when it ran, in ticks from the start of its pass; each firing takes one. For an
+        order from a profile they are the measured thread and seconds.
     """
 
     node: str
@@ -49,6 +52,9 @@ class Slot:
     late: int
     step: int
     seconds: float
+    worker: int
+    start: float
+    finish: float
 
     @property
     def slack(self) -> int:
@@ -56,15 +62,36 @@ class Slot:
         return self.late - self.early
 
 
-def early_and_late(firings: Sequence[Firing]) -> tuple[list[int], list[int]]:
-    """For firings in the order in which they happened. A node's previous firing counts as a parent."""
+def parents_of(firings: Sequence[Firing]) -> list[list[int]]:
+    """For firings in the order of a run: those that each had to wait for, its node's previous one included."""
     made_by: dict[Value | Node | None, int] = {}
-    parents: list[list[int]] = []
-    early: list[int] = []
+    parents = []
     for index, firing in enumerate(firings):
         parents.append([made_by[cause] for cause in (*firing.reads, firing.node) if cause in made_by])
-        early.append(1 + max((early[parent] for parent in parents[-1]), default=0))
         made_by |= dict.fromkeys([*filter(None, firing.writes), firing.node], index)
+    return parents
+
+
+def spans(firings: Sequence[Firing], order: Order) -> list[tuple[int, float, float]]:
+    """The worker, start and finish of each. They start in their order, as soon as parents and workers allow."""
+    found: list[tuple[int, float, float]] = []
+    if order.measured and any(firing.node.name in order.measured for firing in firings):
+        worker, now = 0, max(finish for _, _, finish in order.measured.values())
+        for firing in reversed(firings):  # A Constant is not measured, and takes no time before its reader.
+            found.append(order.measured.get(firing.node.name, (worker, now, now)))
+            worker, now, _ = found[-1]
+        return found[::-1]
+    for parents in parents_of(firings):
+        worker, tick, _ = found[-1] if found else (-1, 0, 0)
+        is_free = worker + 1 < order.workers and all(found[parent][2] <= tick for parent in parents)
+        found.append((worker + 1, tick, tick + 1) if is_free else (0, tick + 1, tick + 2))
+    return found
+
+
+def early_and_late(firings: Sequence[Firing]) -> tuple[list[int], list[int]]:
+    parents, early = parents_of(firings), list[int]()
+    for before in parents:
+        early.append(1 + max((early[parent] for parent in before), default=0))
     late = [max(early, default=0)] * len(firings)
     for index in reversed(range(len(firings))):
         for parent in parents[index]:

@@ -6,6 +6,7 @@ those, and are built when somebody asks.
 
 import threading
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from workbench.graph.loops import Address, Value
 from workbench.graph.node import Node
 from workbench.scheduler.announcing import Announcer
 from workbench.scheduler.machine import Scheduler
+from workbench.scheduler.orders import FILE_ORDER, Ordered
 from workbench.scheduler.state import Firing
 from workbench.trace.plan import Plan
 from workbench.trace.sequences import in_a_row
@@ -33,6 +35,7 @@ class Recording:
         runs with their backward passes. differentiated: the step of such a node → that of its gradient.
     """
 
+    order = FILE_ORDER
     changes: Any = None  # The change table, once `change_table` has made it.
     _events: "_Events | None" = None
     _saved_events: Sequence[Sequence[Event]] = ()
@@ -72,6 +75,11 @@ class Recording:
     @property
     def head(self) -> int:
         return len(self.firings) - 1
+
+    @cached_property
+    def choices(self) -> dict[int, str]:
+        """Step → the node that the user's function or list chose to fire after it."""
+        return {}
 
     # Writing.
 
@@ -180,7 +188,8 @@ class Recording:
     def replayed_scheduler(self, phase: Phase) -> Scheduler:
         """One that has been through every step so far, and stands in the pass of that name."""
         plan = self.plan
-        scheduler = Scheduler(plan.full_graph, plan.inferred_shapes, self.sources)
+        parts = plan.full_graph, plan.inferred_shapes, self.sources
+        scheduler = Scheduler(*parts) if self.order.is_plain else Ordered(*parts, self.order)
         for name, nodes in plan.passes.items():
             scheduler.start(nodes)
             for step, firing in enumerate(self.firings):

@@ -18,14 +18,14 @@ from workbench.graph.dtypes import is_float
 from workbench.graph.graph import Graph
 from workbench.graph.loops import Address
 from workbench.graph.nesting import bodies_of
-from workbench.scheduler.foresight import Slot, early_and_late
+from workbench.scheduler.foresight import Slot, early_and_late, spans
 from workbench.scheduler.state import Firing
 from workbench.text import count, names, quoted, times
 from workbench.trace.changes import change_table
 from workbench.trace.file.writing import write_trace
 from workbench.trace.recording import Recording
 from workbench.trace.summary import summary
-from workbench.trace.why import Why, why
+from workbench.trace.why import Why, ready_queue, why
 
 
 class Trace(Displayable):
@@ -162,13 +162,18 @@ class Trace(Displayable):
         return next((chosen for step in steps if (chosen := recording.candidates[step]) is not None), ())
 
     def schedule(self, phase: str = "forward") -> list[Slot]:
-        """Every firing of a pass, with its early and late step, its slack and its measured time."""
+        """Every firing of a pass, with its early and late step, its slack, its measured time and its worker."""
         fired = self._fired(phase)
-        early, late = early_and_late([firing for _, firing in fired])
+        firings, seconds = [firing for _, firing in fired], self.recording.seconds
+        columns = zip(fired, *early_and_late(firings), spans(firings, self.recording.order), strict=True)
         return [
-            Slot(firing.node.name, firing.iteration, first, last, step, self.recording.seconds[step] or 0.0)
-            for (step, firing), first, last in zip(fired, early, late, strict=True)
+            Slot(firing.node.name, firing.iteration, early, late, step, seconds[step] or 0.0, *span)
+            for (step, firing), early, late, span in columns
         ]
+
+    def ready(self, step: int | None = None) -> list[str]:
+        """The ready queue after `step` firings, in the order of the run; by default, at the end of this trace."""
+        return ready_queue(self.recording, self._checked(step))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it all, weights included, to one file that `wb.open_trace` opens. Name the file *.wbtrace.

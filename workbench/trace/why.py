@@ -1,12 +1,14 @@
 """Why a node has or has not fired, at any step, read from the change table."""
 
+import math
 from typing import Any
 
 from workbench.events import Counter
-from workbench.findings import Finding
+from workbench.findings import Finding, Phase
 from workbench.graph.checks import describe_cycle, why_absent
 from workbench.graph.node import Node
 from workbench.graph.order import reachable
+from workbench.scheduler.foresight import spans
 from workbench.scheduler.state import can_ask
 from workbench.text import listing, names, quoted, times
 from workbench.trace.changes import change_table
@@ -41,6 +43,34 @@ def why(recording: Recording, node: Node, step: int, findings: list[Finding]) ->
     return _Inquiry(recording, step, findings).answer(node)
 
 
+def ready_queue(recording: Recording, step: int) -> list[str]:
+    table, order, plan = change_table(recording), recording.order, recording.plan
+    phase: Phase = "forward" if table.at("backward", "progress", step) == "pending" else "backward"
+    ready = [node.name for node in plan.passes[phase] if table.at(node.name, "state", step) == "ready"]
+    since = {name: table.changes(name, "state", step)[-1].step for name in ready}
+    tick_began, places = _start_of_the_tick(recording, step), dict[str, list[int]]()
+    for place, name in enumerate(order.listed):
+        places.setdefault(name, []).append(place)
+
+    def turn(name: str) -> tuple[bool, bool, float]:
+        due = places.get(name, ())[table.at(name, "fired", step) :]
+        rank = due[0] if due else math.inf if places else order.rank(name, since[name])
+        return since[name] > tick_began and not places, name != recording.choices.get(step), rank
+
+    return sorted(ready, key=turn)
+
+
+def _start_of_the_tick(recording: Recording, step: int) -> int:
+    """The step at which the workers last took new nodes. One that became ready since then waits for the next tick."""
+    if recording.order.workers == 1:
+        return step
+    latest = recording.firings[step]
+    phase = latest and recording.plan.phase_of(latest.node)
+    fired = [f for f in recording.firings[: step + 1] if f and recording.plan.phase_of(f.node) == phase]
+    busy = spans(fired, recording.order)[-1][0] + 1 if fired else 0
+    return step if busy == recording.order.workers else step - busy
+
+
 class _Inquiry:
     def __init__(self, recording: Recording, step: int, findings: list[Finding]) -> None:
         self._recording = recording
@@ -58,13 +88,13 @@ class _Inquiry:
         subject = f"{node.title} {past}. It" if past else node.title
         if state == "done":
             text = f"{node.title} {past or 'never fires: its loop has no iterations'}."
-        elif state == "stalled" and self._leaves_values_unread(node):
+        elif state == "stalled" and (self._recording.order.listed or self._leaves_values_unread(node)):
             text = self._message(node)
         elif state == "failed":
             text = f"{subject} failed. {self._message(node)}"
         elif state == "ready":
             ahead = facts["behind"] = self._ready_before(node)
-            text = f"{subject} is ready, " + (f"behind {names(ahead)}." if ahead else "and fires next.")
+            text = f"{subject} is ready, {self._outlook(node, ahead)}"
         elif starved := self._starved(node):
             chain = self._chain(node)
             facts |= {
@@ -104,8 +134,16 @@ class _Inquiry:
         return any(each.satisfied and self._table.at((node.name, each.input), "stuck", self._step) for each in counters)
 
     def _ready_before(self, node: Node) -> tuple[str, ...]:
-        nodes = self._plan.passes[self._plan.phase_of(node)]
-        return tuple(other.name for other in nodes[: nodes.index(node)] if self._state(other) == "ready")
+        queue = ready_queue(self._recording, self._step)
+        return tuple(queue[: queue.index(node.name)]) if node.name in queue else ()
+
+    def _outlook(self, node: Node, ahead: tuple[str, ...]) -> str:
+        order = self._recording.order
+        if self._table.at(self._plan.phase_of(node), "progress", self._step) == "stalled":
+            return "but the given order broke off before it."
+        if ahead:
+            return f"behind {names(ahead)}."
+        return "and fires next." if order.policy == "file" else f"and fires next, as {order.reason}."
 
     def _starved(self, node: Node) -> list[Counter]:
         if self._state(node) in ("ready", "done", "failed"):

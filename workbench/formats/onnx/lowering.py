@@ -42,8 +42,6 @@ def _respelled(graph: Graph, find: Callable[[Node, int], Speller | None]) -> Gra
 
 def _as_onnx_operators(node: Node, _: int) -> Speller | None:
     spelling = registry.find_built_in(node).spelling
-    if node.is_own("Seed") or node.is_own("ZeroFill"):
-        spelling = partial(Spelling.filled, value=float(node.op == "Seed"))
     return spelling and partial(spelling, **node.attributes)
 
 

@@ -21,6 +21,7 @@ from workbench.planning.memory.offsets import Precedence, offsets_in_sequence
 from workbench.planning.placement.placing import Placement, warn_unless_ok
 from workbench.planning.workload import Workload
 from workbench.runtime.job import Job
+from workbench.scheduler.orders import FILE_ORDER
 from workbench.text import byte_size, count, listing, quoted
 from workbench.trace.trace import Trace
 
@@ -160,6 +161,7 @@ def plan_memory(
     dims: Mapping[str, int] | None = None,
     limits: Limits = DEFAULT_LIMITS,
     placement: Placement | None = None,
+    order: Any = "file",
 ) -> MemoryPlan:
     """Fit the inputs and every computed tensor into one buffer, reusing the bytes of those that are no longer needed.
 
@@ -171,15 +173,23 @@ def plan_memory(
     """
     require_graph(graph, "plan_memory")
     if placement is None:
-        workload = Workload(Job.of(graph, inputs, backward, wrt, dims, limits))
+        job = Job.of(graph, inputs, backward, wrt, dims, limits)
+        workload = Workload(job.ordered(order))
     elif not isinstance(placement, Placement) or placement._workload is None or placement.graph is not graph:
         raise WorkbenchError("placement takes the result of wb.place for this same graph.")
     elif any(given is not None for given in (inputs, wrt, dims)) or backward is not False or limits != DEFAULT_LIMITS:
         raise WorkbenchError("A placement has its own inputs, backward, wrt, dims and limits. Give them to wb.place.")
+    elif not (isinstance(order, str) and order == "file"):
+        raise WorkbenchError("A placement has its own order, so plan_memory takes none with it.")
     else:
         workload = placement._workload
     faults = placement.findings if placement and not placement.ok else workload.faults or misfits(workload)
     plan = MemoryPlan(() if faults else _laid_out(workload, placement), placement, workload, tuple(faults))
+    if plan.ok and workload.job.order.policy == "memory":
+        # The search can only guess which results are views, and knows nothing of the gaps between blocks.
+        usual = Workload(replace(workload.job, order=FILE_ORDER))
+        by_file = MemoryPlan(_laid_out(usual, None), None, usual, ())
+        plan = by_file if by_file.arena_bytes < plan.arena_bytes or by_file.lower_bound < plan.lower_bound else plan
     warn_unless_ok("memory plan", plan.ok, faults)
     return plan
 

@@ -17,6 +17,7 @@ from workbench.graph.graph import Graph
 from workbench.graph.loops import Address
 from workbench.graph.node import Node
 from workbench.limits import DEFAULT_LIMITS, Limits
+from workbench.scheduler.orders import FILE_ORDER
 from workbench.scheduler.state import Firing
 from workbench.trace.file.parts import Parts, SavedArray
 from workbench.trace.file.records import PROTOS, RECORDS, fields_of
@@ -65,7 +66,8 @@ class _Reader:
                 len(recording.written_at(n)) for n in plan.full_graph.writer
             ):
                 raise ValueError("a value is missing")
-            recording.salt = content.get("salt", "")
+            recording.salt, recording.order = content.get("salt", ""), content.get("order", FILE_ORDER)
+            recording.choices.update(content.get("choices", ()))
             recording.end = recording.head if content["ended"] else None
             counts: Counter[str] = Counter()
             for at, numbers in content["inside"].items():

@@ -15,6 +15,7 @@ from workbench.graph.graph import Declaration, Graph
 from workbench.graph.node import Node
 from workbench.limits import Limits
 from workbench.ops.core.backward import NoGradient
+from workbench.scheduler.orders import Order
 
 FORMAT, VERSION = "wbtrace", 1
 MANIFEST = "trace.json"
@@ -48,7 +49,7 @@ class Typed(NamedTuple):
 
 
 _CLASSES = [getattr(events, name) for name in events.__all__]
-_CLASSES += [BackwardPass, Declaration, Finding, Graph, Limits, Node, Typed, Unsaved]
+_CLASSES += [BackwardPass, Declaration, Finding, Graph, Limits, Node, Order, Typed, Unsaved]
 RECORDS: dict[str, Any] = {record.__name__: record for record in _CLASSES}
 PROTOS: dict[str, Any] = {proto.__name__: proto for proto in (onnx.FunctionProto, onnx.ModelProto, onnx.TypeProto)}
 

@@ -41,7 +41,7 @@ def status(debugger: Debugger) -> dict[str, Any]:
     stopped = debugger._stopped_at
     return {
         "breakpoints": points,
-        "stopped": stopped and f"Stopped at the {stopped[1]!r}.",
+        "stopped": stopped and f"Stopped at the {stopped!r}.",
         "at": _stopped_node(debugger),
     }
 
@@ -49,6 +49,8 @@ def status(debugger: Debugger) -> dict[str, Any]:
 def _stopped_node(debugger: Debugger) -> str | None:
     if debugger._stopped_at is None:
         return None
-    step, point = debugger._stopped_at
-    firing = debugger._engine.recording.firings[step]
-    return firing.node.name if point.when and firing else debugger.next_node
+    place = debugger._place.trail[0]
+    firing = place.recording.firings[place.step]
+    if debugger.stack:
+        return debugger.stack[0].node
+    return firing.node.name if debugger._stopped_at.when and firing else debugger.next_node

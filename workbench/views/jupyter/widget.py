@@ -59,7 +59,7 @@ class Viewer(WidgetThatLetsGo):
         self._following = True
         cursor, selection = subject.opening()
         super().__init__(
-            cursor=self._debugger._step if self._debugger else cursor,
+            cursor=self._debugger.trace.step if self._debugger else cursor,
             selection=selection,
             _height=height or subject.height,
             _scene=scene.content,
@@ -110,7 +110,7 @@ class Viewer(WidgetThatLetsGo):
             self._debugger.seek(max(step, 0))
         finally:
             self._following = False
-        return min(step, self._debugger._step)
+        return min(step, self._debugger.trace.step)
 
     @traitlets.validate("selection")
     def _in_the_graph(self, proposal: Any) -> str | None:
@@ -121,7 +121,7 @@ class Viewer(WidgetThatLetsGo):
 
     def _follow(self, *, anew: bool = False) -> None:
         assert self._debugger is not None
-        subject, recording = self._subject, self._debugger._engine.recording
+        subject, recording = self._subject, self._debugger.trace.recording
         with self.hold_sync():
             if anew or subject.recording is not recording:
                 self._kept = subject_of(self._debugger)
@@ -131,10 +131,10 @@ class Viewer(WidgetThatLetsGo):
                 start, subject.last = subject.last + 1, recording.head
                 self._latest = packed(subject.steps(start))
             self._status = commands.status(self._debugger)
-            if not self._following and max(self.cursor, 0) != self._debugger._step:
+            if not self._following and max(self.cursor, 0) != self._debugger.trace.step:
                 self._following = True
                 try:
-                    self.cursor = self._debugger._step
+                    self.cursor = self._debugger.trace.step
                 finally:
                     self._following = False
 

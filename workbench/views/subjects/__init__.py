@@ -17,7 +17,7 @@ from workbench.views.subjects.run import Subject, without_a_run
 def subject_of(obj: object) -> Subject:
     match obj:
         case Debugger():
-            return Subject(obj._engine.recording, obj._engine.recording.head, obj)
+            return Subject(obj.trace.recording, obj.trace.recording.head, obj)
         case Trace():
             return Subject(obj.recording, obj.step, obj)
         case Dims():

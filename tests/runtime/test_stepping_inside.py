@@ -1,0 +1,218 @@
+"""The debugger inside the bodies of If, Loop, Scan and functions, and taking edits back."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import workbench as wb
+from tests.support.control import CASES, parsed
+from tests.support.examples import diamond, from_text, power, running_sum
+
+X = {"x": [2, 3]}
+
+
+def nested():
+    return from_text(
+        """n = Constant<value_int=2>()
+        [outer] z = Loop(n, "", x) <body = a (int64 i, bool go, float[2] old) => (bool go, float[2] new) {
+            [inner] mid = Loop(n, "", old) <body = b (int64 j, bool on, float[2] was) => (bool on, float[2] now) {
+                [times] now = Mul(was, x) }>
+            [aside] spare = Neg(old)
+            [copy] new = Identity(mid) }>
+        [last] y = Identity(z)""",
+        "(float[2] x) => (float[2] y)",
+    )
+
+
+def where(debugger):
+    return [(frame.node, frame.iteration) for frame in debugger.stack], debugger.next_node
+
+
+def test_into_over_and_out():
+    debugger = wb.debug(nested(), X)
+    debugger.run_to("outer")
+    debugger.step_into()
+    assert where(debugger) == ([("outer", 0)], "inner")
+    debugger.step_into()
+    assert where(debugger) == ([("outer", 0), ("inner", 0)], "times")
+    assert (debugger.step().node, debugger.value("now").tolist()) == ("times", [4, 9])
+    assert (debugger.step().node, debugger.value("now").tolist()) == ("times", [8, 27])
+    assert debugger.step_out().node == "inner"
+    assert where(debugger) == ([("outer", 0)], "aside")
+    assert debugger.why("copy") == 'Identity "copy" is ready, behind "aside".'
+    assert str(debugger.counters("copy")[0]) == "C 0:0 + R 2:1 ≤ P 2:1"
+    assert debugger.why("last").state == "waiting"
+    debugger.step_out()
+    assert where(debugger) == ([], "last")
+    with pytest.raises(wb.WorkbenchError, match="inside no node"):
+        debugger.step_out()
+
+
+def test_a_loop_that_never_ends_can_be_stepped():
+    debugger = wb.debug(power(2**62), {"x": [1, 1]}, limits=wb.Limits(firings=2**63))
+    debugger.break_at("times", iteration=3)
+    debugger.resume()
+    assert where(debugger) == ([("repeat", 3)], "times")
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_stepping_into_everything_ends_like_a_run_and_stepping_back_retraces_it(case):
+    graph, inputs = wb.load(parsed(CASES[case][0])), CASES[case][1]
+    debugger, whole, fired = wb.debug(graph, inputs, True), wb.run(graph, inputs, True), []
+    while event := debugger.step_into():
+        fired.append((where(debugger)[0], event))
+    assert (debugger.trace.events, debugger.stack) == (whole.events, [])
+    assert any(stack for stack, _ in fired) or not any(map(whole.iterations_inside, graph.by_name))
+    debugger.seek(0)
+    assert [(where(debugger)[0], event) for event in iter(debugger.step_into, None)] == fired
+
+
+def test_the_gradient_of_a_loop_is_entered_at_its_last_iteration():
+    debugger = wb.debug(power(), X, backward=True)
+    debugger.run_to("repeat", "backward")
+    debugger.step_into()
+    assert where(debugger) == ([("repeat", 2)], "new.seed")
+    debugger.run_to("times", "backward", iteration=1)
+    assert where(debugger) == ([("repeat", 1)], "times.grad")
+    assert debugger.value("d(new)").tolist() == [2, 3]
+    debugger.set_value("d(new)", [0, 0])
+    assert where(debugger) == ([("repeat", 1)], "times.grad")
+    debugger.resume()
+    assert debugger.trace.grad("x").tolist() == [8, 27]  # Only the last factor is left of 4x³.
+
+
+def test_stepping_back_goes_through_the_iterations_and_out():
+    debugger = wb.debug(power(), X)
+    debugger.run_to("times", iteration=2)
+    places = [where(debugger) for _ in iter(debugger.step_back, False)]
+    assert places[:3] == [([("repeat", 1)], "times"), ([("repeat", 0)], "times"), ([], "repeat")]
+
+
+@pytest.mark.parametrize(
+    ("point", "stops"),
+    [
+        ({"node": "times"}, [[0, 0], [0, 1], [1, 0], [1, 1]]),
+        ({"node": "times", "inside": ["outer", "inner"], "iteration": 1}, [[0, 1], [1, 1]]),
+        ({"node": "inner", "inside": "outer", "iteration": 1}, [[1]]),
+        ({"node": "outer", "iteration": 1}, [[1]]),
+        ({"inside": "outer", "phase": "backward"}, [[1], [0]]),
+        ({"op": "Identity", "phase": "forward"}, [[0], [1], []]),
+        ({"op": "Identity", "inside": ()}, [[]]),
+        ({"node": "times", "phase": "backward"}, [[1, 1], [1, 0], [0, 1], [0, 0]]),
+        ({"op": "Mul", "when": lambda y: y.max() > 50}, [[1, 0], [1, 1]]),
+    ],
+)
+def test_a_breakpoint_takes_a_place_and_an_iteration(point, stops):
+    debugger = wb.debug(nested(), X, backward=True)
+    debugger.break_at(**point)
+    assert [[frame.iteration for frame in debugger.stack] for _ in iter(debugger.resume, None)] == stops
+
+
+@pytest.mark.parametrize(
+    ("point", "words"),
+    [
+        ({"node": "times", "inside": "outer"}, 'inside Loop "inner"'),
+        ({"node": "times", "inside": "last"}, "has no graph inside"),
+        ({"node": "last", "iteration": 2}, "is in no loop"),
+        ({"op": "Neg", "inside": ()}, "no operator"),
+        ({"node": "times", "iteration": -1}, "whole number"),
+    ],
+)
+def test_a_breakpoint_that_could_never_stop_is_an_error(point, words):
+    with pytest.raises(wb.WorkbenchError, match=words):
+        wb.debug(nested(), X).break_at(**point)
+
+
+def test_a_breakpoint_takes_an_iteration_of_a_builders_loop():
+    debugger = wb.debug(running_sum(), backward=True)
+    debugger.break_at("add", iteration=2)
+    debugger.break_at("add", phase="backward", iteration=1)
+    stops = [(debugger.next_node, debugger.trace.iterations("add")) for _ in iter(debugger.resume, None)]
+    assert stops == [("add", 2), ("add.grad[1]", 3)]
+
+
+def test_after_the_first_nan_it_stands_at_the_inner_node():
+    debugger = wb.debug(nested(), {"x": [1e10, 1]})
+    debugger.break_at(when="nonfinite")
+    debugger.resume()
+    assert where(debugger)[0] == [("outer", 1), ("inner", 0)]
+    assert (np.isinf(debugger.value("now")).tolist(), np.isfinite(debugger.value("was")).all()) == ([True, False], True)
+
+
+def test_an_edit_inside_holds_for_that_iteration_and_undoes_only_what_depends_on_it():
+    debugger = wb.debug(nested(), X)
+    debugger.run_to("copy", iteration=1)
+    debugger.step()
+    debugger.set_value("mid", [1, 10])
+    assert where(debugger) == ([("outer", 1)], "copy")
+    assert debugger.stack[0].trace.order() == ["inner", "aside"]
+    debugger.resume()
+    trace = debugger.trace
+    assert (trace.outputs["y"].tolist(), trace.inside("outer", 0).value("mid").tolist()) == ([1, 10], [8, 27])
+    assert trace.edited == ("outer[1] › mid",) and "set by hand" in repr(trace)
+
+
+def test_an_edit_of_a_state_or_further_out_discards_those_behind_it():
+    debugger = wb.debug(power(), X)
+    debugger.run_to("times", iteration=2)
+    debugger.set_value("old", [1, 1])
+    debugger.step_back()
+    assert where(debugger) == ([("repeat", 1)], "times")
+    debugger.set_value("old", [5, 5])
+    assert [str(edit) for edit in debugger.edits] == ["repeat[1] › old"]
+    debugger.resume()
+    assert debugger.trace.outputs["y"].tolist() == [20, 45]
+    debugger.set_value("x", [1, 2])
+    debugger.resume()
+    assert (debugger.trace.outputs["y"].tolist(), debugger.trace.edited) == ([1, 16], ("x",))
+
+
+def test_undo_redo_and_clearing_one_edit():
+    def result():
+        debugger.resume()
+        return debugger.trace.outputs["add"].round(2).tolist(), [edit.name for edit in debugger.edits]
+
+    debugger = wb.debug(diamond(), {"x": [0, 0]})
+    assert (debugger.undo(), debugger.redo(), result()) == (False, False, ([-1, -1], []))
+    debugger.set_value("b", [10, 20])
+    debugger.set_value("d", [1, 1])
+    assert result() == ([-9, -19], ["b", "d"])
+    debugger.set_value("x", [-1, -1])
+    assert result() == ([-1, -1], ["x"])
+    assert debugger.undo() and debugger.why("add").state != "done"
+    assert result() == ([-9, -19], ["b", "d"])
+    assert debugger.redo() and result() == ([-1, -1], ["x"])
+    debugger.undo()
+    debugger.clear_edits("b")
+    assert (result(), debugger.redo()) == (([0, 0], ["d"]), False)
+    while debugger.undo():
+        pass
+    assert (result(), debugger.trace.edited) == (([-1, -1], []), ())
+
+
+MOVES = ["step", "step_into", "step_into", "step_back", "out", "edit", "undo", "redo", "other"]
+
+
+@settings(max_examples=60)
+@given(st.lists(st.sampled_from(MOVES), max_size=40))
+def test_any_walk_with_all_edits_undone_ends_like_a_plain_run(moves):
+    debugger = wb.debug(nested(), X, backward=True)
+    debugger.run_to("outer")
+    for move in moves:
+        trace = debugger.stack[-1].trace if debugger.stack else debugger.trace
+        floats = [name for name in trace.plan.full_graph.writer if trace.iterations(name) and name != "n"]
+        if move == "edit" and floats:
+            debugger.set_value(floats[-1], [7, 7])
+            assert debugger.edits[-1].name == floats[-1]
+        elif move == "other" and debugger.ready:
+            assert debugger.step(name := debugger.ready[-1]).node == name
+        elif move == "out" and debugger.stack:
+            debugger.step_out()
+        elif move.startswith(("step", "undo", "redo")):
+            getattr(debugger, move)()
+    while debugger.undo():
+        pass
+    debugger.resume()
+    assert debugger.trace.findings == [] and debugger.trace.edited == ()
+    assert (debugger.value("y").tolist(), debugger.trace.grad("x").tolist()) == ([2**5, 3**5], [5 * 2**4, 5 * 3**4])
