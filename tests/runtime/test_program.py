@@ -96,3 +96,18 @@ def test_axis_names_and_their_conflicts_do_not_depend_on_the_sizes_that_ran_befo
 
     graph, shapes = make(), [(rows, columns) for rows in range(5) for columns in range(7)]
     assert [seen(graph, shape) for shape in shapes] == [seen(make(), shape) for shape in shapes]
+
+
+def test_a_weight_that_was_found_finite_is_checked_again_when_another_is_fed():
+    b = wb.Builder()
+    graph = b.build(b.Transpose(b.parameter("w", np.ones((2, 2)))))
+    assert wb.run(graph).ok and wb.run(graph).ok
+    assert wb.run(graph, {"w": [[1, np.nan], [1, 1]]}).findings[0].tensor == "w"
+
+
+@pytest.mark.parametrize("rows", [2, 96])
+def test_a_product_with_a_large_transposed_weight(rows):
+    random, b = np.random.default_rng(0), wb.Builder()
+    x, w = random.normal(size=(1, rows, 64)), random.normal(size=(2500, 64))
+    graph = b.build(y=b.input("x", x.shape, "float64") @ b.Transpose(b.parameter("w", w)))
+    np.testing.assert_allclose(wb.run(graph, x).outputs["y"], np.einsum("brk,ck->brc", x, w), atol=1e-12)

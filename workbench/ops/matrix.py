@@ -18,6 +18,7 @@ from workbench.ops.special import SCRATCH_ELEMENTS
 from workbench.text import shape_text
 
 _GEMM_OF_ANY_RANK = 29  # From this opset on, A need not be a matrix.
+_FEW_ROWS, _LARGE_WEIGHT, _COLUMNS_AT_ONCE = 96, 1 << 17, 1024
 
 
 def _magnitude(x: Array) -> int:
@@ -29,8 +30,19 @@ def matmul(a: Array, b: Array) -> Any:
         # That is exact in float64, which has BLAS.
         return matmul(a.astype(np.float64), b.astype(np.float64)).astype(np.int64).astype(a.dtype, copy=False)
     if a.ndim > 2 and b.ndim == 2:  # One large product is faster than one per batch entry.
-        return (a.reshape(math.prod(a.shape[:-1]), a.shape[-1]) @ b).reshape(*a.shape[:-1], b.shape[1])
+        return matmul(a.reshape(math.prod(a.shape[:-1]), a.shape[-1]), b).reshape(*a.shape[:-1], b.shape[1])
+    if a.ndim == b.ndim == 2 and 1 < len(a) <= _FEW_ROWS and b.size >= _LARGE_WEIGHT and b.flags.f_contiguous:
+        return _with_transposed_weight(a, b)
     return np.matmul(a, b)
+
+
+def _with_transposed_weight(a: Array, b: Array) -> Array:
+    """With few rows, much of BLAS's time goes to packing `b`, which it does faster with the operands exchanged."""
+    result = np.empty((len(a), b.shape[1]), a.dtype)
+    for start in range(0, b.shape[1], _COLUMNS_AT_ONCE):  # A piece is turned back while it is in the cache.
+        piece = slice(start, start + _COLUMNS_AT_ONCE)
+        result[:, piece] = (b[:, piece].T @ a.T).T
+    return result
 
 
 def _check_inner(call: Call, left: int, right: int, a_text: str, b_text: str) -> None:

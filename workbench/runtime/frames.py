@@ -10,6 +10,7 @@ import numpy as np
 from workbench import events
 from workbench.findings import Finding, Phase
 from workbench.graph.dtypes import Array
+from workbench.graph.graph import Graph, derived
 from workbench.graph.loops import Address, Value
 from workbench.graph.node import EMPTY, Node
 from workbench.graph.order import behind
@@ -141,12 +142,17 @@ class Frame:
                 recording.remark(events.NonFinite(step, self._phase, firing.node.name, *value, *counts))
 
     def _only_moves_finite_values(self, firing: Firing) -> bool:
-        """Inputs and weights are not checked, so what is moved straight out of them is."""
         moved = self.executor.moved.get(firing.node)
         if moved is None or self.finite:
             return moved is not None
-        nonfinite, sources = self.recording.nonfinite, self.recording.sources
-        return not any(value and (value in nonfinite or value[0] in sources) for value in firing.reads[moved])
+        recording, graph = self.recording, self.plan.graph
+        for value in filter(None, firing.reads[moved]):
+            if value in recording.nonfinite:
+                return False
+            # What is fed is not checked, so what is moved straight out of it is.
+            if value[0] in recording.sources and recording.values[value] is not _finite_weight(graph, value[0]):
+                return False
+        return True
 
     def _start(self, phase: Phase) -> None:
         self._phase, self._first_step = phase, self.recording.head
@@ -202,6 +208,19 @@ class Frame:
         for name in (*read, *firing.node.outputs):
             if readers_left.get(name) == 0:
                 self.recording.values.pop((name, 0), None)
+
+
+def _finite_weight(graph: Graph, name: str) -> Array | None:
+    """The graph's own weight, if it is finite. Tied embeddings are transposed in every run, and checked only once."""
+    known, weight = _weights_checked(graph), graph.weights.get(name)
+    if name not in known:
+        known[name] = weight is not None and not count_nonfinite(weight)
+    return weight if known[name] else None
+
+
+@derived
+def _weights_checked(graph: Graph) -> dict[str, bool]:
+    return {}
 
 
 def operands(recording: Recording, firing: Firing) -> list[Any]:
