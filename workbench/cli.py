@@ -32,6 +32,7 @@ class _Status(IntEnum):
     """The exit statuses, from the best to the worst."""
 
     OK = 0
+    INCONCLUSIVE = 3
     FAULT = 1
     UNUSABLE = 2
 
@@ -101,7 +102,8 @@ _json = click.option("--json", "as_json", is_flag=True, help="Print the result a
 def main() -> None:
     """A visual debugger for neural-network graphs.
 
-    Exit status: 0 if all is well, 1 if the model has a fault or differs, 2 if the call or a file is unusable.
+    Exit status: 0 if all is well, 1 if the model has a fault or differs, 2 if the call or a file is unusable,
+    3 if a comparison is inconclusive.
     """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every encoding has "→", or the names in a model.
@@ -169,14 +171,15 @@ def compare(
 ) -> None:
     """Find the first node at which an ONNX model and a reference part ways.
 
-    REFERENCE is another model, a saved trace, a golden file or a file of tensors. By default it is onnxruntime.
+    REFERENCE is another model, a saved trace, a golden file, a file of tensors, or openvino. By default it is
+    onnxruntime.
     """
     graph = wb.load(model)
 
     def outcome(given: Path | None) -> _Outcome:
         fed = Job.of(graph, given, False, None, dims, DEFAULT_LIMITS).fed if dims else given
         comparison = wb.compare(graph, reference, fed, tolerance=tolerance)
-        status = _Status.OK if comparison.ok else _Status.FAULT
+        status = {"agrees": _Status.OK, "inconclusive": _Status.INCONCLUSIVE}.get(comparison.status, _Status.FAULT)
         return _Outcome(_worst(status, _status_of(comparison.trace)), comparison, comparison.to_dict)
 
     _for_each(inputs, outcome, as_json, (), html)

@@ -114,7 +114,10 @@ def test_dumps_as_runtimes_write_them(tmp_path):
     assert (comparison.ok, len(comparison.rows)) == (True, 4)
     assert "scale is not known" in reasons(comparison)["relu1"]
     assert wb.compare(mlp(), arrays["loss"], X).ok
-    assert "is 4×8, and the reference's is 8×4" in repr(wb.compare(mlp(), {"fc1": arrays["fc1"].T}, X))
+    transposed = wb.compare(mlp(), {**arrays, "fc1": arrays["fc1"].T}, X)
+    assert transposed.ok
+    assert 'Transposed 1 tensor of the reference to fit, such as "fc1" from 8×4 to 4×8' in repr(transposed)
+    assert "is 4×8, and the reference's is 8×4" in repr(wb.compare(mlp(), {"fc1": -arrays["fc1"].T}, X))
     onnx.save_tensor(onnx.numpy_helper.from_array(X["x"]), tmp_path / "input_0.pb")
     onnx.save_tensor(onnx.numpy_helper.from_array(arrays["loss"]), tmp_path / "output_0.pb")
     assert wb.compare(mlp(), tmp_path).ok
@@ -192,7 +195,8 @@ def test_operators_that_onnxruntime_lacks_are_left_out():
     b = wb.Builder()
     graph = b.build(b.Exp(b.Twice(b.Sin(b.input("x", (4,)), name="sin")[1:3], name="twice"), name="exp"))
     comparison = wb.compare(graph, "onnxruntime")
-    assert (comparison.ok, list(statuses(comparison))) == (True, ["sin", "exp"])
+    assert (comparison.status, statuses(comparison)) == ("inconclusive", {"sin": "agrees", "exp": "agrees"})
+    assert comparison.problems == ("onnxruntime has no Twice, so it did not run the whole model.",)
     assert reasons(comparison)["twice"] == "onnxruntime has no such operator"
 
 
@@ -257,7 +261,7 @@ def test_nan_on_both_sides_agrees_and_is_shown():
 def test_random_numbers_are_skipped_and_what_follows_is_checked():
     graph = from_text("r = RandomNormalLike(x)  [add] y = Add(x, r)")
     comparison = wb.compare(graph, "onnxruntime")
-    assert (comparison.ok, reasons(comparison)) == (True, {"r": "it depends on random numbers"})
+    assert (comparison.status, reasons(comparison)) == ("inconclusive", {"r": "it depends on random numbers"})
     assert wb.compare(with_node(graph, "add", op="Sub"), {"r": [1.0, 1.0], "y": [2.0, 2.0]}, [1, 1]).culprit == "add"
 
 
@@ -265,8 +269,9 @@ def test_random_numbers_are_skipped_and_what_follows_is_checked():
 def test_random_numbers_inside_a_body_are_skipped_only_if_they_were_drawn(name):
     reference = {"y": np.tile(np.float32([0, 2]), 8), "loss": np.float32([16])}
     comparison = wb.compare(dropout_inside(name), reference)
-    assert (comparison.ok, reasons(comparison)) == (True, {"y": "it depends on random numbers"})
-    assert wb.compare(dropout_inside(name, training=False), reference).culprit == "y"
+    assert (comparison.status, reasons(comparison)) == ("inconclusive", {"y": "it depends on random numbers"})
+    comparison = wb.compare(dropout_inside(name, training=False), reference)
+    assert (comparison.status, comparison.first.tensor) == ("differs", "y")
 
 
 def test_an_operator_is_not_excused_for_having_random_in_its_name():
@@ -327,8 +332,10 @@ def test_json_and_the_assertion():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: wb.compare("model.onnx", "onnxruntime"), "wb.load"),
-        (lambda: wb.compare(mlp(), "tensorrt"), "The one runtime to name"),
+        (lambda: wb.compare("model.onnx", "onnxruntime"), "model.onnx"),
+        (lambda: wb.compare("openvino", "onnxruntime"), "needs a model"),
+        (lambda: wb.compare(mlp(), lambda inputs: None), "returned None"),
+        (lambda: wb.compare(mlp(), "tensorrt"), "The runtimes to name"),
         (lambda: wb.compare(mlp(), "absent.npz"), "Cannot read"),
         (lambda: wb.compare(mlp(), None), "not NoneType"),
         (lambda: wb.compare(mlp(), {3: [1.0]}), "the key 3"),
@@ -352,4 +359,5 @@ def test_an_infinite_tolerance_is_refused_since_it_would_pass_any_shape():
 
 def test_the_verdict_says_that_the_sides_drew_other_numbers():
     comparison = wb.compare(from_text("n = RandomNormalLike(x)  y = Add(x, n)"), "onnxruntime")
-    assert "ok node by node, but the two sides drew different random numbers" in repr(comparison)
+    assert comparison.status == "inconclusive"
+    assert 'No node differs, but "y" comes of other random numbers on each side' in repr(comparison)

@@ -38,7 +38,7 @@ def test_a_new_export_with_no_name_in_common(graph):
     comparison = wb.compare(graph, renamed(graph, lambda name: f"other/{name}"))
     assert (comparison.ok, comparison.skipped) == (True, ())
     assert {(row.tensor, row.counterpart, row.matched_by) for row in comparison.rows} == {
-        (name, f"other/{name}", "structure") for name in graph.writer
+        (name, f"other/{name}", "structure" if name in graph.outputs else "values") for name in graph.writer
     }
 
 
@@ -104,10 +104,10 @@ def test_a_part_against_the_whole():
 def test_an_output_that_one_side_lacks_is_said():
     short = from_text("y = Relu(x)")
     long = from_text("y = Relu(x)  z = Softmax(y)", "(float[2] x) => (float[2] z)")
-    for comparison in wb.compare(short, long), wb.compare(long, short):
-        assert repr(comparison).partition("\n")[0].endswith("ok in the part that was compared")
+    for comparison, status in (wb.compare(short, long), "agrees"), (wb.compare(long, short), "inconclusive"):
+        assert comparison.status == status
         assert [skipped.tensor for skipped in comparison.skipped] == ["z"]
-        assert '"z"' in comparison.notes[0]
+        assert '"z"' in (*comparison.problems, *comparison.notes)[0]
 
 
 def residual_cnn(prefix="", spelled=False, folded=1.0):
@@ -142,8 +142,10 @@ def test_weights_that_differ_by_a_folded_node_are_no_fault():
 
 def test_outputs_that_cannot_be_told_apart_are_not_ok():
     ours = from_text("a = Sin(x)  b = Cos(x)", "(float[2] x) => (float[2] a, float[2] b)")
-    theirs = from_text("c = Tan(x)  d = Exp(x)", "(float[2] x) => (float[2] c, float[2] d)")
-    assert "could not be matched" in wb.compare(ours, theirs).problems[0]
+    theirs = from_text("c = Neg(x)  d = Log(x)", "(float[2] x) => (float[2] c, float[2] d)")
+    comparison = wb.compare(ours, theirs)
+    assert comparison.status == "inconclusive"
+    assert "could not be matched" in comparison.problems[-1]
 
 
 def test_through_casts():

@@ -71,7 +71,7 @@ def test_a_sum_that_cancels_is_no_fault_and_hides_none():
     graph = from_text("[sum] s = ReduceSum(x)  y = Add(s, x)", "(float[1000] x) => (float[1000] y)")
     x = np.random.default_rng(0).normal(size=1000)
     x = (x - x.mean()).astype(np.float32)
-    assert wb.compare(graph, {"s": np.cumsum(x)[-1:]}, x).ok
+    assert wb.compare(graph, {"s": np.cumsum(x)[-1:], "y": x + np.cumsum(x)[-1]}, x).ok
     assert wb.compare(graph, {"s": np.float32([0.01])}, x).culprit == "sum"
 
 
@@ -99,7 +99,7 @@ def test_a_loss_too_small_for_the_other_runtime():
 def test_random_draws_are_not_taken_for_rounding():
     graph = from_text("b = Bernoulli(x)  y = Neg(b)", "(float[64] x) => (float[64] y)")
     comparison = wb.compare(graph, "onnxruntime", np.full(64, 0.3))
-    assert (comparison.ok, [skipped.tensor for skipped in comparison.skipped]) == (True, ["b"])
+    assert (comparison.status, [skipped.tensor for skipped in comparison.skipped]) == ("inconclusive", ["b"])
 
 
 def test_small_errors_that_add_up_are_not_ok():

@@ -1,1 +1,1 @@
-"""Where two runs of a model part ways."""
+"""Where two runs part ways. compare.py runs both, and hands them through alignment.py, measuring.py and blame.py."""

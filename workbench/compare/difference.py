@@ -1,19 +1,23 @@
-"""How far one tensor is from another, in numbers."""
+"""How far one tensor is from another, in numbers, and how the two are related, in words."""
 
+import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from workbench.diagnosis.nonfinite.elements import index_in
 from workbench.graph.dtypes import SURELY_MASKED, Array, is_float
+from workbench.text import listing, number
 
 MASKED = -9e3
 """Attention masks are -1e4 or lower. They say nothing about the size of the values beside them."""
 
 _LOWEST = np.finfo(np.float32).min  # Where one runtime masks with -Inf, another takes this.
 _SAMPLE = 2048
+_MOST_AXES = 5
 _SAFE_TO_SQUARE = (1e-12, 1e12)
 
 
@@ -41,8 +45,8 @@ class Difference:
 EQUAL = Difference(0.0, 0.0, 1.0, math.inf)
 
 
-def measure(actual: Array, expected: Array, *, narrowed: bool = False, slack: Any = None) -> Difference:
-    """With `narrowed`, a mask equals a smaller one. `slack` is taken off each element's error for `relative`."""
+def measure(actual: Array, expected: Array, *, narrowed: bool = False) -> Difference:
+    """With `narrowed`, a mask equals a smaller one."""
     if actual.shape != expected.shape:
         return Difference(math.inf, math.inf, 0.0, -math.inf)
     with np.errstate(all="ignore"):
@@ -64,7 +68,7 @@ def measure(actual: Array, expected: Array, *, narrowed: bool = False, slack: An
                 return EQUAL
             left_out = alike & (special | (theirs <= MASKED))
             ours, theirs = np.where(left_out, 0, ours), np.where(left_out, 0, theirs)
-        numbers, worst = _numbers(ours, theirs, slack)
+        numbers, worst = _numbers(ours, theirs)
         if not numbers[0] and not is_float(actual.dtype):  # Integers past 2**53 that are the same float.
             return _unbounded(actual, expected, unequal)
         return Difference(*numbers, *_element(actual, expected, worst))
@@ -72,7 +76,7 @@ def measure(actual: Array, expected: Array, *, narrowed: bool = False, slack: An
 
 def why_not_comparable(actual: Any, expected: Any) -> str:
     if not (isinstance(actual, np.ndarray) and isinstance(expected, np.ndarray)):
-        return "it is a sequence, a map or an optional, and no tensor"
+        return "it is no tensor on one side"
     kinds = [array.dtype.kind in "iu" and array.itemsize == 1 for array in (actual, expected)]
     if any(kinds) and (is_float(actual.dtype) or is_float(expected.dtype)):
         return "one side holds it as 8-bit integers, whose scale is not known"
@@ -81,10 +85,21 @@ def why_not_comparable(actual: Any, expected: Any) -> str:
     return ""
 
 
-def same_elements(first: Any, second: Any) -> bool:
-    """Whatever their shapes. NaN equals NaN."""
-    first, second = np.ravel(first), np.ravel(second)
-    return np.array_equal(first, second, equal_nan=is_float(first.dtype) and is_float(second.dtype))
+def as_tensor(value: Any) -> Any:
+    """A sequence or a map, such as a classifier's probabilities, as one flat array. Anything else stays as it is."""
+    if isinstance(value, dict):
+        return np.array([value[key] for key in sorted(value)], np.float32)
+    if isinstance(value, list) and all(isinstance(item, np.ndarray | dict) for item in value):
+        return np.concatenate([np.ravel(as_tensor(item)) for item in value] or [np.zeros(0)])
+    return value
+
+
+@np.errstate(all="ignore")
+def beyond(actual: Array, expected: Array, slack: Any) -> Array:
+    """`actual`, with the expected value wherever it is no further from that than `slack`."""
+    wide = np.complex128 if "c" in (actual.dtype.kind, expected.dtype.kind) else np.float64
+    actual, expected = actual.astype(wide), expected.astype(wide)
+    return np.where(np.abs(actual - expected) <= slack, expected, actual)
 
 
 def _is_plain(array: Array) -> bool:
@@ -99,7 +114,7 @@ def _flat(actual: Array, expected: Array) -> tuple[Array, Array]:
     return np.ravel(actual.astype(wide, copy=False)), np.ravel(expected.astype(wide, copy=False))
 
 
-def _numbers(ours: Array, theirs: Array, slack: Any) -> tuple[tuple[float, float, float, float], int]:
+def _numbers(ours: Array, theirs: Array) -> tuple[tuple[float, float, float, float], int]:
     sizes, unit = np.abs(theirs), 1.0
     masks = theirs <= MASKED
     own_norm, norm = _norm(ours), _norm(theirs)
@@ -109,8 +124,6 @@ def _numbers(ours: Array, theirs: Array, slack: Any) -> tuple[tuple[float, float
         own_norm, norm = _norm(ours), _norm(theirs)
     errors = np.abs(ours - theirs)
     largest, noise = float(errors.max()) * unit, _norm(errors)
-    if slack is not None:
-        errors = np.maximum(errors - np.ravel(slack) / unit, 0)
     scale = typical(sizes[~masks] if masks.any() else sizes) or typical(sizes) or typical(np.abs(ours)) or 1.0
     errors /= sizes + scale
     worst = int(errors.argmax())
@@ -139,3 +152,105 @@ def _unbounded(actual: Array, expected: Array, wrong: Array) -> Difference:
 def _element(actual: Array, expected: Array, position: int) -> tuple[tuple[int, ...], Any, Any]:
     index = index_in(actual, position)
     return index, actual.item(index), expected.item(index)
+
+
+class Layout(NamedTuple):
+    """How to lay the reference's array out like the subject's: see it as `before`, transpose it, see it as `after`."""
+
+    before: tuple[int, ...]
+    axes: tuple[int, ...] | None
+    after: tuple[int, ...]
+
+    def transposed(self, array: Array) -> Array:
+        return array if self.axes is None else array.reshape(self.before).transpose(self.axes)
+
+    def __call__(self, array: Array) -> Array:
+        return self.transposed(array).reshape(self.after)
+
+    @property
+    def is_channels_last(self) -> bool:
+        return len(self.after) > 2 and self.axes == _from_channels_last(len(self.before), self.after[0] == 1)
+
+
+def layouts(theirs: tuple[int, ...], ours: tuple[int, ...]) -> Iterator[Layout]:
+    """Every way to give an array the other shape: in the same order first, and then with its axes in another."""
+    if math.prod(theirs) != math.prod(ours):
+        return
+    yield Layout(theirs, None, ours)
+    before, after = (tuple(size for size in shape if size != 1) for shape in (theirs, ours))
+    if len(before) == 1 and len(after) > 1 and len(ours) > 2 and ours[1] > 1:  # Flat, so only one order is likely.
+        axes = _from_channels_last(len(after), ours[0] == 1)
+        yield Layout(tuple(after[at] for at in np.argsort(axes)), axes, ours)
+    elif len(before) <= _MOST_AXES and sorted(before) == sorted(after):
+        for axes in itertools.islice(itertools.permutations(range(len(before))), 1, None):
+            if tuple(before[at] for at in axes) == after:
+                yield Layout(before, axes, ours)
+
+
+def _from_channels_last(axes: int, without_batch: bool) -> tuple[int, ...]:
+    return (axes - 1, *range(axes - 1)) if without_batch else (0, axes - 1, *range(1, axes - 1))
+
+
+@np.errstate(all="ignore")
+def relation(ours: Array, theirs: Array, tolerance: float) -> str:
+    """What makes ours of theirs, as in "transposed and multiplied by 255". Nothing if no simple thing does."""
+    if ours.size != theirs.size or ours.size < 2 or any(each.dtype.kind in "OUScb" for each in (ours, theirs)):
+        return ""
+    ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
+    least = max(measure(ours, theirs).sqnr, 10) + 20
+
+    def fits(candidate: Array) -> bool:
+        error = measure(ours, candidate)
+        return error.relative <= tolerance and error.sqnr > least
+
+    arranged = []
+    for layout in layouts(theirs.shape, ours.shape):
+        how = ["transposed"] if layout.axes else ["reshaped"] * (theirs.shape != ours.shape)
+        arranged.append((how, array := layout(theirs)))
+        for axis in (axis for axis, size in enumerate(ours.shape) if size > 1 and (not layout.axes or size == 3)):
+            what = "its channels reversed, as BGR is to RGB" if ours.shape[axis] == 3 else f"axis {axis} reversed"
+            arranged.append(([*how, f"given {what}"], np.flip(array, axis)))
+    for how, array in arranged:
+        if fits(array):
+            return listing(how)
+    for how, array in arranged if ours.size > 3 else ():
+        for words, fitted in _linear_fits(ours, array):
+            if fits(fitted):
+                return listing([*how, words])
+    for axis, step in itertools.product(range(ours.ndim), (1, -1)) if ours.shape == theirs.shape else ():
+        moved = np.roll(theirs, step, axis)
+        edge: Any = (*[slice(None)] * axis, min(step, 0))
+        moved[edge] = ours[edge]
+        if ours.shape[axis] > 3 and fits(moved):
+            return f"moved by one place along axis {axis}"
+    return (
+        "put in another order" if fits(np.sort(theirs, None)[ours.argsort(None).argsort()].reshape(ours.shape)) else ""
+    )
+
+
+@np.errstate(all="ignore")
+def is_rescaled(ours: Any, theirs: Any) -> bool:
+    """Whether one is the other times a factor and plus a term, which may differ from channel to channel."""
+    if why_not_comparable(ours, theirs) or ours.shape != theirs.shape or not is_float(ours.dtype):
+        return False
+    ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
+    return any(measure(ours, fitted).sqnr > 100 for _, fitted in _linear_fits(ours, theirs))
+
+
+def _linear_fits(ours: Array, theirs: Array) -> Iterator[tuple[str, Array]]:
+    gain, shift = np.vdot(ours, theirs) / np.vdot(theirs, theirs), np.mean(ours - theirs)
+    yield f"multiplied by {number(gain)}", gain * theirs
+    yield f"shifted by {number(shift)}", theirs + shift
+    for channels in (None, *(axis for axis, size in enumerate(ours.shape) if 1 < size <= ours.size // 4)):
+        rest = tuple(axis for axis in range(ours.ndim) if axis != channels)
+        centred, mean = theirs - theirs.mean(rest, keepdims=True), ours.mean(rest, keepdims=True)
+        gains = np.nan_to_num((ours * centred).sum(rest, keepdims=True) / (centred**2).sum(rest, keepdims=True))
+        fitted = gains * centred + mean
+        if channels is None:
+            yield (
+                f"multiplied by {number(gains.item())} and shifted by {number(np.mean(fitted - gains * theirs))}",
+                fitted,
+            )
+        else:
+            how = "shifted" if np.allclose(gains, 1, 1e-3) else "scaled and shifted"
+            yield f"{how} by other numbers at each place along axis {channels}", fitted

@@ -1,101 +1,144 @@
-"""Running each node of the subject again, on the reference's values.
+"""Running each step of the subject again, on the reference's values.
 
-A value with a counterpart is *pinned* to it, so an error does not travel on. Any other value is computed from the
-pinned ones before it. The nodes between one pinned value and the next form a *region*, and answer for it together.
+A tensor with a counterpart is *pinned* to it, so an error does not travel on. Any other is computed from the pinned
+ones before it. The steps between one pinned tensor and the next form a *region*, and answer for it together.
 """
 
-from collections.abc import Sequence
+import heapq
+import math
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from workbench.compare.tolerance import epsilon
-from workbench.diagnosis.nonfinite.origins import was_edited
+from workbench.compare.difference import typical
+from workbench.compare.tolerance import Gauge, epsilon, grain_of, is_narrow
 from workbench.graph.dtypes import Array, DType, is_float, rounded
-from workbench.graph.loops import Value
+from workbench.graph.loops import Address
 from workbench.graph.order import reachable
 from workbench.ops.core import registry
-from workbench.runtime.engine import Rerun
-from workbench.scheduler.state import Firing
+from workbench.ops.core.definition import Operator
+from workbench.runners.runner import Run, Step, at_top
 from workbench.trace.store import Store, loaded
-from workbench.trace.trace import Trace
-
-_STEPWISE = frozenset({"Floor", "Ceil", "Round", "Sign", "Mod", "Hardmax"})
-"""A nudge to their operands can make a whole step, which is no rounding noise."""
 
 
 class Isolation:
-    def __init__(self, trace: Trace) -> None:
-        self._recording = trace.recording
-        self._weights = trace.graph.weights
-        self._rerun = Rerun(trace.recording)
-        self._store = Store(trace.plan.limits)
-        self._changed: dict[Value, Any] = {}  # Where they are not the subject's own. None if one cannot be had.
-        self._open: dict[Value, Firing] = {}  # The values that are not pinned.
-        self._order: dict[Firing, int] = {}
-        self._nudged: dict[tuple[int, DType], dict[Value, Any]] = {}
+    def __init__(self, gauge: Gauge) -> None:
+        self.subject, self._store = gauge.subject, Store(gauge.trace.plan.limits)
+        self._edited = {at_top(edit.tensor, edit.iteration) for edit in gauge.trace.recording.edits}
+        self.pinned: set[Address] = set()
+        # Both hold only what is not the subject's own value, and None for what cannot be had.
+        self._results: dict[Address, Any] = {}
+        self._operands: dict[Address, Any] = {}
+        self._nudged: dict[tuple[int, DType], dict[Address, Any]] = {}
 
-    def value(self, value: Value) -> Any:
-        return loaded(self._changed[value]) if value in self._changed else self._recording.load(value)
+    def result(self, address: Address) -> Any:
+        """As its step computes it."""
+        return loaded(self._results[address]) if address in self._results else self.subject.value(address)
 
-    def has_changed(self, value: Value) -> bool:
-        """False if it is sure to be the subject's own value."""
-        return value in self._changed
+    def operand(self, address: Address) -> Any:
+        """As later steps read it."""
+        return loaded(self._operands[address]) if address in self._operands else self.subject.value(address)
 
-    def run(self, firing: Firing) -> None:
-        """Computes its values from those before it. Pin the ones that have a counterpart afterwards."""
-        self._order[firing] = len(self._order)
-        self._open.update((value, firing) for value in firing.writes if value)
-        if any(read in self._changed for read in firing.reads):
-            results = self._execute(firing, [read and self.value(read) for read in firing.reads])
-            self._changed.update(
-                (value, self._store.keep(result))
-                for value, result in zip(firing.writes, results, strict=True)
-                if value and not was_edited(self._recording, value)
-            )
+    def has_changed(self, address: Address) -> bool:
+        """False if its result is sure to be the subject's own value."""
+        return address in self._results
+
+    def run(self, step: Step) -> None:
+        """Computes its results from what is before it. Pin those that have a counterpart afterwards."""
+        if any(read in self._operands for read in step.reads):
+            for address, result in zip(step.writes, _results(step, self.operand), strict=True):
+                if address not in self._edited:
+                    self._results[address] = self._operands[address] = self._store.keep(result)
             self._store.make_room()
 
-    def pin(self, value: Value, expected: Array, *, equal: bool = False) -> None:
-        """`equal` says that the subject's own value is the same."""
-        self._open.pop(value, None)
-        self._changed.pop(value, None)
-        for known in self._nudged.values():  # Or its error would pass for rounding noise in the next node.
-            known.pop(value, None)
-        if not equal:
-            own = self._recording.load(value)
-            fitted = narrowed(expected, own.dtype) if expected.shape == own.shape else None
-            self._changed[value] = self._store.keep(fitted)
+    def pin(self, address: Address, expected: Any) -> None:
+        self.pinned.add(address)
+        self._operands.pop(address, None)
+        own = self.subject.value(address)
+        fitted = narrowed(expected, own.dtype) if expected.shape == own.shape else None
+        if fitted is None or not (_starts_alike(fitted, own) and np.array_equal(fitted, own)):
+            self._operands[address] = self._store.keep(fitted)
 
-    def region(self, firing: Firing, known: Any = ()) -> list[Firing]:
-        """The firings that lead to this one from pinned or `known` values, in order, and then this one."""
+    def trial(self, address: Address, value: Any, within: Sequence[Step] = ()) -> Iterator[tuple[Step, Address, Any]]:
+        """What the next steps would give if a tensor had this value: up to the pinned ones, or all those `within`."""
+        run, tried = self.subject, {address: value}
+        waiting = sorted(seen := {run.order[step] for step in run.readers.get(address, ())})
+        while waiting:
+            step = run.steps[heapq.heappop(waiting)]
+            if within and step not in within:
+                continue
+            results = _results(step, lambda read: tried[read] if read in tried else self.operand(read))
+            for written, result in zip(step.writes, results, strict=True):
+                if result is not None:
+                    yield step, written, result
+                    if (within or written not in self.pinned) and 0 not in facts(step).shape_only:
+                        tried[written] = result
+                        for later in {run.order[each] for each in run.readers.get(written, ())} - seen:
+                            seen.add(later)
+                            heapq.heappush(waiting, later)
 
-        def parents(child: Firing) -> list[Firing]:
-            return [self._open[read] for read in child.reads if read and read in self._open and read not in known]
+    def noise(self, address: Address, grain: DType, attempt: int = 0) -> Array | None:
+        """How far rounding in its region may have moved each element of a result, or None if that cannot be tried."""
+        actual, nudged = self.result(address), self._nudge_region(address, grain, attempt)
+        if getattr(nudged, "shape", None) != actual.shape:
+            return None
+        with np.errstate(all="ignore"):
+            wide = nudged.astype(np.complex128 if actual.dtype.kind == "c" else float)
+            noise = np.asarray(np.nan_to_num(np.abs(wide - actual), posinf=0))
+        # The median, so that the jump of a few elements at a tie does not excuse the others.
+        usual = np.median(noise[actual != 0]) if actual.any() else typical(np.ravel(noise))
+        # Sums round once per term, and are kept in float32 even for narrower types.
+        return np.asarray((4 if is_narrow(grain) else 32) * np.maximum(noise, usual))
 
-        return sorted(reachable([firing], parents), key=self._order.__getitem__)
-
-    def nudged(self, firing: Firing, value: Value, grain: DType, attempt: int) -> Any:
-        """The value again, with every operand in its region moved by one rounding error."""
-        known = self._nudged.setdefault((attempt, grain), {})
-        for each in self.region(firing, known):
-            random = np.random.default_rng([attempt, self._order[each]])
-            operands: list[Any] = [read and (known[read] if read in known else self.value(read)) for read in each.reads]
-            if not (registry.find(each.node).moves or each.node.op in _STEPWISE):
+    def _nudge_region(self, address: Address, grain: DType, attempt: int) -> Any:
+        """The result again, with every operand in its region moved by one rounding error."""
+        run, known = self.subject, self._nudged.setdefault((attempt, grain), {})
+        results: dict[Address, Any] = {}
+        for step in region(run, address, self.pinned, known):
+            random = np.random.default_rng([attempt, run.order[step]])
+            operands = {read: known[read] if read in known else self.operand(read) for read in step.reads}
+            if not (step.moves or facts(step).stepwise):
+                floats = [read for read, value in operands.items() if is_float(getattr(value, "dtype", None))]
                 # One nudged factor is enough, and weights are large.
-                floats = [at for at, operand in enumerate(operands) if is_float(getattr(operand, "dtype", None))]
-                for at in [at for at in floats if each.reads[at][0] not in self._weights] or floats:  # type: ignore[index]
-                    operands[at] = _nudge(operands[at], epsilon(grain), random)
-            results = dict(zip(each.writes, self._execute(each, operands), strict=True))
-            for write in filter(None, each.writes):
-                if write in self._open:
-                    smooth = is_float(getattr(results[write], "dtype", None)) and each.node.op not in _STEPWISE
-                    known[write] = results[write] if smooth else self.value(write)
-        return results[value]
+                for read in [read for read in floats if read not in run.weights] or floats:
+                    operands[read] = _nudge(operands[read], epsilon(grain), random)
+            results = dict(zip(step.writes, _results(step, operands.__getitem__), strict=True))
+            for written in (each for each in step.writes if each not in self.pinned):
+                is_smooth = is_float(getattr(results[written], "dtype", None)) and not facts(step).stepwise
+                known[written] = results[written] if is_smooth else self.operand(written)
+        return results.get(address)
 
-    def _execute(self, firing: Firing, operands: Sequence[Any]) -> Sequence[Any]:
-        complete = all(operand is not None for read, operand in zip(firing.reads, operands, strict=True) if read)
-        results = self._rerun(firing, operands).results if complete else None
-        return [None] * len(firing.writes) if results is None else results
+
+def region(run: Run, address: Address, *bounds: Container[Address]) -> list[Step]:
+    """The steps that lead to a tensor from the nearest bounds before it, in order."""
+
+    def parents(step: Step) -> list[Step]:
+        unbound = (read for read in step.reads if not any(read in each for each in bounds))
+        return [run.maker[read] for read in unbound if read in run.maker]
+
+    return sorted(reachable([run.maker[address]] if address in run.maker else [], parents), key=run.order.__getitem__)
+
+
+def cleared(run: Run, agreeing: Sequence[Address], paired: Container[Address]) -> set[Address]:
+    """A tensor that agrees clears what it was computed from, unless it would agree as well if that were wrong."""
+
+    def operands(address: Address) -> list[Address]:
+        if (step := run.maker.get(address)) is None:
+            return []
+        size, unread = math.prod(run.shape(address) or ()), facts(step).shape_only
+        reads = [read for position, read in enumerate(step.reads) if read not in paired and position not in unread]
+        if step.moves or size == 1:  # A slice says nothing of the rest, and one number little of many.
+            reads = [read for read in reads if read != step.reads[0] or math.prod(run.shape(read) or ()) <= size]
+        if reads and not grain_of(run.value(address)):  # Nor does a comparison say much of the floats behind it.
+            return [read for read in reads if not grain_of(run.value(read)) or read in run.stored]
+        return reads
+
+    return set(reachable(agreeing, operands))
+
+
+def facts(step: Step) -> Operator:
+    return registry.find(step.node) if step.node else Operator()
 
 
 def narrowed(array: Array, dtype: DType) -> Array | None:
@@ -107,6 +150,16 @@ def narrowed(array: Array, dtype: DType) -> Array | None:
         if is_float(dtype) and array.dtype.kind != "c" and (np.isfinite(array) & ~np.isfinite(result)).any():
             return None
     return result
+
+
+def _results(step: Step, value: Callable[[Address], Any]) -> Sequence[Any]:
+    operands = [*map(value, step.reads)]
+    is_complete = all(operand is not None for operand in operands)
+    return (step.rerun and is_complete and step.rerun(operands)) or [None] * len(step.writes)
+
+
+def _starts_alike(first: Array, second: Array) -> bool:
+    return bool((first.flat[:32] == second.flat[:32]).all())
 
 
 def _nudge(array: Array, step: float, random: np.random.Generator) -> Array:

@@ -1,17 +1,18 @@
-"""How much error is no fault. It follows the coarsest dtype that a value has passed through on either side."""
+"""How much error is no fault. It follows a value's *grain*: the coarsest type that it came through on either side."""
 
-from collections.abc import Container, Iterable, Iterator
-from functools import cache
-from typing import Any
+import itertools
+import math
+from collections.abc import Container, Iterable, Iterator, Mapping
+from functools import cache, cached_property
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from workbench.compare.difference import Difference
-from workbench.graph.dtypes import DType, float_limits, is_float
-from workbench.graph.loops import Value
-from workbench.graph.node import Node
-from workbench.scheduler.state import Firing
-from workbench.trace.trace import Trace
+from workbench.compare.difference import MASKED, Difference, Layout, as_tensor, measure
+from workbench.graph.dtypes import Array, DType, float_limits, is_float
+from workbench.graph.loops import Address
+from workbench.graph.order import reachable
+from workbench.runners.runner import Run, Step
 
 QUANTISED: DType = np.dtype(np.int8)
 """Stands for every quantised type."""
@@ -19,7 +20,16 @@ QUANTISED: DType = np.dtype(np.int8)
 LEAST_SQNR = 20.0
 """Quantisation leaves large errors in single small elements, so it is judged by the whole tensor, in dB."""
 
+OUT_OF_TOLERANCE = "it is out of tolerance"
+
+Match = Literal["name", "values", "structure"]
+
 _RELATIVE = {"float64": 1e-6, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+_NOISE = 10 ** (-LEAST_SQNR / 20)
+_BIAS = 0.3  # The share of the tolerance that an error may take if it is the same throughout.
+_SIGNIFICANT = 6  # Standard errors.
+_NEGLIGIBLE = 1e-4  # Beside the whole tensor. A part as small as this may be all rounding.
+_LEAST_CHANNEL = 16  # With fewer elements, a channel's SQNR is a matter of luck.
 
 
 def coarsest(dtypes: Iterable[DType | None]) -> DType | None:
@@ -50,49 +60,237 @@ def is_narrow(grain: DType | None) -> bool:
     return grain is not None and grain.itemsize < 4
 
 
+def is_quantised(grain: DType | None) -> bool:
+    return grain is not None and grain == QUANTISED
+
+
 @cache
 def relative_tolerance(grain: DType | None) -> float:
     """Integers, booleans and text must be equal."""
-    return 0.0 if grain is None else _RELATIVE.get(grain.name, 10 ** (-LEAST_SQNR / 20))
+    return 0.0 if grain is None else _RELATIVE.get(grain.name, _NOISE)
 
 
-def within(difference: Difference, grain: DType | None, tolerance: float) -> bool:
-    if grain is not None and grain == QUANTISED:
-        return bool(10 ** (-difference.sqnr / 20) <= tolerance)
-    return difference.relative <= tolerance
+def quantises(op: str) -> bool:
+    """Whether it rounds to the steps of a quantised type. Most of these are vendors' and have no definition here."""
+    return op in ("QuantizeLinear", "DynamicQuantizeLinear") or op.startswith(("QLinear", "QGemm"))
 
 
-def quantises(node: Node) -> bool:
-    """Whether it rounds to the steps of a quantised type."""
-    return node.op in ("QuantizeLinear", "DynamicQuantizeLinear") or node.op.startswith(("QLinear", "QGemm"))
+@cache
+def _reads_quantised(op: str) -> bool:
+    starts = ("Dequantize", "QLinear", "QGemm", "QAttention", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
+    return op.startswith(starts) or any(part in op for part in ("Integer", "NBits", "BlockQuantized", "Bnb4"))
 
 
-def reads_quantised(node: Node) -> bool:
-    return node.op != "QuantizeLinear" and (
-        node.op.startswith(("Dequantize", "QLinear", "QGemm", "QAttention", "DynamicQuantizeMatMul"))
-        or any(part in node.op for part in ("Integer", "NBits"))
-    )
+class Scale(NamedTuple):
+    """Of a tensor that stays 8-bit integers from node to node, as in onnxruntime's QOperator format."""
+
+    step: Array
+    zero: Array
+
+    @np.errstate(all="ignore")
+    def as_floats(self, integers: Array) -> Array:
+        return np.asarray((integers.astype(np.float32) - self.zero) * self.step)
+
+    @np.errstate(all="ignore")
+    def as_integers(self, floats: Array) -> Array:
+        bounds = np.iinfo(self.zero.dtype)
+        steps = np.nan_to_num(np.rint(floats / self.step) + self.zero)
+        return np.asarray(np.clip(steps, bounds.min, bounds.max), self.zero.dtype)
 
 
-def firings(trace: Trace) -> Iterator[Firing]:
-    """Those that gave their results, in order."""
-    recording = trace.recording
-    for step, firing in enumerate(recording.firings[: trace.step + 1]):
-        if firing and (first := next(filter(None, firing.writes), None)):
-            name, turn = first
-            if recording.written_at(name)[turn : turn + 1] == [step]:
-                yield firing
+class Precision:
+    """The grains and the scales of one run's tensors."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._own = cache(lambda address: grain_of(run.value(address)) if address in run.tensors else None)
+        self._has_quantised = any(_reads_quantised(step.op) for step in run.steps)
+
+    @cached_property
+    def coarsest(self) -> DType | None:
+        grains = {self._run.precision, *map(self._own, self._run.tensors)}
+        return QUANTISED if self._has_quantised else coarsest(grains)
+
+    def since(self, address: Address, exact: Container[Address] = ()) -> DType | None:
+        """The coarsest type on the way to a tensor from those that are known to be the same on both sides."""
+        maker, found = self._run.maker, [self._own(address), self._run.precision]
+        if found[0] is self.coarsest:
+            return found[0]
+
+        def operands(each: Address) -> list[Address]:
+            reads = maker[each].reads
+            found.extend(map(self._own, reads))
+            if _reads_quantised(maker[each].op) and any(not self._own(r) and r not in exact for r in reads[:2]):
+                found.append(QUANTISED)
+            return [read for read in reads if read in maker and read not in exact]
+
+        reachable([address] * (address in maker), operands)
+        return coarsest(found)
+
+    @cached_property
+    def scales(self) -> Mapping[Address, Scale]:
+        """An operator that reads such a tensor takes its scale and its zero point as the next two operands."""
+        run, scales = self._run, dict[Address, Scale]()
+        for step in reversed(run.steps) if self._has_quantised else ():
+            if _reads_quantised(step.op):
+                for read, *pair in zip(step.reads, step.reads[1:], step.reads[2:], strict=False):
+                    size, zero = (run.value(each) if each in run.weights else np.zeros(0) for each in pair)
+                    if size.size == zero.size == 1 and is_float(size.dtype) and zero.dtype.char in "bB":
+                        scales[read] = Scale(size.reshape(()), zero.reshape(()))
+            elif (step.moves or step.op == "MaxPool") and step.reads and step.writes[0] in scales:
+                scales[step.reads[0]] = scales[step.writes[0]]
+        return {at: each for at, each in scales.items() if at in run.maker and "Quantize" not in run.maker[at].op}
+
+    def as_floats(self, address: Address, value: Any) -> Any:
+        scale = self.scales.get(address)
+        return (
+            scale.as_floats(value) if scale and getattr(value, "dtype", None) == scale.zero.dtype else as_tensor(value)
+        )
 
 
-def grains(trace: Trace, matched: Container[Value]) -> dict[Value, DType | None]:
-    """For each computed value, the coarsest type on the way to it from the matched values before it."""
-    load, found = trace.recording.load, dict[Value, DType | None]()
-    own: dict[Value, DType | None] = {}
-    for firing in firings(trace):
-        reads, writes = [*filter(None, firing.reads)], [*filter(None, firing.writes)]
-        own.update((value, grain_of(load(value))) for value in (*reads, *writes) if value not in own)
-        before = [*(own[value] for value in reads), *(found.get(value) for value in reads if value not in matched)]
-        if reads_quantised(firing.node) and any(own[value] is None and value not in matched for value in reads[:2]):
-            before.append(QUANTISED)
-        found.update((value, coarsest([*before, own[value]])) for value in writes)
-    return found
+class Pair(NamedTuple):
+    """The counterpart of one of the subject's tensors. It `is_sure` if it must agree, whatever the outputs say."""
+
+    address: Address
+    matched_by: Match = "name"
+    layout: Layout | None = None
+    grain: DType | None = None
+    error: Difference | None = None  # The isolated one, if finding the pair took it.
+    is_sure: bool = False
+    overwritten_by: Step | None = None
+
+    @property
+    def sqnr(self) -> float:
+        return self.error.sqnr if self.error else -math.inf
+
+    @property
+    def is_transposed(self) -> bool:
+        return bool(self.layout and self.layout.axes)
+
+
+class Gauge:
+    """Sets arrays of two runs against each other. `tolerance` is the user's, and `inputs` may hold a padding mask."""
+
+    def __init__(self, subject: Run, reference: Run, tolerance: float | None, inputs: Mapping[str, Any]) -> None:
+        assert subject.trace is not None
+        self.subject, self.trace, self.reference, self.tolerance = subject, subject.trace, reference, tolerance
+        self.ours, self.theirs = Precision(subject), Precision(reference)
+        self.padding = next(_paddings(inputs), None)
+
+    def comparable(self, address: Address, ours: Any, pair: Pair) -> tuple[Any, Any]:
+        """A value of one of our tensors and its counterpart, in one layout. Integers become floats to meet floats."""
+        ours, theirs = as_tensor(ours), as_tensor(self.reference.value(pair.address))
+        if grain_of(ours) is not None:
+            theirs = self.theirs.as_floats(pair.address, theirs)
+        elif grain_of(theirs) is not None:
+            ours = self.ours.as_floats(address, ours)
+        return ours, pair.layout(theirs) if pair.layout else theirs
+
+    def allowed(self, grain: DType | None) -> float:
+        return relative_tolerance(grain) if self.tolerance is None or grain is None else self.tolerance
+
+    def within(self, error: Difference, grain: DType | None) -> bool:
+        size = 10 ** (-error.sqnr / 20) if is_quantised(grain) else error.relative
+        return bool(size <= self.allowed(grain))
+
+    def error(self, ours: Array, theirs: Array, grain: DType | None, *, is_output: bool = False) -> Difference:
+        """Padded positions are left out where they alone would put it out of tolerance."""
+        error = measure(ours, theirs, narrowed=is_narrow(grain))
+        if not self.within(error, grain) and (real := self.unpadded(ours, theirs, is_output)) is not ours:
+            return measure(real, theirs, narrowed=is_narrow(grain))
+        return error
+
+    def unpadded(self, ours: Array, theirs: Array, is_output: bool) -> Array:
+        """Ours, with their values at the padded positions. A mask keeps its own, as those are what it is for."""
+        padding = self.padding
+        if padding is None or ours.shape != theirs.shape or ours.shape[:1] != padding.shape[:1]:
+            return ours
+        if padding.shape[1] not in ours.shape[1:] or (ours.size == padding.size and not is_output):
+            return ours
+        axis = ours.shape.index(padding.shape[1], 1)
+        shape = [size if at in (0, axis) else 1 for at, size in enumerate(ours.shape)]
+        if not is_output and ours.ndim > 2 and axis == ours.ndim - 1 and axis != 2:  # The keys of a padding mask.
+            return ours
+        with np.errstate(all="ignore"):
+            return np.where(padding.reshape(shape), theirs.astype(ours.dtype), ours)
+
+    def flaw(self, address: Address, ours: Array, theirs: Array, grain: DType | None) -> str:
+        """What is wrong with an output from end to end, as a clause, or nothing.
+
+        The rounding of a narrow type adds up over a model, so it is held to the SQNR of a quantised one.
+        """
+        error = self.error(ours, theirs, grain, is_output=True)
+        allowed = max(self.allowed(grain), 0 if is_quantised(grain) else _NOISE)
+        if not (10 ** (-error.sqnr / 20) <= allowed if is_narrow(grain) else self.within(error, grain)):
+            return OUT_OF_TOLERANCE
+        if grain is None or not error.relative or "c" in (ours.dtype.kind, theirs.dtype.kind):
+            return ""
+        ours, theirs = _plain(self.unpadded(ours, theirs, True), theirs)
+        if not is_narrow(grain):  # Each element was checked, but beside the size of the whole, which a part may lack.
+            return self._bad_part(address, ours, theirs, 10 * self.allowed(grain))
+        return bias(ours, theirs, self.allowed(grain)) or self._bad_part(address, ours, theirs, allowed)
+
+    @np.errstate(all="ignore")
+    def _bad_part(self, address: Address, ours: Array, theirs: Array, allowed: float) -> str:
+        noise, signal = (ours - theirs) ** 2, np.maximum(ours**2, theirs**2)
+        signal += _NEGLIGIBLE**2 * signal.mean()
+        for axis, start, end in self._joined_parts(address):
+            error, size = (np.moveaxis(each, axis, 0)[start:end].sum() for each in (noise, signal))
+            if error > allowed**2 * size > 0:
+                return f"its part {start}:{end} of axis {axis} has an SQNR of {10 * math.log10(size / error):.1f} dB"
+        for axis in (axis for axis, size in enumerate(ours.shape) if size > 1 and ours.size >= _LEAST_CHANNEL * size):
+            rest = tuple(at for at in range(ours.ndim) if at != axis)
+            # The few live elements of a channel that a Relu has nearly silenced are all close to its edge.
+            ratios = np.where(((ours != 0) | (theirs != 0)).mean(rest) > 0.5, noise.sum(rest) / signal.sum(rest), 0)
+            if ratios.max() > (2 * allowed) ** 2:
+                return (
+                    f"index {ratios.argmax()} of its axis {axis} has an SQNR of {-10 * np.log10(ratios.max()):.1f} dB"
+                )
+        return ""
+
+    def _joined_parts(self, address: Address) -> Iterator[tuple[int, int, int]]:
+        """The axis and the bounds of each operand of a Concat that a tensor comes from, with its shape unchanged."""
+        run, shape = self.subject, self.subject.shape(address)
+        step = run.maker.get(address)
+        while step and not step.op.endswith("Concat"):
+            first = next((read for read in step.reads if run.shape(read) == shape), None)
+            step = run.maker.get(first) if first else None
+        if step and step.node and shape:
+            axis = step.node.attributes.get("axis", 0) % len(shape)
+            shapes = (run.shape(read) or () for read in step.reads)
+            ends = np.cumsum([0, *(each[axis] for each in shapes if len(each) == len(shape))]).tolist()
+            yield from ((axis, start, end) for start, end in itertools.pairwise(ends))
+
+
+@np.errstate(all="ignore")
+def bias(ours: Array, theirs: Array, allowed: float) -> str:
+    """Rounding is noise. This is a clause on an error that is no noise, however small, or nothing."""
+    if ours.shape != theirs.shape or ours.size < 8:
+        return ""
+    ours, theirs = (each.ravel() for each in _plain(ours, theirs))
+    error, size = ours - theirs, np.linalg.norm(theirs)
+    for pattern in (theirs, np.ones_like(theirs)):
+        amount = error @ pattern / (pattern @ pattern)
+        explained, rest = abs(amount) * np.linalg.norm(pattern), np.linalg.norm(error - amount * pattern)
+        if explained > _BIAS * allowed * size and explained > rest * max(_SIGNIFICANT / math.sqrt(error.size), 0.5):
+            if pattern is theirs:
+                return f"its values are {abs(amount):.1%} too {'large' if amount > 0 else 'small'} throughout"
+            return f"its values are {abs(amount):.3g} too {'high' if amount > 0 else 'low'} throughout"
+    return ""
+
+
+def _plain(ours: Array, theirs: Array) -> tuple[Array, Array]:
+    """In float64, with 0 for each mask, NaN and Inf."""
+    ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
+    counts = np.isfinite(ours) & np.isfinite(theirs) & (theirs > MASKED)
+    return (ours, theirs) if counts.all() else (np.where(counts, ours, 0), np.where(counts, theirs, 0))
+
+
+def _paddings(inputs: Mapping[str, Any]) -> Iterator[Array]:
+    """For each mask of batch × tokens that hides the start or the end of a sequence: true where it does."""
+    for name, mask in inputs.items():
+        label = name.lower()
+        if "mask" in label and getattr(mask, "ndim", 0) == 2 and np.isin(mask, (0, 1)).all():
+            hidden = (mask == 0) != ("padding" in label)
+            if hidden.any() and not hidden.all() and (np.diff(hidden).sum(1) <= 1).all():
+                yield hidden

@@ -1,1 +1,1 @@
-"""Whatever can run a model and show some of its tensors."""
+"""Whatever can run a model and show some of its tensors, behind the one interface in runner.py."""

@@ -17,7 +17,7 @@ from workbench.formats.tensors import require_array, write_npz
 from workbench.graph.loops import Value
 from workbench.graph.node import EMPTY, Node
 from workbench.graph.reading import detached
-from workbench.runners.standalone import standalone
+from workbench.runners.own_engine import standalone
 from workbench.text import quoted
 from workbench.trace.gradients import computed_gradient
 from workbench.trace.trace import Trace
@@ -63,7 +63,7 @@ def save_reproduction(source: Trace | Comparison, path: str | os.PathLike[str], 
         for name, array in arrays.items():
             require_array(name, array)
     stem = target.name.removesuffix(".onnx")
-    paths = [writable(target.parent / f"{stem}{end}", _REPRODUCTION, trace.files) for end in (".onnx", *files)]
+    paths = [writable(target.parent / f"{stem}{end}", _REPRODUCTION, source.files) for end in (".onnx", *files)]
     header = detached(part.header) if part.header else onnx.ModelProto(producer_name="workbench")
     header.doc_string = _MARK.decode()
     save(replace(part, name=nodes[-1].name, outputs=outputs, aliases=EMPTY, header=header), paths[0])
@@ -88,7 +88,11 @@ def _blamed(source: Trace | Comparison, trace: Trace, node: str | None) -> _Blam
         if first.node is None or first.phase == "update":
             what = f"the update of {quoted(first.tensor)}" if first.node else first.title
             raise WorkbenchError(f"The first difference is in {what}, which no node computes.")
-        return _Blamed((*source.suspects, first.node), first.turn, first.phase == "backward", source._operands)
+        return _Blamed(
+            source._outermost, 0 if first.inside else first.turn, first.phase == "backward", source._operands
+        )
+    if isinstance(source, Comparison) and source._outermost and trace.ok:  # The other runtime fails on them.
+        return _Blamed(source._outermost, 0)
     notes_on_file = [each for each in trace.graph.findings if each.severity != "error"]
     finding = next((each for each in trace.findings if each not in notes_on_file), None)
     if finding is None or finding.node is None:
@@ -113,7 +117,8 @@ def _expected(comparison: Comparison, outputs: Sequence[str], turn: int) -> dict
     return {
         row.tensor: comparison.arrays(row)[1]
         for row in comparison.rows
-        if row.tensor in outputs and (row.phase, row.iteration, row.turn) == ("forward", iteration, turn)
+        if row.tensor in outputs
+        and (row.phase, row.iteration, row.turn, row.inside) == ("forward", iteration, turn, ())
     }
 
 

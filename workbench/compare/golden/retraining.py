@@ -6,20 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from workbench.compare.comparison import Comparison
-from workbench.compare.concluding import conclude
-from workbench.compare.difference import same_elements
-from workbench.compare.dumps import add_counterpart, add_unknown, shaped_like, tensor_named
+from workbench.compare.alignment import align
+from workbench.compare.blame import conclude
+from workbench.compare.comparison import Comparison, RowKind, Skipped
 from workbench.compare.golden.entries import Golden, Iteration
 from workbench.compare.golden.saving import loss_of, with_gradients_of
 from workbench.compare.golden.updates import Updates
-from workbench.compare.judging import Judge
-from workbench.compare.reference import Reference
-from workbench.compare.rows import Row, RowKind, Skipped
+from workbench.compare.measuring import measure_all
+from workbench.compare.tolerance import Gauge
 from workbench.errors import WorkbenchError
 from workbench.graph.dtypes import Array, converted
 from workbench.graph.graph import Graph
 from workbench.limits import Limits
+from workbench.runners.dumps import add_array, same_elements, tensor_named
+from workbench.runners.own_engine import run_of
+from workbench.runners.runner import Run, at_top
 from workbench.runtime.inputs.given import fed_inputs
 from workbench.text import names, quoted, shape_text
 from workbench.trace.trace import Trace
@@ -34,28 +35,38 @@ def compare_golden(
     graph = replace(graph, weights={**graph.weights, **start})
     steps = training_steps(graph, _inputs(graph, golden, inputs), golden.optimizer, golden.loss, golden.trained, limits)
     updates = Updates(graph, golden.optimizer, tolerance)
-    rows, skipped, problems = list[Row](), list[Skipped](), list[str]()
     theirs: Mapping[str, Array] = {}  # The file's weights before this iteration.
-    chosen: Judge | None = None
-    has_differed = False
+    parts: list[Comparison] = []
     for number, (step, iteration) in enumerate(zip(steps, golden.iterations, strict=False)):
         wanted = (tensor_named(graph, name) for name in iteration.parts["gradient"])
         trace = with_gradients_of(step.trace, [name for name in wanted if name])
-        reference = _reference(trace, iteration, title)
+        reference, no_gradient = _reference(trace, iteration, number, title)
         if changed:
             reference.notes.append(f"Training started from the file's {names(changed, most=3)}, and not the graph's.")
-        judge = Judge(trace, reference, tolerance, number, theirs, loss_of(trace))
-        theirs = _weights(graph, iteration.parts["weight"], f"{number}/weight")
-        updated, not_updated = updates.check(judge, step, theirs, number)
-        rows += [*judge.rows, *updated]
-        skipped += [*judge.skipped, *not_updated]
-        problems += judge.problems
         if not step.ok:
-            problems.append(f"Training stopped in iteration {number}: {step.findings[0].message}")
-        chosen = chosen if has_differed else judge
-        has_differed |= any(row.status == "differs" for row in (*judge.rows, *updated))
-    assert chosen is not None
-    return conclude(chosen, rows, skipped, problems)
+            reference.failure = f"Training stopped in iteration {number}: {step.findings[0].message}"
+        gauge = Gauge(run_of(trace), reference, tolerance, {})
+        alignment = align(gauge, {at_top(name): array for name, array in theirs.items()})
+        theirs = _weights(graph, iteration.parts["weight"], f"{number}/weight")
+        measured = updates.added_to(measure_all(alignment, number, loss_of(trace)), alignment, step, theirs, number)
+        part = conclude(alignment, measured, needs_outputs=False, may_drift=number > 0)
+        parts.append(replace(part, skipped=(*part.skipped, *no_gradient)))
+    return _joined(parts)
+
+
+def _joined(parts: Sequence[Comparison]) -> Comparison:
+    """The first iteration that differs speaks for all, or else the last."""
+    chosen = next((part for part in parts if part.status == "differs"), parts[-1])
+    rows = tuple(row for part in parts for row in part.rows)
+    if chosen.ok and not any(row.status != "overwritten" for row in rows):
+        chosen = replace(chosen, status="inconclusive", problems=("Nothing was compared, so nothing is known.",))
+    return replace(
+        chosen,
+        rows=rows,
+        skipped=tuple(each for part in parts for each in part.skipped),
+        problems=tuple(dict.fromkeys(each for part in (chosen, *parts) for each in part.problems)),
+        _arrays={row: arrays for part in parts for row, arrays in part._arrays.items()},
+    )
 
 
 def _inputs(graph: Graph, golden: Golden, given: Any) -> Sequence[Mapping[str, Any]]:
@@ -78,36 +89,41 @@ def _weights(graph: Graph, arrays: Mapping[str, Array], prefix: str) -> dict[str
         if name not in graph.weights:
             raise WorkbenchError(f"{key} is no weight of the graph. Its weights are {names(graph.weights)}.")
         own = graph.weights[name]
-        weights[name] = converted(shaped_like(array, own), own.dtype, key)
+        fits = array.size == own.size and (array.ndim == 1 or array.squeeze().shape == own.squeeze().shape)
+        weights[name] = converted(array.reshape(own.shape) if fits else array, own.dtype, key)
         if weights[name].shape != own.shape:
             raise WorkbenchError(f"{key} is {shape_text(array.shape)}, and the graph's is {shape_text(own.shape)}.")
     return weights
 
 
-def _reference(trace: Trace, iteration: Iteration, title: str) -> Reference:
-    graph, backward = trace.graph, trace.plan.backward
+def _reference(trace: Trace, iteration: Iteration, number: int, title: str) -> tuple[Run, list[Skipped]]:
+    """The iteration as a dump, and the gradients in it that the graph does not have."""
+    graph, backward, skipped = trace.graph, trace.plan.backward, []
     assert backward is not None
-    reference = Reference(title, "the golden file does not hold it", in_place=True)
+    reference = Run(title=title, naming="dump", absent="the golden file does not hold it")
     kinds: dict[str, RowKind] = {"output": "output", "gradient": "input gradient"}
     for part, kind in kinds.items():
         for name, array in iteration.parts[part].items():
-            if (tensor := tensor_named(graph, name)) is None:
-                add_unknown(reference, graph, name, kind)
-                continue
-            value = tensor, trace.iterations(tensor) - 1
+            tensor = tensor_named(graph, name) or name
+            value = tensor, (trace.iterations(tensor) if tensor_named(graph, name) else 1) - 1
             if part == "gradient" and value[1] >= 0:
                 if value not in backward.gradients:
-                    reason = "it has no gradient in the graph"
-                    reference.unused.append(Skipped(node=None, tensor=name, kind=kind, reason=reason))
+                    reason = (
+                        "it has no gradient in the graph"
+                        if tensor_named(graph, name)
+                        else "the graph has no tensor of that name"
+                    )
+                    skipped.append(Skipped(node=None, tensor=name, kind=kind, iteration=number, reason=reason))
                     continue
                 value = backward.gradients[value], trace.iterations(backward.gradients[value]) - 1
             if value[1] >= 0:
-                add_counterpart(reference, trace, value, f"{part}/{name}", array)
-    loss = loss_of(trace), trace.iterations(loss_of(trace)) - 1
-    if iteration.loss is not None and loss[1] >= 0:
+                add_array(reference, trace, at_top(*value), f"{part}/{name}", array)
+    loss = at_top(loss_of(trace), trace.iterations(loss_of(trace)) - 1)
+    if iteration.loss is not None and loss.iteration >= 0:
         # If the file has the loss twice, the copy that differs is the one to show.
-        own, earlier = trace.recording.load(loss), reference.counterparts.pop(loss, None)
-        copies = [("loss", iteration.loss), *([(earlier.name, earlier.load())] if earlier else [])]
+        copies = [("loss", iteration.loss)]
+        copies += [(reference.label(loss), reference.tensors.pop(loss))] if loss in reference.tensors else []
+        own = trace.value(loss.name)
         worst = max(copies, key=lambda copy: np.nan_to_num(np.abs(copy[1] - own), nan=np.inf).max(initial=0))
-        add_counterpart(reference, trace, loss, *worst)
-    return reference
+        add_array(reference, trace, loss, *worst)
+    return reference, skipped

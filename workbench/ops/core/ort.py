@@ -3,7 +3,7 @@
 import importlib.util
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -28,8 +28,15 @@ def has_onnxruntime() -> bool:
     return importlib.util.find_spec("onnxruntime") is not None
 
 
-def open_session(model: bytes | str | os.PathLike[str], *, optimised: bool = False, small: bool = False) -> Any:
-    """A session on the CPU. With `optimised` it is the one that a user gets by default.
+def open_session(
+    model: bytes | str | os.PathLike[str],
+    *,
+    optimised: bool = False,
+    small: bool = False,
+    providers: Any = None,
+    options: Mapping[str, Any] | None = None,
+) -> Any:
+    """A session, by default on the CPU. With `optimised` it is the one that a user gets by default, or by `options`.
 
     `small` is for one of many sessions: each would otherwise keep a pool of threads, and the most memory it ever used.
     """
@@ -37,14 +44,16 @@ def open_session(model: bytes | str | os.PathLike[str], *, optimised: bool = Fal
         raise Refused(NOT_INSTALLED)
     import onnxruntime
 
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
+    settings = {**(options or {}), "log_severity_level": 4}
     if not optimised:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        settings["graph_optimization_level"] = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     if small:
-        options.intra_op_num_threads, options.enable_cpu_mem_arena = 1, False
+        settings |= {"intra_op_num_threads": 1, "enable_cpu_mem_arena": False}
+    chosen = onnxruntime.SessionOptions()
+    for key, value in settings.items():
+        setattr(chosen, key, value)
     with refusing():
-        return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        return onnxruntime.InferenceSession(model, chosen, providers or ["CPUExecutionProvider"])
 
 
 @contextmanager

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from workbench.compare.comparison import Comparison
+from workbench.compare.comparison import Comparison, Place, Row
 from workbench.compare.difference import Difference
-from workbench.compare.rows import Place, Row
-from workbench.compare.verdict import causes, tolerance_text
-from workbench.findings import Finding
+from workbench.compare.verdict import explanation, headline, tolerance_text
+from workbench.findings import Finding, Severity
 from workbench.text import number, shape_text
 from workbench.views import statistics
 from workbench.views.numbering import Json
 from workbench.views.subjects.run import Subject
 
 _MOST_SKIPPED_LISTED = 2000
+_SEVERITIES: dict[str, Severity] = {"agrees": "info", "inconclusive": "warning", "differs": "error"}
 
 
 class ComparisonSubject(Subject):
@@ -23,16 +23,18 @@ class ComparisonSubject(Subject):
     def __init__(self, comparison: Comparison) -> None:
         super().__init__(comparison.trace.recording, comparison.trace.step, comparison)
         self.comparison = comparison
+        self._culprit = comparison.culprit and _drawn_culprit(comparison)
         self._first_shown = comparison.first or next(iter(comparison.worst(1)), None)
 
     def opening(self) -> tuple[int, str | None]:
-        return self.last, self.comparison.culprit or (self._first_shown.node if self._first_shown else None)
+        return self.last, self._culprit or (_drawn_node(self._first_shown) if self._first_shown else None)
 
     def findings(self) -> list[tuple[int, Finding]]:
         comparison = self.comparison
-        head, *lines = (line.strip() for line in self.summary.splitlines())
-        text = " ".join([f"{head}.", *(lines if comparison.ok else causes(comparison))])
-        verdict = Finding("kernel", "info" if comparison.ok else "error", text, comparison.culprit)
+        head, totals = headline(comparison), [line.strip() for line in self.summary.splitlines()[1:]]
+        lines = [f"{head[0].upper()}{head[1:]}.", *(totals if comparison.ok else explanation(comparison))]
+        text = " ".join([*lines, f"The reference is {comparison.reference}."])
+        verdict = Finding("kernel", _SEVERITIES[comparison.status], text, self._culprit)
         return [(self.last, verdict), *super().findings()]
 
     def steps(self, start: int, *, worded: bool = True) -> Json:
@@ -74,7 +76,7 @@ class ComparisonSubject(Subject):
 
         return {
             "label": _label(row),
-            "node": self.numbers.nodes.get(row.node or "", -1),
+            "node": self.numbers.nodes.get(_drawn_node(row) or "", -1),
             "status": row.status,
             "accumulated": relative(row.accumulated),
             "isolated": relative(row.isolated),
@@ -82,8 +84,18 @@ class ComparisonSubject(Subject):
         }
 
 
+def _drawn_node(place: Place) -> str | None:
+    return place.inside[0] if place.inside else place.node
+
+
+def _drawn_culprit(comparison: Comparison) -> str | None:
+    first = comparison.first
+    return _drawn_node(first) if first and first.node == comparison.culprit else comparison.culprit
+
+
 def _label(place: Place) -> str:
     name = {"forward": place.tensor, "backward": f"d({place.tensor})", "update": f"{place.tensor} updated"}[place.phase]
+    name = " › ".join([*place.inside, name])
     return name + (f"[{place.turn}]" if place.turn else "") + (f" #{place.iteration}" if place.iteration else "")
 
 

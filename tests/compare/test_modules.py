@@ -1,0 +1,201 @@
+"""A live PyTorch module as the reference."""
+
+import copy
+import warnings
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import workbench as wb
+
+pytestmark = pytest.mark.models
+
+
+@pytest.fixture(autouse=True)
+def _import():
+    global torch, nn, planted
+    import torch
+    from torch import nn
+
+    from tests.compare import planted
+
+    torch.manual_seed(0)
+
+
+def legacy(module, args, tmp_path, **options):
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(module, args, path := tmp_path / "m.onnx", dynamo=False, **options)
+    return wb.load(path)
+
+
+def module_of(forward, **parts):
+    module = type("Net", (nn.Module,), {"forward": forward})()
+    for name, part in parts.items():
+        setattr(module, name, part)
+    return module.eval()
+
+
+SPOILERS = {
+    "blocks.1.gate": (lambda part: setattr(part, "baked", True), "torch.sigmoid(x)"),
+    "blocks.1.norm2": (lambda part: setattr(part, "eps", 1e-2), "self.norm2(x)"),
+    "blocks.1.act": (lambda part: setattr(part, "approximate", "tanh"), "self.act("),
+    "blocks.1.attention.key": (lambda part: part.weight.data.add_(0.01 * torch.randn(32, 32)), "each(x)"),
+}
+
+
+@pytest.mark.parametrize("name", SPOILERS)
+def test_the_module_and_the_line_of_a_fault_in_a_legacy_export(name, tmp_path):
+    (module, x), (spoil, line) = planted.built("encoder"), SPOILERS[name]
+    module.blocks[1].down.weight.data *= 4  # So that the tanh form of GELU moves the output past the tolerance.
+    spoil((stale := copy.deepcopy(module)).get_submodule(name))
+    graph = legacy(stale, (x,), tmp_path, opset_version=14)
+    comparison = wb.compare(graph, module, x)
+    assert (comparison.status, comparison.module) == ("differs", name), comparison
+    assert line in comparison.source and comparison.source.startswith("planted.py:")
+    assert len(comparison.suspects) < 12
+    assert repr(comparison).partition("\n")[0].endswith(f'not ok, the fault is in the module "{name}"')
+    assert ('"blocks.1.attention.key.weight"' in repr(comparison)) == name.endswith("key")
+    assert wb.compare(stale, graph, x).ok
+    assert wb.compare(stale, module, x).module == name
+
+
+def test_a_legacy_export_against_another_export(tmp_path):
+    module, x = planted.built("encoder")
+    reference = wb.load(planted.exported("encoder", "dynamo"))
+    module.blocks[1].norm2.eps = 1e-3
+    comparison = wb.compare(legacy(module, (x,), tmp_path, opset_version=14), reference, x)
+    assert (comparison.status, comparison.module) == ("differs", "blocks.1.norm2")
+    assert {row.status for row in comparison.rows[-5:]} <= {"agrees", "inherited"}
+
+
+def test_constant_folding_on_and_off(tmp_path):
+    module, x = planted.built("encoder")
+    one, other = (legacy(module, (x,), tmp_path, do_constant_folding=each) for each in (True, False))
+    assert wb.compare(one, other).ok
+    assert wb.compare(other, one).ok
+
+
+def test_a_fault_of_the_exporter_that_two_exports_share(tmp_path):
+    module = module_of(lambda self, x: self.pool(x) + 1, pool=nn.AvgPool2d(2, divisor_override=1))
+    with warnings.catch_warnings(action="ignore"):
+        model = torch.onnx.export(module, (x := torch.randn(1, 2, 4, 4),), verbose=False).model_proto
+    is_right = np.allclose(wb.run(wb.load(model), x).outputs[model.graph.output[0].name], module(x))
+    comparison = wb.compare(model, module, x)
+    assert (comparison.ok, comparison.module) == ((True, None) if is_right else (False, "pool"))
+
+
+def test_generated_inputs_find_a_length_and_a_branch_that_are_baked_in(tmp_path):
+    def by_length(self, x):
+        return self.fc(x).reshape(1, int(x.shape[1]), 2, 2).sum(-1)
+
+    def by_sign(self, x):
+        return self.fc(x if x.min() > 0 else x.abs())
+
+    for forward, words in ((by_length, "tokens = "), (by_sign, "both signs")):
+        module, axes = module_of(forward, fc=nn.Linear(4, 4)), {"x": {1: "tokens"}}
+        graph = legacy(module, (torch.rand(1, 8, 4),), tmp_path, input_names=["x"], dynamic_axes=axes)
+        comparison = wb.compare(graph, module)
+        assert (comparison.status, comparison.module) == ("differs", ""), comparison
+        assert words in repr(comparison) and "return self.fc(x" in comparison.source
+
+
+def test_an_export_for_training(tmp_path):
+    module, x = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.5), nn.Linear(8, 2)), torch.randn(3, 4)
+    graph = legacy(module, (x,), tmp_path, training=torch.onnx.TrainingMode.TRAINING, do_constant_folding=False)
+    assert wb.compare(graph, module.train(), x).status == "inconclusive"
+    comparison = wb.compare(graph, module.eval(), x)
+    assert (comparison.status, graph.node(comparison.culprit).op) == ("differs", "Dropout")
+    comparison = wb.compare(legacy(module, (x,), tmp_path), module.train(), x)
+    assert (comparison.status, comparison.module) == ("differs", "1")
+    assert "call its eval()" in repr(comparison)
+
+
+def test_the_module_is_left_as_it_was(tmp_path):
+    def forward(self, x):
+        self.calls.append(1)
+        self.count += 1
+        with torch.no_grad():
+            self.fc.weight.clamp_(-0.1, 0.1)
+        return self.norm(self.fc(x.mul_(2))) + 0 * torch.rand(1)
+
+    module, x = module_of(forward, fc=nn.Linear(4, 4), norm=nn.BatchNorm1d(4), calls=[], count=0), torch.randn(3, 4)
+    graph = legacy(copy.deepcopy(module).fc, (x,), tmp_path)
+    before, given, generator = copy.deepcopy(module.train().state_dict()), x.clone(), torch.get_rng_state()
+    wb.compare(graph, module, x, backward=True)
+    torch.testing.assert_close((module.state_dict(), x, torch.get_rng_state()), (before, given, generator))
+    assert (module.calls, module.count, module.training, module.fc.weight.grad) == ([], 0, True, None)
+    assert not any(each._forward_hooks or each._forward_pre_hooks for each in module.modules())
+
+
+def test_the_ways_to_call_a_module(tmp_path):
+    def forward(self, x, mask, unused=None, twice=False):
+        y = self.fc(x) * mask * (2 if twice else 1)
+        return {"sum": y.sum(1), "rest": [y, None]}
+
+    module, (x, mask) = module_of(forward, fc=nn.Linear(4, 4)), torch.randn(2, 3, 4)
+    graph = legacy(module, (x, mask), tmp_path)
+    session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    by_graph = dict(zip(graph.inputs, (x.numpy(), mask.tolist()), strict=True))
+    for inputs in (None, (x, mask), [x, mask], (x, mask, x), {"x": x, "mask": mask}, by_graph):
+        assert wb.compare(graph, module, inputs).ok, inputs
+    assert wb.compare(session, module, (x, mask)).ok
+    assert wb.compare(wb.run(graph), module).ok
+    assert wb.compare(module, session, {"x": x, "mask": mask, "twice": True}).status == "differs"
+    assert wb.compare(graph, module.double(), (x, mask)).ok
+    failed = wb.compare(graph, nn.Linear(5, 5), (x, mask))
+    assert (failed.status, "The module raised TypeError" in repr(failed)) == ("inconclusive", True)
+
+
+@pytest.mark.parametrize("architecture", ["encoder", "resnet", "unet", "lstm", "mixer"])
+@pytest.mark.parametrize("exporter", ["legacy", "dynamo"])
+def test_gradients_agree(architecture, exporter):
+    module, x = planted.built(architecture)
+    comparison = wb.compare(planted.erased(planted.exported(architecture, exporter)), module, x, backward=True)
+    assert comparison.ok, comparison
+    assert any(row.kind == "weight gradient" for row in comparison.rows)
+
+
+def test_a_backward_that_the_export_has_lost(tmp_path):
+    class Clipped(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: torch.tanh(x))
+        backward = staticmethod(lambda context, dy: dy.clamp(-0.1, 0.1))
+
+    act = module_of(lambda self, x: Clipped.apply(x))
+    module, x = nn.Sequential(nn.Linear(4, 8), act, nn.Linear(8, 2)).eval(), torch.randn(3, 4)
+    graph = legacy(module, (x,), tmp_path)
+    assert wb.compare(graph, module, x).ok
+    comparison = wb.compare(graph, module, x, backward=True)
+    assert (comparison.first.phase, graph.node(comparison.culprit).op, comparison.module) == ("backward", "Tanh", "1")
+
+
+def test_a_loop_in_python_against_a_loop_in_the_file(tmp_path):
+    def forward(self, x):
+        for _ in range(x.shape[0]):
+            x = torch.nn.functional.leaky_relu(self.fc(x), 0.1)
+        return x
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fc = nn.Linear(4, 4)
+
+    Net.forward = forward
+    module, x = Net().eval(), torch.randn(3, 4)
+    graph = legacy(torch.jit.script(module), (x,), tmp_path, input_names=["x"], dynamic_axes={"x": {0: "n"}})
+    assert "Loop" in {node.op for node in graph.nodes}
+    assert wb.compare(graph, module, x).ok
+    assert wb.compare(graph, torch.jit.script(module), x).ok
+    module.fc.bias.data += 0.1
+    comparison = wb.compare(graph, module, x)
+    assert (comparison.module, len(comparison.first.inside), comparison.first.turn) == ("fc", 1, 0)
+
+
+@pytest.mark.parametrize("architecture", ["encoder", "unet"])
+def test_planted_faults(architecture):
+    """A part of what `make bench` measures."""
+    outcomes = list(planted.outcomes([architecture], ["legacy"], each=1))
+    assert len(outcomes) >= 30
+    assert {each.status for each in outcomes} == {"differs"}
+    assert [each for each in outcomes if not (each.in_region and each.size <= 12)] == []
+    assert sum(each.right_module for each in outcomes) >= 0.9 * len(outcomes)

@@ -1,0 +1,119 @@
+"""Finding the reference's tensors that hold the same values as an array, whatever their names and their layout."""
+
+import math
+from collections.abc import Collection, Iterable, Iterator
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+
+from workbench.compare.difference import MASKED, Layout, layouts
+from workbench.compare.tolerance import Gauge, coarsest, grain_of, is_narrow, is_quantised
+from workbench.graph.dtypes import Array
+from workbench.graph.loops import Address
+
+_SAMPLE = 61
+_MOST_CANDIDATES = 64
+_NEAR = 4  # Computing steps.
+
+
+class Twins:
+    """Size and norm do not depend on the layout, so they pick the candidates. A sample of elements then ranks those."""
+
+    def __init__(self, gauge: Gauge) -> None:
+        self._gauge, self._run = gauge, gauge.reference
+        self.grain = coarsest([gauge.ours.coarsest, gauge.theirs.coarsest])
+        self._leeway = 0.35 if is_quantised(self.grain) else max(3 * gauge.allowed(self.grain), 1e-3)
+        self._norms = cache(lambda size: np.array([_norm(self.value(at)) for at in self._by_size.get(size, ())]))
+        self._near = cache(self._after)
+
+    def value(self, address: Address) -> Any:
+        return self._gauge.theirs.as_floats(address, self._run.value(address))
+
+    @cached_property
+    def _by_size(self) -> dict[int, list[Address]]:
+        found: dict[int, list[Address]] = {}
+        for address in self._run.tensors:
+            if (shape := self._run.shape(address)) is not None:
+                found.setdefault(math.prod(shape), []).append(address)
+        return found
+
+    def near(self, anchors: Iterable[Address]) -> dict[Address, int]:
+        """These tensors, and what the next few steps make of them, each with how many steps that takes."""
+        found = (item for anchor in anchors for item in self._near(anchor).items())
+        return dict(sorted(found, key=lambda item: -item[1]))
+
+    def best(
+        self, ours: Array, anchors: Iterable[Address], taken: Collection[Address], *, in_order: bool
+    ) -> list[tuple[Address, Layout]]:
+        """The nearest in value, the likeliest first. `in_order` rules out those with their axes in another order.
+
+        Values that could be equal by chance count only near the `anchors`, which are the twins of what ours came from.
+        """
+        if ours.dtype.kind in "OUS" or not ours.size:
+            return []
+        same_size, norm = self._by_size.get(ours.size, []), _norm(ours)
+        near = self.near(anchors)
+        found = [same_size[at] for at in np.flatnonzero(np.abs(self._norms(ours.size) - norm) <= self._leeway * norm)]
+        if found and not self.is_telling(ours):
+            found = [address for address in found if address in near]
+        if len(found) > _MOST_CANDIDATES:
+            found = sorted(found, key=lambda address: (address not in near, address in taken))[:_MOST_CANDIDATES]
+        distances = dict(self._distances(ours, found, in_order))
+        bound = min(2 * min(distances.values(), default=0) + 1e-7, 2 * self._leeway)
+
+        def unlikeliness(candidate: tuple[Address, Layout]) -> tuple[int, ...]:
+            address, layout = candidate
+            is_reshaped = self._run.shape(address) != ours.shape
+            return bool(layout.axes), address not in near, is_reshaped, address in taken, near.get(address, 0)
+
+        return sorted((each for each, distance in distances.items() if distance <= bound), key=unlikeliness)
+
+    def is_telling(self, array: Array) -> bool:
+        """Whether another tensor would hardly have these values by chance."""
+        is_precise = grain_of(array) is not None and not is_narrow(self.grain)
+        if array.size == 1:
+            return is_precise and bool(array.item().real % 0.125)
+        return (is_precise or array.size >= 8) and bool((array != array.flat[0]).any())
+
+    def _distances(self, ours: Array, found: list[Address], in_order: bool) -> Iterator[Any]:
+        places = np.arange(_SAMPLE) * 7919 % ours.size if ours.size > _SAMPLE else slice(None)
+        sample = _plain(ours.flat[places])
+        size = max(
+            float(np.linalg.norm(sample)), _norm(ours) * math.sqrt(sample.size / ours.size) if not sample.any() else 0
+        )
+        for address in found:
+            theirs = self.value(address)
+            if (grain_of(theirs) is None) != (grain_of(ours) is None):
+                continue
+            for layout in layouts(theirs.shape, ours.shape):
+                apart = np.linalg.norm(_plain(layout.transposed(theirs).flat[places]) - sample)
+                yield (address, layout), float(apart) / (size or 1)
+                if in_order:
+                    break
+
+    def _after(self, anchor: Address) -> dict[Address, int]:
+        depths, found = {anchor: 0}, [anchor]
+        for address in found:
+            for step in self._run.readers.get(address, ())[:_MOST_CANDIDATES]:
+                if (depth := depths[address] + (not step.moves)) <= _NEAR and len(found) < _MOST_CANDIDATES:
+                    fresh = [written for written in step.writes if written not in depths]
+                    depths |= dict.fromkeys(fresh, depth)
+                    found += fresh
+        return depths
+
+
+def _plain(array: Array) -> Array:
+    """With one small number for all masks, NaN and Inf, which runtimes write differently."""
+    with np.errstate(all="ignore"):
+        wide = np.abs(array) if array.dtype.kind == "c" else array.astype(np.float64)
+        return np.where(np.isfinite(wide) & (wide > MASKED), wide, -1.0)
+
+
+def _norm(array: Any) -> float:
+    if not isinstance(array, np.ndarray) or array.dtype.kind in "OUS":
+        return math.nan
+    if array.dtype == np.float32 and 1e-12 < (norm := math.sqrt(np.vdot(flat := array.ravel("K"), flat))) < -MASKED:
+        return norm
+    with np.errstate(all="ignore"):
+        return float(np.linalg.norm(_plain(array).ravel()))
