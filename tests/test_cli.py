@@ -162,3 +162,11 @@ def test_copying_the_notebooks_keeps_edits_and_restores_what_was_deleted(tmp_pat
     assert copy_notebooks(tmp_path).read_text() == "edited"
     tour.unlink()
     assert copy_notebooks(tmp_path).read_bytes() == original
+
+
+def test_an_order_is_a_policy_or_a_file():
+    Path("wrong.txt").write_text("y\na\n")
+    assert call("run good.onnx --order depth-first").exit_code == 0
+    assert call("run good.onnx --order missing.txt").exit_code == 2
+    result = call("run good.onnx --order wrong.txt")
+    assert (result.exit_code, "fires before its input exists" in result.output) == (1, True)

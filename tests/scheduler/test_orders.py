@@ -239,6 +239,12 @@ def test_a_list_that_cannot_be_read_says_why(content, words, tmp_path):
         wb.run(diamond(), X, order=str(tmp_path / "order.txt"))
 
 
+def test_the_number_of_a_line_is_not_taken_for_a_tensor_of_that_name(tmp_path):
+    graph = from_text('[a] "1" = Neg(x)  [b] "2" = Abs(x)  [c] y = Add("1", "2")', "(float[2] x) => (float[2] y)")
+    (tmp_path / "order.txt").write_text("1 b\n2 a\n3 c\n")
+    assert wb.run(graph, X, order=tmp_path / "order.txt").order() == ["b", "a", "c"]
+
+
 def profile(path, inputs, folder, *, parallel=False, optimised=False):
     options = onnxruntime.SessionOptions()
     options.enable_profiling, options.profile_file_prefix = True, str(folder / "profile")

@@ -79,6 +79,8 @@ def _names_in(text: str, known: _Names, what: str) -> list[str]:
     for number, line in rows:
         cells = [line] if known.get(line) is not None else [cell for m in _CELL.findall(line) if (cell := "".join(m))]
         named = [cell for cell in cells if known.get(cell) is not None]
+        if len(rows) > 1 and not all(map(str.isdigit, named)):  # A line's number may be a tensor's name too.
+            named = [cell for cell in named if not cell.isdigit()]
         if len(named) == len(cells) or len(rows) == 1:
             found += cells
         elif len(named) > 1:
