@@ -156,3 +156,7 @@ CASES = {
     "sequences": (SEQUENCES, {"x": _random(2, 5), "v": _random(2, 1)}),
     "nested": (NESTED, {"x": _random(2), "w": _random(2) + 2}),
 }
+
+
+def appending(iterations):
+    return parsed(APPENDING.replace("[3, 2]", f"[{iterations}, 2]").replace("{3}", f"{{{iterations}}}"))

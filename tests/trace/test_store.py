@@ -12,7 +12,8 @@ import pytest
 import workbench as wb
 from tests.support.control import parsed
 from tests.support.examples import only_finding
-from workbench.trace.store import Store, loaded
+from workbench.graph.values import loaded
+from workbench.trace.store import Store
 
 MIB = 2**20
 

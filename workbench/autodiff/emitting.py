@@ -11,9 +11,8 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from workbench.autodiff.expansion import Expansion, expand
-from workbench.autodiff.operators import SEED, ZERO_FILL, Deferred
+from workbench.autodiff.operators import SEED, SUM_SEQUENCES, ZERO_FILL, Deferred, may_be_a_sequence
 from workbench.autodiff.request import Request
-from workbench.autodiff.sequences import SUM_SEQUENCES, may_be_a_sequence
 from workbench.autodiff.unrolling import Instance, Unrolled
 from workbench.dims.inference import Inference
 from workbench.dims.shapes import Shapes

@@ -13,10 +13,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from workbench.autodiff.sequences import added, zeros_like
+from workbench.autodiff.operators import added, zeros_like
 from workbench.graph.dtypes import Array, is_float
 from workbench.graph.node import Node
 from workbench.graph.order import reachable
+from workbench.graph.values import SharedSequence
 from workbench.graph.wiring import Rows, Wiring, is_batched_scan
 from workbench.ops.core import registry
 from workbench.ops.core.backward import NoGradient
@@ -66,16 +67,16 @@ def gradients_through(
         if dy is not None and position in totals:
             totals[position] = added(totals[position], dy)
     return [
-        total if isinstance(total, list) else total.astype(inputs[position].dtype, copy=False)
+        total if isinstance(total, SharedSequence) else total.astype(inputs[position].dtype, copy=False)
         for position, total in totals.items()
     ]
 
 
 def _has_gradient(value: Any) -> bool:
     """A sequence counts whatever it holds, as a loop often starts with an empty one."""
-    if not isinstance(value, np.ndarray | list):
+    if not isinstance(value, np.ndarray | SharedSequence):
         raise NoGradient("gradients do not pass through optionals or maps")
-    return isinstance(value, list) or is_float(value.dtype)
+    return isinstance(value, SharedSequence) or is_float(value.dtype)
 
 
 def _varying(wiring: Wiring, starts: Sequence[str]) -> set[str]:

@@ -16,10 +16,11 @@ from workbench.compare.tolerance import Gauge, epsilon, grain_of, is_narrow
 from workbench.graph.dtypes import Array, DType, is_float, rounded
 from workbench.graph.loops import Address
 from workbench.graph.order import reachable
+from workbench.graph.values import loaded
 from workbench.ops.core import registry
 from workbench.ops.core.definition import Operator
 from workbench.runners.runner import Run, Step, at_top
-from workbench.trace.store import Store, loaded
+from workbench.trace.store import Store
 
 
 class Isolation:

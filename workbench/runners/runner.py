@@ -11,7 +11,7 @@ import numpy as np
 from workbench.graph.dtypes import DType
 from workbench.graph.loops import Address
 from workbench.graph.node import Node
-from workbench.trace.store import loaded
+from workbench.graph.values import loaded
 from workbench.trace.trace import Trace
 
 

@@ -20,18 +20,18 @@ from workbench.graph.graph import Declaration, Graph
 from workbench.graph.loops import Address
 from workbench.graph.nesting import bodies_of
 from workbench.graph.node import EMPTY
+from workbench.graph.values import as_operand, count_nonfinite, loaded
 from workbench.graph.wiring import Rows, Wiring, is_batched_scan, place_inside, seen_from_outside, wirings
 from workbench.ops.core.backward import NoGradient
 from workbench.ops.core.call import Call, Info, Mismatch
 from workbench.ops.randomness import may_draw
 from workbench.runtime.executor import Executor, Outcome, forward_iteration, node_with_bodies, recorded_outcome
-from workbench.runtime.finiteness import count_nonfinite
 from workbench.runtime.frames import Frame, Supply
 from workbench.runtime.program import Program, program_of
 from workbench.scheduler.state import Firing
 from workbench.text import quoted, shape_text
 from workbench.trace.recording import Recording
-from workbench.trace.store import LazyMapping, as_kept, loaded
+from workbench.trace.store import LazyMapping, as_kept
 
 _T = TypeVar("_T")
 _Running: TypeAlias = Generator[Frame, None, _T]
@@ -57,7 +57,7 @@ class Bodies:
     def __init__(
         self, frame: Frame, firing: Firing, values: Sequence[Any], runs: Sequence[Recording] | None, edited: bool = True
     ) -> None:
-        self.firing = firing
+        self.firing, values = firing, [*map(as_operand, values)]
         self._node = node = node_with_bodies(firing.node) or firing.node
         self.frame = frame
         self._shared = frame.shared if edited else frame.shared._replace(edits=EMPTY)
@@ -100,7 +100,7 @@ class Bodies:
             wiring = self._wiring(values)
             if self._node.calls_function or self._node.op == "If":
                 results = yield from self._run(program_of(wiring.body), _fixed(wiring, values), wiring.results)
-                return [*map(loaded, results)]
+                return [*map(as_operand, results)]
             return (yield from (self._batch if is_batched_scan(self._node) else self._repeat)(wiring, values))
         except Mismatch as mismatch:
             self._report("shape", "error", f"{self._node.title}: {mismatch}. {mismatch.remedy}".rstrip())
@@ -158,7 +158,7 @@ class Bodies:
                 fed[wiring.counter] = read_only(np.array(iteration, np.int64, ndmin=counter_rank))
                 fed[wiring.condition[0]] = flags[going]
             results = yield from self._run(program, fed, asked)
-            states = [*map(loaded, results[: len(states)])]
+            states = [*map(as_operand, results[: len(states)])]
             collected.append(results[len(states) :])
             if wiring.counter:
                 going = self._goes_on(loaded(results[-1]))
@@ -279,7 +279,10 @@ class Bodies:
     ) -> _Running[dict[str, Array]]:
         """Adds a backward pass to one run, without computing its forward values again."""
         earlier = self.runs[iteration]
-        body, fed = earlier.plan.graph, {name: earlier.sources[name] for name in earlier.plan.graph.inputs}
+        body, fed = (
+            earlier.plan.graph,
+            {name: as_operand(earlier.kept((name, 0))) for name in earlier.plan.graph.inputs},
+        )
         # With ones for seeds, all iterations share one plan. The true seeds stand in as results of the Seed nodes.
         executor, _ = self._executor(program_of(body), fed, earlier.scope, Request(dict.fromkeys(seeds), wrt))
         steps = {(firing.node, firing.iteration): step for step, firing in enumerate(earlier.firings) if firing}
@@ -297,7 +300,7 @@ class Bodies:
         if not all(gradient in run.values for gradient in gradients.values()):
             raise _Stop
         writer = run.plan.full_graph.writer
-        return {name: run.load(g) for name, g in gradients.items() if not writer[g[0]].is_own(ZERO_FILL)}
+        return {name: as_operand(run.kept(g)) for name, g in gradients.items() if not writer[g[0]].is_own(ZERO_FILL)}
 
     def _executor(
         self, program: Program, fed: Mapping[str, Any], scope: Address | None, request: Request | None = None

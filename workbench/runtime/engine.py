@@ -13,6 +13,7 @@ from workbench.findings import Finding
 from workbench.graph.dtypes import is_float
 from workbench.graph.loops import Value, loop_role, own_firings
 from workbench.graph.node import GRADIENT_DOMAIN, OWN_DOMAIN
+from workbench.graph.values import loaded
 from workbench.runtime.allocator import reuse_freed_memory
 from workbench.runtime.bodies import Bodies
 from workbench.runtime.executor import Executor, Outcome
@@ -122,7 +123,7 @@ class Rerun:
     @np.errstate(all="ignore")
     def __call__(self, firing: Firing, values: Sequence[Any]) -> Outcome:
         outcome = _to_its_end(self._frame, firing, values)
-        return outcome._replace(results=outcome.results and outcome.results[: len(firing.writes)])
+        return outcome._replace(results=outcome.results and [*map(loaded, outcome.results[: len(firing.writes)])])
 
 
 def _start(frame: Frame, firing: Firing) -> Outcome | Bodies:

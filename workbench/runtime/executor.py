@@ -17,6 +17,7 @@ from workbench.events import Candidate
 from workbench.findings import Finding, Kind, Phase
 from workbench.graph.loops import Value, loop_role
 from workbench.graph.node import GRADIENT_DOMAIN, Node
+from workbench.graph.values import as_operand
 from workbench.ops.core import registry
 from workbench.ops.core.backward import NoGradient
 from workbench.ops.core.call import Call, Info, Mismatch, Unknown
@@ -50,7 +51,7 @@ def recorded_outcome(recording: Recording, step: int) -> Outcome | None:
     firing, seconds, inside = recording.firings[step], recording.seconds[step], recording.inside.get(step, ())
     if firing is None or seconds is None:
         return None
-    results = [value and recording.load(value) for value in firing.writes]
+    results = [value and as_operand(recording.kept(value)) for value in firing.writes]
     return Outcome(results, seconds, recording.candidates[step], None, inside, recording.found_inside.get(step, ()))
 
 

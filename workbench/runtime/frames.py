@@ -14,14 +14,14 @@ from workbench.graph.graph import Graph, derived
 from workbench.graph.loops import Address, Value
 from workbench.graph.node import EMPTY, Node
 from workbench.graph.order import behind
+from workbench.graph.values import as_operand, count_nonfinite
 from workbench.runtime.executor import Executor, Outcome
-from workbench.runtime.finiteness import checked_sequence, count_nonfinite
 from workbench.runtime.inputs.generated import doubted
 from workbench.scheduler.machine import Scheduler
 from workbench.scheduler.stalls import Stall
 from workbench.scheduler.state import Firing
 from workbench.trace.recording import Recording
-from workbench.trace.store import Store, loaded
+from workbench.trace.store import Store
 from workbench.trace.trace import Trace
 
 Observer: TypeAlias = Callable[[Trace, Phase], Sequence[Finding]]
@@ -135,7 +135,7 @@ class Frame:
             if isinstance(result, np.ndarray):
                 result.setflags(write=False)
             elif isinstance(result, list):
-                result = checked_sequence(result, [recording.load(read) for read in firing.reads if read])
+                result = as_operand(result)
             recording.values[value] = keep(result)
             if (is_checked or is_edited) and (counts := count_nonfinite(result)):
                 self.finite = False
@@ -225,4 +225,4 @@ def _weights_checked(graph: Graph) -> dict[str, bool]:
 
 def operands(recording: Recording, firing: Firing) -> list[Any]:
     values = recording.values
-    return [value and loaded(values[value]) for value in firing.reads]
+    return [value and as_operand(values[value]) for value in firing.reads]

@@ -15,13 +15,13 @@ from workbench.findings import Finding, Phase, root_cause_first
 from workbench.graph.graph import Shape
 from workbench.graph.loops import Address, Value
 from workbench.graph.node import Node
+from workbench.graph.values import in_a_row, loaded
 from workbench.scheduler.announcing import Announcer
 from workbench.scheduler.machine import Scheduler
 from workbench.scheduler.orders import FILE_ORDER, Ordered
 from workbench.scheduler.state import Firing
 from workbench.trace.plan import Plan
-from workbench.trace.sequences import in_a_row
-from workbench.trace.store import as_kept, loaded
+from workbench.trace.store import as_kept
 
 CATCHING_UP = threading.RLock()  # A viewer's questions may come on another thread than the cell's.
 

@@ -17,7 +17,6 @@ import shutil
 import tempfile
 import threading
 import weakref
-from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Mapping
 from functools import cached_property, partial
@@ -29,6 +28,7 @@ from workbench.graph.dtypes import Array, read_only
 from workbench.graph.graph import Graph
 from workbench.graph.nesting import bodies_of
 from workbench.graph.order import reachable
+from workbench.graph.values import Lazy, SharedSequence, as_operand, loaded
 from workbench.limits import Limits
 from workbench.text import byte_size
 
@@ -39,21 +39,6 @@ _SHARE_OF_DISK_FOR_ONE_RUN = 3 / 4  # After a loop that never ended, there must 
 
 class OutOfRoom(OSError):
     """Memory and disk are both used up. Its text says why, and what to do."""
-
-
-class Lazy(ABC):
-    """Stands for an array that may be on disk."""
-
-    __slots__ = ()
-    shape: tuple[int, ...] | None
-
-    @abstractmethod
-    def load(self) -> Any:
-        """The array, read-only."""
-
-
-def loaded(kept: Any) -> Any:
-    return kept.load() if type(kept) is not np.ndarray and isinstance(kept, Lazy) else kept
 
 
 class LazyMapping(Mapping[str, Any]):
@@ -87,8 +72,7 @@ class Store:
         self._limits = limits
         self._graph = graph
         self._buffers: dict[int, weakref.ref[_Buffer]] = {}  # By the id of the array that owns the memory.
-        self._in_memory: deque[tuple[weakref.ref[_Buffer | _Sequence], int]] = deque()  # With sizes, oldest first.
-        self._latest_sequence: weakref.ref[_Sequence] | None = None
+        self._in_memory: deque[tuple[weakref.ref[_Buffer], int]] = deque()  # With sizes, oldest first.
         self._file: IO[bytes] | None = None
         self.bytes_in_memory = 0
         self.bytes_on_disk = 0
@@ -96,7 +80,7 @@ class Store:
     def keep(self, value: Any) -> Any:
         """What to hold in place of a value. `loaded` gives the value back."""
         if type(value) is not np.ndarray:
-            return self._keep_sequence(value) if isinstance(value, list) else value
+            return self._keep_items(as_operand(value)) if isinstance(value, list | SharedSequence) else value
         owner = value if value.base is None else _owner(value)
         if owner.nbytes < _SMALL_BYTES or id(owner) in self._graphs_own or owner.dtype.hasobject:
             return value
@@ -127,18 +111,15 @@ class Store:
         values += [value for graph in graphs for node in graph.nodes for value in node.attributes.values()]
         return {id(owner): owner for owner in (_owner(value) for value in values if isinstance(value, np.ndarray))}
 
-    def _keep_sequence(self, items: list[Any]) -> Any:
-        # A loop's sequence holds nearly the same tensors on every iteration, so most are kept already.
-        before = self._latest_sequence() if self._latest_sequence else None
-        known = dict(zip(map(id, before.whole or ()), before.parts, strict=False)) if before else {}
-        sequence = _Sequence(items, [known[id(item)] if id(item) in known else self.keep(item) for item in items])
-        if set(map(type, sequence.parts)) <= {np.ndarray}:
-            return items
-        self._latest_sequence = weakref.ref(sequence)
-        self._count(sequence, 0)
+    def _keep_items(self, sequence: SharedSequence) -> SharedSequence:
+        """In place, so that every sequence which shares a piece lets go of its arrays."""
+        if not sequence.is_kept:
+            for part in sequence.parts:
+                self._keep_items(part)
+            sequence.item, sequence.is_kept = self.keep(sequence.item), True
         return sequence
 
-    def _count(self, kept: "_Buffer | _Sequence", size: int) -> None:
+    def _count(self, kept: "_Buffer", size: int) -> None:
         with _PROCESS.lock:
             if not self._in_memory:
                 _PROCESS.stores.setdefault(weakref.ref(self, _PROCESS.stores.pop))
@@ -269,24 +250,6 @@ class _View(Lazy):
     @property
     def _key(self) -> tuple[object, ...]:
         return self._buffer, self.shape, self._layout
-
-
-class _Sequence(Lazy):
-    """It stays whole until its own turn comes, so that a loop which appends to it does not read it back each time."""
-
-    __slots__ = ("__weakref__", "_type", "parts", "shape", "whole")
-
-    def __init__(self, whole: list[Any], parts: list[Any]) -> None:
-        self.shape = None
-        self.whole: list[Any] | None = whole
-        self.parts = parts
-        self._type = type(whole)
-
-    def load(self) -> list[Any]:
-        return self.whole or self._type(map(loaded, self.parts))
-
-    def leave_memory(self) -> None:
-        self.whole = None
 
 
 _CLOSERS: dict[weakref.ref[Any], weakref.ref[Any]] = {}

@@ -90,7 +90,7 @@ class Trace(Displayable):
         tensor = self.plan.full_graph.tensor(name)
         if not self.iterations(tensor):
             raise WorkbenchError(f"{quoted(tensor)} was never computed{self._why_no_value(tensor)}")
-        return _handed_out(self.recording.load((tensor, self._iteration(tensor, iteration))))
+        return self.recording.load((tensor, self._iteration(tensor, iteration)))
 
     def grad(self, name: str, iteration: int | None = None) -> Any:
         """The gradient of a tensor. In a loop it is that of the latest value, unless `iteration` picks another."""
@@ -111,7 +111,7 @@ class Trace(Displayable):
             raise WorkbenchError(f"{quoted(tensor)} has no gradient: {reason}")
         if not self.iterations(gradient):
             raise WorkbenchError(f"The gradient of {quoted(tensor)} was never computed{self._why_no_value(gradient)}")
-        return _handed_out(self.recording.load((gradient, 0)))
+        return self.recording.load((gradient, 0))
 
     def inside(self, node: str, iteration: int = -1) -> "Trace":
         """The trace of the graph inside an If, a Loop, a Scan or a call of a local function.
@@ -214,11 +214,6 @@ class Trace(Displayable):
     def _why_no_value(self, tensor: str) -> str:
         writer = self.plan.full_graph.writer.get(tensor)
         return f". {self.why(writer.name)}" if writer else f", because {why_absent(self.graph, tensor)}"
-
-
-def _handed_out(value: Any) -> Any:
-    """A list cannot be made read-only, so the caller gets a copy."""
-    return list(value) if isinstance(value, list) else value
 
 
 class _Outputs(dict[str, Any]):

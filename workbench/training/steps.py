@@ -14,9 +14,9 @@ from workbench.findings import Finding, no_errors
 from workbench.graph.dtypes import FLOAT32, Array, read_only
 from workbench.graph.graph import Graph
 from workbench.graph.learning import learned_weights, running_statistics, updated_statistics, weights_inside
+from workbench.graph.values import count_nonfinite
 from workbench.limits import DEFAULT_LIMITS, Limits
 from workbench.ops.randomness import may_draw
-from workbench.runtime.finiteness import count_nonfinite
 from workbench.runtime.job import Job
 from workbench.runtime.run import run_job
 from workbench.text import names, number, quoted, shape_text

@@ -12,12 +12,12 @@ import numpy as np
 from workbench.graph.dtypes import Array, is_float
 from workbench.graph.loops import Value, loop_role
 from workbench.graph.node import Node
+from workbench.graph.values import as_operand, count_nonfinite
 from workbench.ops.core import registry
 from workbench.ops.core.call import Call, Info
 from workbench.ops.core.legacy import modern_attributes
 from workbench.scheduler.state import Firing
 from workbench.trace.recording import Recording
-from workbench.trace.sequences import FiniteSequence
 
 Index = tuple[int, ...]
 
@@ -44,7 +44,7 @@ def index_text(index: Sequence[int]) -> str:
 
 def nonfinite_elements(recording: Recording, value: Value) -> Array | None:
     """A mask, or None if the value is finite. The engine has checked all but the inputs and weights."""
-    is_unchecked = value[0] in recording.sources and type(recording.kept(value)) is not FiniteSequence
+    is_unchecked = value[0] in recording.sources and count_nonfinite(as_operand(recording.kept(value)))
     if value not in recording.nonfinite and not is_unchecked:
         return None
     array = recording.numbers(value)

@@ -16,6 +16,7 @@ from workbench.graph.nesting import bodies_of
 from workbench.graph.node import EMPTY, GRADIENT_DOMAIN, OWN_DOMAIN, Node
 from workbench.graph.protos import node_proto, type_proto
 from workbench.graph.schemas import schema_of
+from workbench.graph.values import loaded
 from workbench.ops.core import registry
 from workbench.ops.core.call import UNKNOWN, Call, Info
 from workbench.ops.core.definition import Kernel
@@ -193,7 +194,7 @@ def _model(call: Call, constants: Mapping[str, Array], within: Graph | None = No
 
 
 def _feeds(node: Node, values: Sequence[Any]) -> dict[str, Any]:
-    return {name: value for name, value in zip(node.reads, values, strict=True) if name}
+    return {name: loaded(value) for name, value in zip(node.reads, values, strict=True) if name}
 
 
 def _by_position(node: Node, results: Sequence[Any]) -> list[Any]:

@@ -11,7 +11,6 @@ from workbench.ops.core.ort import Refused
 from workbench.planning.placement.backend import ONNXRUNTIME
 from workbench.planning.placement.sessions import Sessions
 from workbench.runtime.executor import Outcome
-from workbench.runtime.frames import operands
 from workbench.runtime.inputs.given import fed_inputs
 from workbench.runtime.job import Job
 from workbench.runtime.run import run_job
@@ -43,7 +42,9 @@ def run_placed(job: Job, on_onnxruntime: Collection[tuple[str, int]]) -> Trace:
 
     def supply(firing: Firing, recording: Recording) -> Outcome | None:
         is_placed = (firing.node.name, firing.iteration) in on_onnxruntime
-        return _outcome(sessions, firing, operands(recording, firing)) if is_placed else None
+        return (
+            _outcome(sessions, firing, [read and recording.load(read) for read in firing.reads]) if is_placed else None
+        )
 
     return run_job(job, supply=supply)
 

@@ -17,10 +17,11 @@ from workbench.formats.archives import whole_archive
 from workbench.formats.files import head_of, reading
 from workbench.formats.signatures import is_model, what_it_is
 from workbench.graph.dtypes import Array, DType, read_only
+from workbench.graph.values import Lazy
 from workbench.limits import Limits
 from workbench.text import byte_size, printable, quoted
 from workbench.trace.file.records import FORMAT, FREE_BYTES, MANIFEST, MOST_EXPANSION, MOST_JSON_BYTES, VERSION
-from workbench.trace.store import Lazy, close_with
+from workbench.trace.store import close_with
 
 _HEADER_READERS = {1: np.lib.format.read_array_header_1_0, 2: np.lib.format.read_array_header_2_0}
 

@@ -16,14 +16,15 @@ from workbench.graph.dtypes import read_only
 from workbench.graph.graph import Graph
 from workbench.graph.loops import Address
 from workbench.graph.node import Node
+from workbench.graph.values import Lazy, SharedSequence, loaded
 from workbench.limits import DEFAULT_LIMITS, Limits
 from workbench.scheduler.orders import FILE_ORDER
 from workbench.scheduler.state import Firing
 from workbench.trace.file.parts import Parts, SavedArray
-from workbench.trace.file.records import PROTOS, RECORDS, fields_of
+from workbench.trace.file.records import PROTOS, RECORDS, SEQUENCES, fields_of
 from workbench.trace.file.saved_plan import saved_plan
 from workbench.trace.recording import Recording
-from workbench.trace.store import Lazy, LazyMapping, as_kept, loaded
+from workbench.trace.store import LazyMapping, as_kept
 from workbench.trace.trace import Trace
 
 
@@ -103,6 +104,8 @@ class _Reader:
                 return self._shared[key]
             case "graph":
                 return self._once(f"graphs/{content}.json", _graph)
+            case "sequence":
+                return self._once(SEQUENCES, _pieces)[content]
             case "proto":
                 return PROTOS[content[1]].FromString(self._parts.content(f"protos/{content[0]}.pb"))
             case "text":
@@ -171,6 +174,21 @@ def _graph(content: Mapping[str, Any]) -> Graph:
     fields = {name: content[name] for name in fields_of(Graph) if name in content}
     fields["weights"] = LazyMapping(fields["weights"])
     return Graph(**fields)
+
+
+def _pieces(content: Mapping[str, Any]) -> list[SharedSequence]:
+    pieces: list[SharedSequence] = []
+    for entry in content["pieces"]:
+        if len(entry) == 1:
+            pieces.append(SharedSequence(item=_lazy(entry[0])))
+            continue
+        front, back = (pieces[number] for number in entry)
+        length = len(front) + len(back)
+        # Each item has a piece of its own, so a small file cannot stand for a vast sequence.
+        if length > len(pieces) or len(back) != min(length & -length, length // 2):
+            raise ValueError("the parts of a sequence do not fit")
+        pieces.append(SharedSequence(front, back))
+    return pieces
 
 
 def _tuples(value: Any) -> Any:

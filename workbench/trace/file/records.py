@@ -17,8 +17,8 @@ from workbench.limits import Limits
 from workbench.ops.core.backward import NoGradient
 from workbench.scheduler.orders import Order
 
-FORMAT, VERSION = "wbtrace", 1
-MANIFEST = "trace.json"
+FORMAT, VERSION = "wbtrace", 2
+MANIFEST, SEQUENCES = "trace.json", "sequences.json"
 MOST_JSON_BYTES = 2**30
 """In one part. A run of a million nodes takes about half of that."""
 FREE_BYTES = 2**24  # A larger part may not unpack to more than this many times its size:

@@ -17,6 +17,7 @@ from workbench.formats.files import TRACE, replacing, writable
 from workbench.graph.collector import few_collections
 from workbench.graph.dtypes import Array
 from workbench.graph.graph import Declaration, Graph
+from workbench.graph.values import Lazy, SharedSequence, loaded
 from workbench.ops.core.call import Info, worth_folding
 from workbench.text import byte_size
 from workbench.trace.file.records import (
@@ -27,6 +28,7 @@ from workbench.trace.file.records import (
     MOST_JSON_BYTES,
     PROTOS,
     RECORDS,
+    SEQUENCES,
     VERSION,
     Typed,
     Unsaved,
@@ -34,7 +36,7 @@ from workbench.trace.file.records import (
 )
 from workbench.trace.plan import Plan
 from workbench.trace.recording import Recording
-from workbench.trace.store import Lazy, as_kept, loaded
+from workbench.trace.store import as_kept
 
 _FIELDS = {record: list(fields_of(record)) for record in RECORDS.values()}
 _READERS = {record: attrgetter(*names) for record, names in _FIELDS.items()}
@@ -48,7 +50,7 @@ def write_trace(recording: Recording, step: int, path: Any) -> None:
         archive.writestr(
             zipfile.ZipInfo(MANIFEST), json.dumps({"format": FORMAT, "version": VERSION, "records": fields})
         )
-        _Writer(archive).run(recording, step)
+        _Writer(archive).trace(recording, step)
 
 
 class _Writer:
@@ -56,8 +58,14 @@ class _Writer:
         self._archive = archive
         self._parts: Counter[str] = Counter()
         self._written: dict[Hashable, tuple[Any, object]] = {}
+        self._pieces: list[tuple[Any, ...]] = []
 
-    def run(self, recording: Recording, step: int) -> int:
+    def trace(self, recording: Recording, step: int) -> None:
+        self._run(recording, step)
+        if self._pieces:
+            self._json(SEQUENCES, {"count": len(self._pieces), "pieces": tuple(self._pieces)})
+
+    def _run(self, recording: Recording, step: int) -> int:
         number, plan = self._next("runs"), recording.plan
         weights, steps = as_kept(plan.graph.weights), recording.firings[: step + 1]
         values = [
@@ -76,7 +84,7 @@ class _Writer:
             "steps": tuple((f and (f.node.name, *f[1:]), tuple(recording.events(at))) for at, f in enumerate(steps)),
             "values": tuple(values),
             "inside": {
-                at: tuple(self.run(inner, inner.head) for inner in runs)
+                at: tuple(self._run(inner, inner.head) for inner in runs)
                 for at, runs in recording.inside.items()
                 if at <= step
             },
@@ -122,6 +130,8 @@ class _Writer:
             return value
         if kind is Graph:
             return {"graph": self._once(value, self._graph)}
+        if kind is SharedSequence:
+            return {"sequence": self._once(value, self._piece)} if value else {"list": []}
         if kind in _FIELDS:
             return {kind.__name__: self._items(_READERS[kind](value))}
         if isinstance(value, tuple):
@@ -135,7 +145,7 @@ class _Writer:
         if isinstance(value, Mapping):
             return {"map": [*map(self._encoded, as_kept(value).items())]}
         if isinstance(value, list):
-            return self._once(value, self._sequence)
+            return {"list": self._items(value)}
         if isinstance(value, frozenset):
             return {"set": sorted(value)}
         if isinstance(value, np.dtype):
@@ -151,10 +161,11 @@ class _Writer:
     def _items(self, items: Iterable[Any]) -> list[Any]:
         return [item if type(item) in _AS_IS else self._encoded(item) for item in items]
 
-    def _sequence(self, items: list[Any]) -> Any:
-        """A loop's sequence holds nearly the same tensors on every iteration, so most are written already."""
-        written = self._written
-        return {"list": [known[0] if (known := written.get(id(item))) else self._encoded(item) for item in items]}
+    def _piece(self, sequence: SharedSequence) -> int:
+        """One item, or the numbers of two earlier pieces."""
+        item = loaded(sequence.item) if isinstance(sequence.item, SharedSequence) else sequence.item
+        self._pieces.append(tuple(self._once(part, self._piece) for part in sequence.parts) or (item,))
+        return len(self._pieces) - 1
 
     def _tensor(self, kept: Any) -> Any:
         array = loaded(kept)
