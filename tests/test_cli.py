@@ -168,5 +168,6 @@ def test_an_order_is_a_policy_or_a_file():
     Path("wrong.txt").write_text("y\na\n")
     assert call("run good.onnx --order depth-first").exit_code == 0
     assert call("run good.onnx --order missing.txt").exit_code == 2
+    assert call("run good.onnx --order wrong.txt --order file").exit_code == 2
     result = call("run good.onnx --order wrong.txt")
     assert (result.exit_code, "fires before its input exists" in result.output) == (1, True)

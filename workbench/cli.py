@@ -73,7 +73,7 @@ def _sizes(context: click.Context, option: click.Parameter, given: Sequence[str]
     return sizes
 
 
-def _only_one(context: click.Context, option: click.Parameter, given: Sequence[float]) -> float | None:
+def _only_one(context: click.Context, option: click.Parameter, given: Sequence[Any]) -> Any:
     if len(given) > 1:
         raise click.BadParameter("it is given more than once. Keep one.")
     return given[0] if given else None
@@ -116,7 +116,8 @@ def main() -> None:
 @click.option("--backward", is_flag=True, help="Also run the backward pass, from ones in every float output.")
 @click.option(
     "--order",
-    default="file",
+    multiple=True,
+    callback=_only_one,
     metavar="POLICY|FILE",
     help="A policy, or your runtime's order: a list of nodes or an onnxruntime profile.",
 )
@@ -128,7 +129,7 @@ def run(
     inputs: Sequence[Path],
     dims: dict[str, int],
     backward: bool,
-    order: str,
+    order: str | None,
     save: Sequence[Path],
     html: Sequence[Path],
     as_json: bool,
@@ -137,7 +138,7 @@ def run(
     graph = wb.load(model)
 
     def outcome(given: Path | None) -> _Outcome:
-        job = Job.of(graph, given, backward, None, dims, DEFAULT_LIMITS).ordered(order)
+        job = Job.of(graph, given, backward, None, dims, DEFAULT_LIMITS).ordered(order or "file")
         nodes = len(job.plan().full_graph.nodes)
         with tqdm(total=nodes, unit="node", delay=_SECONDS_BEFORE_A_PROGRESS_BAR, leave=False, disable=None) as bar:
             trace = run_job(job, bar.update)
