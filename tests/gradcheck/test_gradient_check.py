@@ -259,3 +259,42 @@ def test_one_per_cent_in_one_term_of_a_long_sum(at):
     wb.register("MatMul", gradient=lambda dy, x, w: (dy @ w.T * factors, x.T @ dy))
     check = wb.check_gradients(from_text("y = MatMul(x, w)", "(float[1, 1000] x, float[1000, 4] w) => (y)"))
     assert f'in "x"[0, {at}]' in only_finding(check).message
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize(
+    ("kernel", "wrong", "right"),
+    [
+        (lambda x: np.clip(x, 0, 6), lambda dy, x: dy * (x > 0), lambda dy, x: dy * (abs(x - 3) < 3)),
+        (lambda x: np.clip(x, -1, 1), lambda dy, x: dy, lambda dy, x: dy * (abs(x) < 1)),
+        (lambda x: (x * x).sum(), lambda dy, x: 2 * x, lambda dy, x: dy * 2 * x),
+    ],
+    ids=["relu6", "hardtanh", "a loss that ignores dy"],
+)
+def test_faults_that_small_operands_or_a_dy_of_one_would_hide(kernel, wrong, right, dtype):
+    b = wb.Builder()
+    wb.register("Mine", kernel=kernel, gradient=wrong)
+    graph = b.build(b.Mine(b.input("x", (3,), dtype), name="mine"))
+    assert wb.check_gradients(graph).culprit == "mine"
+    wb.register("Mine", gradient=right)
+    assert_all_right(graph)
+
+
+def test_a_seed_that_is_no_number_is_a_finding():
+    b = wb.Builder()
+    graph = b.build(b.Dropout(b.input("x", (2,)), 0.5, True, seed=[1, 2]))
+    assert '"seed" must be one' in only_finding(wb.run(graph, backward=True)).message
+
+
+@pytest.mark.parametrize("shape", [(1,), (4, 5)])
+@pytest.mark.parametrize(
+    ("kernel", "rule"),
+    [
+        (lambda x: 1 + np.tanh(2 * x), lambda dy, x: dy * 2 / np.cosh(2 * x) ** 2),
+        (lambda x: np.log(1 + np.exp(2 * x)), lambda dy, x: dy * 2 / (1 + np.exp(-2 * x))),
+    ],
+)
+def test_a_kernel_that_cancels_far_out_raises_no_alarm(kernel, rule, shape):
+    wb.register("Mine", kernel=kernel, gradient=rule)
+    b = wb.Builder()
+    assert_all_right(b.build(b.Mine(b.input("x", shape))))

@@ -26,6 +26,8 @@ from workbench.text import count, names, quoted
 from workbench.trace.trace import Trace
 
 _MOST_LISTED = 10
+_FURTHER_OUT = 2.5, -2.5, 7.5, -7.5  # A clip, a Huber loss or a relu6 changes its formula beyond the generated inputs.
+_FLAT = 1e-3  # Out there a kernel may round a slope below this away, as 1 + tanh(x) does.
 _MOST_GROUPS = 8  # A node with more operands has them checked several at a time, as each run reads them all.
 
 
@@ -77,20 +79,20 @@ def check_gradients(
 
     Each node between `wrt` and the outputs is run alone on the values that it had, in float64 if its kernel allows,
     and its rule is set against finite differences. Elements at a kink, such as a Relu at 0, are left out. With no
-    inputs given, a node is also tried with its operands negated, if it is defined there.
+    inputs given, a node is also tried with its operands negated and enlarged, where it is defined.
     """
     trace = run_job(
         Job.of(graph, inputs, True if backward is None or backward is False else backward, wrt, dims, limits)
     )
     checked, skipped, wrong = [], {}, dict[tuple[str, str], tuple[str, list[Node]]]()
-    seen: set[tuple[str, str]] = set()  # A built-in rule is tried with other signs once.
+    seen: set[tuple[str, str]] = set()  # A built-in rule is tried elsewhere once.
     with np.errstate(all="ignore"):
         for node, firings in _on_the_path(trace).items():
             key = node.domain, node.op
-            both_signs = inputs is None and (key not in seen or _is_the_users(node))
+            elsewhere_too = inputs is None and (key not in seen or _is_the_users(node))
             seen.add(key)
             try:
-                if (complaint := _complaint(trace, firings, both_signs=both_signs)) is None:
+                if (complaint := _complaint(trace, firings, elsewhere_too=elsewhere_too)) is None:
                     checked.append(node.name)
                 elif key in wrong:
                     wrong[key][1].append(node)
@@ -117,7 +119,7 @@ def _on_the_path(trace: Trace) -> dict[Node, list[Firing]]:
     return {node: list(dict.fromkeys([*every[-1:], *every[:1]])) for node, every in firings.items() if every}
 
 
-def _complaint(trace: Trace, firings: Sequence[Firing], *, both_signs: bool) -> Callable[[], str] | None:
+def _complaint(trace: Trace, firings: Sequence[Firing], *, elsewhere_too: bool) -> Callable[[], str] | None:
     """What to say if a node's rule is wrong. Raises CannotProbe if it is not, but some input could not be judged."""
     backward, doubt, judged = trace.plan.backward, None, False
     assert backward is not None
@@ -132,34 +134,42 @@ def _complaint(trace: Trace, firings: Sequence[Firing], *, both_signs: bool) -> 
                 wrong, judged = _wrong_trial(point, group), True
             except CannotProbe as reason:
                 wrong, doubt = None, reason
-            for mirrored in _with_other_signs(point, group, tensors) if both_signs else ():
-                with suppress(CannotProbe):  # It is not defined there.
-                    wrong = wrong or _wrong_trial(mirrored, group)
+            if elsewhere_too and not wrong:
+                wrong = _wrong_elsewhere(point, group, tensors)
             if wrong:
                 return wrong.complaint
-    if both_signs and (inner := _complaint_inside(trace, firings[0].node)):
+    if elsewhere_too and (inner := _complaint_inside(trace, firings[0].node)):
         return inner
     if doubt or not judged:
         raise doubt or CannotProbe("its operands are empty")
     return None
 
 
-def _with_other_signs(point: Point, group: Sequence[str], tensors: Sequence[str]) -> Iterator[Point]:
-    """The operands that are being checked negated, then the others, then all."""
+def _wrong_elsewhere(point: Point, group: Sequence[str], tensors: Sequence[str]) -> Trial | None:
+    """With the operands that are being checked negated, then the others, then all; and then with the first enlarged."""
+
+    def wrong_at(chosen: Sequence[str], peak: float | None = None) -> Trial | None:
+        arrays = {name: point.operands[name] for name in chosen}
+        if all(map(is_float_array, arrays.values())):
+            for name, x in arrays.items():
+                arrays[name] = read_only(np.asarray(-x if peak is None else x / (np.abs(x).max() or 1) * peak, x.dtype))
+            with suppress(CannotProbe):  # It is not defined there.
+                return _wrong_trial(point._replace(operands={**point.operands, **arrays}), group)
+        return None
+
     others = [name for name in tensors if name not in group]
-    for negated in [group, others, tensors] if others else [group]:
-        if all(is_float_array(point.operands[name]) for name in negated):
-            changed = {name: read_only(np.asarray(-point.operands[name])) for name in negated}
-            yield point._replace(operands={**point.operands, **changed})
+    negated = map(wrong_at, [group, others, tensors] if others else [group])
+    enlarged = (trial for peak in _FURTHER_OUT if (trial := wrong_at(group, peak)) and trial.error > _FLAT)
+    return next(filter(None, negated), None) or next(enlarged, None)
 
 
 def _complaint_inside(trace: Trace, node: Node) -> Callable[[], str] | None:
-    """Other signs at the input of a body need not reach its nodes, so each of those is tried too."""
+    """Other values at the input of a body need not reach its nodes, so each of those is tried too."""
     runs = trace.iterations_inside(node.name)
     for inside in (trace.inside(node.name, at) for at in {0, runs - 1} if runs):
         for part, firings in _on_the_path(inside).items() if inside.plan.backward else ():
             with suppress(CannotProbe):
-                if complaint := _complaint(inside, firings, both_signs=True):
+                if complaint := _complaint(inside, firings, elsewhere_too=True):
                     text = f"So is that of {part.title} inside it. {complaint()}"
                     return partial(str, text)
     return None

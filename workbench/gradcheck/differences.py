@@ -176,7 +176,8 @@ class Trial:
         weights = np.where(
             self._smooth, random.choice([-1, 1], y.size) * random.uniform(0.5, 1.5, y.size) / self._scale, 0
         )
-        self._unit = _typical(weights) or 1  # The rule gets weights of about 1, which any dtype holds.
+        # Any dtype holds weights of about a third. A lone weight of 1 would not show that a rule ignores dy.
+        self._unit = 3 * _typical(weights) or 1
         self._weights = weights / self._unit
         self._is_finite = bool(np.isfinite(above + below).all())
         self._terms = np.where(self._step == 0, 0, probe.gradient(x, self._weights) * self._step)
@@ -189,7 +190,7 @@ class Trial:
             return "unsure"
         if mismatch <= 4 * tolerance * np.sqrt(usable):
             # Rounding in all elements could add up to that much, but so could a fault in one.
-            return "wrong" if mismatch > self._precision.faintest and self._is_clearly_wrong(self._slope) else "right"
+            return "wrong" if mismatch > self._precision.faintest and self._is_clearly_wrong() else "right"
         # Before blaming the rule, make sure that the difference is no artefact of rounding inside the kernel.
         shorter = self._difference(self._step * _SHORTER) / _SHORTER
         steady = np.abs(shorter - self._change)[self._smooth] < 3 * tolerance * self._scale[self._smooth]
@@ -211,6 +212,11 @@ class Trial:
             f"gives {number(slope.by_rule)}."
         )
 
+    @property
+    def error(self) -> float:
+        """How far off the rule is, in the slope that fits worst."""
+        return abs(self._slope.by_rule - self._slope.measured)
+
     @cached_property
     def _slope(self) -> _Slope:
         """The one that fits worst. Halves the inputs, and then the outputs, down to one of each."""
@@ -230,14 +236,14 @@ class Trial:
         by_rule = probe.gradient(self._x, _only(np.ones(column.size), slice(row, row + 1)))[at]
         return _Slope(at, row, float(by_rule), float(column[row]))
 
-    def _is_clearly_wrong(self, slope: _Slope) -> bool:
+    def _is_clearly_wrong(self) -> bool:
         """Whether it is off by more than the tolerance, and by far more than two lengths of step disagree."""
-        error, step = abs(slope.by_rule - slope.measured), abs(self._step[slope.input])
+        slope, step = self._slope, abs(self._step[self._slope.input])
         column = self._column(slope.input, _SHORTER)
         unsteadiness = abs(column[slope.output] - slope.measured)
         scale = abs(slope.measured) + _typical(column) / 10 + self._noise[slope.output] / step
         return bool(
-            self._smooth[slope.output] and error > max(2 * self._precision.tolerance * scale, 30 * unsteadiness)
+            self._smooth[slope.output] and self.error > max(2 * self._precision.tolerance * scale, 30 * unsteadiness)
         )
 
     def _column(self, at: int, length: float) -> Array:

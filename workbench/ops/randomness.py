@@ -37,7 +37,7 @@ def salted_seed(node: Node, iteration: int | None = None, salt: str = "") -> int
         key = _hashed(f"{salted_seed(node)} {iteration}") % 2**24
     if salt:  # Golden files hold the results of trainings, so this must keep giving the same.
         key = _hashed(f"{key!r} {salt}") % 2**24
-    return int(key) % 2**32 if not isinstance(key, str) and float(key).is_integer() else _hashed(str(key))
+    return int(key) % 2**32 if isinstance(key, int | float) and float(key).is_integer() else _hashed(str(key))
 
 
 def _hashed(text: str) -> int:
