@@ -261,5 +261,29 @@ def test_a_sliced_weight_of_minus_infinity_is_a_mask_only_if_it_is_added():
 
 def test_a_nan_on_generated_inputs_says_so():
     graph = from_text("n = Neg(x) y = Log(n)")
-    assert "inputs were generated" in only_finding(wb.run(graph)).message
-    assert "generated" not in only_finding(wb.run(graph, [1, 1])).message
+    assert only_finding(wb.run(graph)).message.startswith("Could not generate inputs on which Log")
+    assert "generate" not in only_finding(wb.run(graph, [1, 1])).message
+    overflow = from_text("a = Exp(x) b = Exp(a) c = Exp(b) d = Exp(c) y = Exp(d)")
+    assert "inputs were generated" in only_finding(wb.run(overflow)).message
+
+
+def test_elements_are_followed_through_a_broadcast_from_an_axis():
+    signature = "(float[2, 2] a, float[2] b) => (y)"
+    divided = from_text("y = Div<broadcast=1, axis=0>(a, b)", signature, opset=6)
+    assert "[1, 0]" in (message := only(wb.run(divided, ([[1, 2], [3, 4]], [1, 0]))).message)
+    assert "3 / 0 is a division by zero" in message
+    nodes = """
+        [kept] k = Log(a) [dropped] d = Log(b)
+        sum = Add<broadcast=1, axis=0>(k, d) y = Slice<axes=[0], starts=[0], ends=[1]>(sum)
+    """
+    finding = only(wb.run(from_text(nodes, signature, opset=6), ([[1, -2], [3, 4]], [1, 0])))
+    assert finding.node == "kept" and "dropped" not in finding.message
+
+
+def test_an_imputer_is_meant_to_absorb_nan():
+    b = wb.Builder()
+    filled = b.op(
+        "Imputer", b.input("x", (1, 2)), domain="ai.onnx.ml", imputed_value_floats=[5.0], replaced_value_float=NAN
+    )
+    trace = wb.run(b.build(y=filled), [[NAN, 1]])
+    assert trace.outputs["y"].tolist() == [[5, 1]] and not trace.findings

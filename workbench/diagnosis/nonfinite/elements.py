@@ -14,6 +14,7 @@ from workbench.graph.loops import Value, loop_role
 from workbench.graph.node import Node
 from workbench.graph.values import as_operand, count_nonfinite
 from workbench.ops.core import registry
+from workbench.ops.core.broadcasting import lined_up
 from workbench.ops.core.call import Call, Info
 from workbench.ops.core.legacy import modern_attributes
 from workbench.scheduler.state import Firing
@@ -54,13 +55,23 @@ def nonfinite_elements(recording: Recording, value: Value) -> Array | None:
     return mask if mask.any() else None
 
 
+def operands_of(recording: Recording, firing: Firing) -> list[Any]:
+    """Shaped to broadcast from the right, as the second operand of an operator from before opset 7 need not be."""
+    node, operands = firing.node, list[Any](read and recording.numbers(read) for read in firing.reads)
+    if (align := modern_attributes(node).get("align")) is not None and registry.find_built_in(node).broadcasts:
+        operands[1] = operands[1].reshape(lined_up(operands[1].shape, operands[0].ndim, align))
+    return operands
+
+
 def lines_up(recording: Recording, firing: Firing, shape: tuple[int, ...]) -> bool:
     """Whether each element of a result of this shape comes from the same place in the broadcast operands."""
     node = firing.node
     if node.domain and node.origin:
         node = recording.plan.graph.by_name[node.origin]
-    shapes = [getattr(recording.numbers(read), "shape", None) for read in firing.reads if read]
-    if not registry.find(node).elementwise or None in shapes or "align" in modern_attributes(node):
+        if "align" in modern_attributes(node):  # Its gradient reads the operands in another order.
+            return False
+    shapes = [getattr(each, "shape", None) for each in operands_of(recording, firing) if each is not None]
+    if not registry.find(node).elementwise or None in shapes:
         return False
     try:
         return np.broadcast_shapes(shape, *shapes) == shape  # type: ignore[arg-type]
@@ -77,7 +88,7 @@ def spread(recording: Recording, firing: Firing, result: Value, chosen: Array) -
     spoiled = {at: mask for at, mask in masks.items() if mask is not None}
     if not spoiled:
         return Spread(np.zeros_like(chosen), {})
-    operands = [read and recording.numbers(read) for read in firing.reads]
+    operands = operands_of(recording, firing)
     if lines_up(recording, firing, chosen.shape):
         inherited, reached = _through_broadcast(node, operands, spoiled, chosen)
     elif (places := _places(firing, operands, result)) is not None and places[0].shape == chosen.shape:
@@ -96,11 +107,12 @@ def _through_broadcast(
 ) -> tuple[Array, dict[int, Array]]:
     inherited, reached = np.zeros_like(chosen), {}
     for at, mask in spoiled.items():
-        hit = chosen & mask
+        shape = operands[at].shape
+        hit = chosen & mask.reshape(shape)
         if registry.find(node).chooses:
             hit = hit & (operands[0] if at == 1 else ~operands[0])
         inherited |= hit
-        padded = (1,) * (chosen.ndim - mask.ndim) + mask.shape
+        padded = (1,) * (chosen.ndim - len(shape)) + shape
         stretched = tuple(axis for axis, size in enumerate(padded) if size == 1)
         reached[at] = np.asarray(np.any(hit, axis=stretched)).reshape(mask.shape)
     return inherited, reached

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.diagnosis.nonfinite.elements import Index, first_index, lines_up, nonfinite_elements, spread
+from workbench.diagnosis.nonfinite.elements import Index, first_index, lines_up, nonfinite_elements, operands_of, spread
 from workbench.findings import Finding
 from workbench.graph.dtypes import Array, float_limits, is_float
 from workbench.graph.graph import Graph, derived
@@ -171,7 +171,7 @@ def _overflowed_mask(recording: Recording, firing: Firing, born: Array) -> Any:
     operator = registry.find(firing.node)
     if not (operator.symbol or operator.hands_on) or not lines_up(recording, firing, born.shape):
         return False
-    operands = [recording.numbers(read) for read in firing.reads if read]
+    operands = [operand for operand in operands_of(recording, firing) if operand is not None]
     masked: Any = False
     for operand in operands:
         if is_float(operand.dtype):

@@ -12,7 +12,15 @@ import numpy as np
 
 from workbench.autodiff.expansion import Expansion
 from workbench.autodiff.operators import SEED
-from workbench.diagnosis.nonfinite.elements import Index, first_index, index_text, lines_up, nonfinite_elements, spread
+from workbench.diagnosis.nonfinite.elements import (
+    Index,
+    first_index,
+    index_text,
+    lines_up,
+    nonfinite_elements,
+    operands_of,
+    spread,
+)
 from workbench.diagnosis.nonfinite.origins import Origin, Walk, fault_among, fault_inside, maker, step_of, was_edited
 from workbench.findings import Finding, Phase, Severity
 from workbench.graph.dtypes import Array, float_limits, is_float
@@ -24,7 +32,7 @@ from workbench.graph.order import sources_of
 from workbench.ops.core import registry
 from workbench.ops.core.definition import zero_gradient
 from workbench.scheduler.state import Firing
-from workbench.text import count, listing, number, printable, quoted
+from workbench.text import count, listing, names, number, printable, quoted
 from workbench.trace.recording import Recording
 from workbench.trace.trace import Trace
 
@@ -41,6 +49,10 @@ def blame_nonfinite(trace: Trace, phase: Phase) -> list[Finding]:
     with np.errstate(all="ignore"):
         blame = _Blame(trace, phase)
         return [*blame.error(), *blame.warnings()]
+
+
+def could_not_generate(condition: str, inputs: Sequence[str]) -> str:
+    return f"Could not generate inputs on which {condition}, so the model may be right. Feed {names(inputs)}."
 
 
 @derived
@@ -212,8 +224,11 @@ class _Blame:
 
     def _finding(self, severity: Severity, origin: Origin, text: str, path: Sequence[Value]) -> Finding:
         node, generated = self._node(origin), self._recording.generated
-        if node and generated and not sources_of(self._plan.graph, node.reads).isdisjoint(generated):
-            text += " The inputs were generated, so real ones may not cause this."
+        if node and generated and (guesses := sorted(sources_of(self._plan.graph, node.reads).intersection(generated))):
+            if severity == "error" and origin.firing and _reason_for(self._recording, origin).outside_domain:
+                text = f"{could_not_generate(f'{node.title} is defined', guesses)} {text}"
+            else:
+                text += " The inputs were generated, so real ones may not cause this."
         tensors = tuple(dict.fromkeys(name for name, _ in path))
         made_at = node.made_at if node and origin.firing else ""
         name = node.name if node else None
@@ -223,12 +238,13 @@ class _Blame:
 class _Reason(NamedTuple):
     text: str
     overflow: bool = False
+    outside_domain: bool = False
 
 
 def _reason_for(recording: Recording, origin: Origin) -> _Reason:
     firing, result = origin.firing, recording.numbers(origin.value)
     assert firing is not None
-    node, operands = firing.node, [read and recording.numbers(read) for read in firing.reads]
+    node, operands = firing.node, operands_of(recording, firing)
     if node.is_own(SEED):
         return _Reason("the seed that was given holds it")
     aligned = lines_up(recording, firing, result.shape)
@@ -288,7 +304,7 @@ def _explain(node: Node, operands: Sequence[Any], result: Array, aligned: Index 
         terms = list(map(number, values))
         formula = f" {operator.symbol} ".join(terms) if operator.symbol else f"{printable(node.op)}({', '.join(terms)})"
         if known := operator.domain_error and operator.domain_error(*values):
-            return _Reason(f"{formula} is {known}")
+            return _Reason(f"{formula} is {known}", outside_domain=True)
         if np.isfinite(values).all() and (np.isinf(made) or operator.hands_on):  # Some 8-bit floats overflow to NaN.
             return _Reason(f"{formula} {too_large}", overflow=True)
         return _Reason(f"{formula} is {'undefined' if np.isnan(made) else number(made)}")

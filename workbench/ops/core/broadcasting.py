@@ -30,7 +30,7 @@ def binary(op: str, function: Callable[..., Any], gradient: GradientRule | None 
     check = parts.pop("check", check_broadcast)
 
     def kernel(a: Array, b: Array, align: int | None = None) -> Any:
-        return function(a, b if align is None else b.reshape(_lined_up(b.shape, a.ndim, align)))
+        return function(a, b if align is None else b.reshape(lined_up(b.shape, a.ndim, align)))
 
     def axes(call: Call) -> Iterator[Link]:
         for link in links.broadcast(_as_if_lined_up(call)):
@@ -49,14 +49,15 @@ def binary(op: str, function: Callable[..., Any], gradient: GradientRule | None 
     pointwise(op, kernel, gradient and rule, check=lambda call: check(_as_if_lined_up(call)), axes=axes, **parts)
 
 
-def _lined_up(shape: Any, rank: int, align: int) -> Any:
+def lined_up(shape: Any, rank: int, align: int) -> Any:
+    """The shape with ones behind it, so that it begins at the axis `align` when it is broadcast."""
     return (*shape, *[1] * (rank - (align + rank if align < 0 else align) - len(shape)))
 
 
 def _as_if_lined_up(call: Call) -> Call:
     if "align" not in call.attributes:
         return call
-    shape = _lined_up(call.shape(1), call.rank(), call.attributes["align"])
+    shape = lined_up(call.shape(1), call.rank(), call.attributes["align"])
     return Call(call.node, [call.info(0), Info(shape, call.info(1).dtype)], call.outputs)
 
 

@@ -19,7 +19,7 @@ from workbench.graph.schemas import schema_of
 from workbench.graph.values import loaded
 from workbench.ops.core import registry
 from workbench.ops.core.call import UNKNOWN, Call, Info
-from workbench.ops.core.definition import Kernel
+from workbench.ops.core.definition import Kernel, Operator
 from workbench.ops.core.ort import NOT_INSTALLED, Refused, has_onnxruntime, open_session, refusing
 from workbench.text import quoted
 
@@ -47,6 +47,8 @@ RIGHT_IN_THE_REFERENCE: dict[str, Callable[[Call], bool]] = dict.fromkeys(_ALWAY
     "Scaler": lambda call: is_float(call.dtype()),
 }
 """Operator → the calls that the reference may run. It gets many others wrong, so each of these has a test."""
+
+registry.built_in["ai.onnx.ml", "Imputer"] = Operator(guard=True)  # A NaN is how its input marks a missing value.
 
 
 class Fallback:

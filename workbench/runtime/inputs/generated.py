@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from workbench.diagnosis.nonfinite.report import could_not_generate
 from workbench.dims.dims import declaration
 from workbench.dims.shapes import RAISE_THE_LIMIT, Shapes, too_large
 from workbench.errors import WorkbenchError
@@ -22,7 +23,7 @@ from workbench.limits import Limits
 from workbench.ops.core import registry
 from workbench.ops.core.call import Mismatch, Unknown
 from workbench.runtime.inputs.sizing import Sizing, fitting_sizes, is_batch
-from workbench.text import names, quoted
+from workbench.text import quoted
 
 _SEED = 0
 _FLOAT_RANGE = (0.1, 0.9)  # Inside the domain of Log, Sqrt, Div and Asin.
@@ -103,7 +104,7 @@ def doubted(finding: Finding, graph: Graph, generated: Collection[str]) -> Findi
 
     upstream = sources_of(graph, node.reads)
     guesses = [name for name in generated if name in upstream and is_a_guess(name)]
-    doubt = f"Could not generate inputs on which {node.title} runs, so the model may be right. Feed {names(guesses)}."
+    doubt = could_not_generate(f"{node.title} runs", guesses)
     return replace(finding, message=f"{doubt} {finding.message}") if guesses else finding
 
 
