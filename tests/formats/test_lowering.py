@@ -105,3 +105,22 @@ def test_onnxruntime_computes_the_gradient_of_a_real_model(path, inputs, wrt):
     theirs = onnxruntime_tensors(to_model(grads.graph), inputs)[grads.gradient_of(wrt).tensor]
     error = relative_error(theirs, wb.run(graph, inputs, seeds, wrt).grad(wrt))
     assert error < 1e-3
+
+
+@pytest.mark.parametrize("op", ["Cast", "CastLike"])
+def test_a_cast_that_would_begin_to_saturate_is_not_saved(op):
+    def built(opset, to):
+        b = wb.Builder(opset=opset)
+        x = b.input("x", (1,))
+        y = (
+            b.Cast(x, to=to)
+            if op == "Cast"
+            else b.CastLike(x, onnx.numpy_helper.to_array(onnx.helper.make_tensor("", to, [1], [0])))
+        )
+        return b.build(y=b.Cast(y, to=onnx.TensorProto.FLOAT), newer=b.Swish(x))
+
+    fnuz = onnx.TensorProto.FLOAT8E4M3FNUZ
+    with pytest.raises(wb.WorkbenchError, match=r"Builder\(opset=24\)"):
+        to_model(built(21, fnuz))
+    for graph, expected in (built(24, fnuz), 240), (built(21, onnx.TensorProto.FLOAT8E4M3FN), 448):
+        assert wb.run(wb.load(to_model(graph)), [np.inf]).outputs["y"] == expected

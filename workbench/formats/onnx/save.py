@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from functools import cache
 from typing import BinaryIO
 
 import numpy as np
@@ -14,13 +15,14 @@ from workbench.formats.onnx.lowering import lowered, means_the_same
 from workbench.graph.dtypes import Array, to_onnx
 from workbench.graph.graph import Graph, require_graph
 from workbench.graph.nesting import with_bodies
-from workbench.graph.node import GRADIENT_DOMAIN, OWN_DOMAIN
+from workbench.graph.node import GRADIENT_DOMAIN, OWN_DOMAIN, Node
 from workbench.graph.protos import WriteTensor, as_onnx_has_it, fill_graph, tensor_proto
 from workbench.text import quoted
 
 _MOST_INLINE_BYTES = 2**31 - 2**26  # Protobuf ends at 2 GiB, and the nodes need some room.
 _SMALL_BYTES = 1024  # Shape inference reads tensors this small, so they stay in the model.
 _ALIGNMENT = 4096
+_FNUZ = onnx.TensorProto.FLOAT8E4M3FNUZ, onnx.TensorProto.FLOAT8E5M2FNUZ
 
 
 def save(graph: Graph, path: str | os.PathLike[str]) -> None:
@@ -52,14 +54,15 @@ def _typed_model(graph: Graph, write: WriteTensor) -> onnx.ModelProto:
     for part in with_bodies(graph):
         for name, reason in part.unreadable.items():
             raise WorkbenchError(f"The weight {quoted(name)} cannot be saved, as it was not loaded: {reason}")
-        for node in map(as_onnx_has_it, part.nodes):
-            if node.domain in (OWN_DOMAIN, GRADIENT_DOMAIN):
-                dynamic = "If an axis is dynamic, fix it with wb.differentiate(..., shapes=...). "
-                raise WorkbenchError(
-                    f"ONNX has no operator for {node.title}, so this graph cannot be written as ONNX. "
-                    f"{dynamic if node.domain == GRADIENT_DOMAIN else ''}"
-                    f"Leave the node out with graph.subgraph, or save a trace of the graph.{node.made_at}"
-                )
+    for node in _written_nodes(graph):
+        if node.domain in (OWN_DOMAIN, GRADIENT_DOMAIN):
+            dynamic = "If an axis is dynamic, fix it with wb.differentiate(..., shapes=...). "
+            raise WorkbenchError(
+                f"ONNX has no operator for {node.title}, so this graph cannot be written as ONNX. "
+                f"{dynamic if node.domain == GRADIENT_DOMAIN else ''}"
+                f"Leave the node out with graph.subgraph, or save a trace of the graph.{node.made_at}"
+            )
+    _require_one_opset(graph)
     model = _model(graph, write)
     if untyped := [info for info in (*model.graph.input, *model.graph.output) if not info.HasField("type")]:
         types = _inferred_types(graph)
@@ -101,21 +104,38 @@ def _inferred_types(graph: Graph) -> dict[str, onnx.TypeProto]:
     return types
 
 
+def _written_nodes(graph: Graph) -> Iterator[Node]:
+    return (as_onnx_has_it(node) for part in with_bodies(graph) for node in part.nodes)
+
+
 def _opsets(graph: Graph) -> dict[str, int]:
     """A file has one opset per domain, and a Builder gives a newer operator a newer one."""
-    nodes = [as_onnx_has_it(node) for part in with_bodies(graph) for node in part.nodes]
     opsets = dict(graph.opsets)
-    for node in nodes:
+    for node in _written_nodes(graph):
         opsets[node.domain] = max(node.opset, opsets.get(node.domain, 1))
     if graph.aliases:
         opsets.setdefault("", 17)
-    for node in nodes:
-        if node.opset != (newest := opsets[node.domain]) and not means_the_same(node, newest):
+    return opsets
+
+
+def _require_one_opset(graph: Graph) -> None:
+    opsets, types = _opsets(graph), cache(lambda: _inferred_types(graph))
+
+    def now_saturates(node: Node, newest: int) -> bool:
+        """Before opset 24, a cast to an FNUZ float made NaN of an infinity."""
+        if node.op not in ("Cast", "CastLike") or not 19 <= node.opset < 24 <= newest:
+            return False
+        written = (types().get(name, onnx.TypeProto()).tensor_type.elem_type for name in node.outputs)
+        return bool(node.attributes.get("saturate", 1)) and any(to in _FNUZ for to in written)
+
+    for node in _written_nodes(graph):
+        if node.opset != (newest := opsets[node.domain]) and (
+            not means_the_same(node, newest) or now_saturates(node, newest)
+        ):
             raise WorkbenchError(
                 f"{node.title} is of opset {node.opset}, and is written differently in opset {newest}, which another "
                 f"node needs. A file has one opset: build the graph with wb.Builder(opset={newest})."
             )
-    return opsets
 
 
 def _arrays(graph: Graph) -> Iterator[Array]:
