@@ -68,6 +68,7 @@ def test_what_is_finite_in_pytorch_is_finite(torch, dtype, tolerance):
         return [
             *(torch.atan2(x[:2, :, None], x[0]), torch.atan2(-x[:2, :, None], -x[0])),
             *(torch.nn.functional.logsigmoid(x), torch.logaddexp(x, x[0]), torch.nn.functional.relu6(x)),
+            *(torch.logaddexp2(x, x[0]), x[:4].sinc(), torch.xlogy(x, x.detach().abs()), torch.xlogy(x, x[0] + 2)),
         ]
 
     x = torch.tensor(KINKS, dtype=getattr(torch, dtype))

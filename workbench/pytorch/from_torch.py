@@ -16,7 +16,8 @@ from workbench.graph.order import reachable
 from workbench.graph.sources import exported_frames
 from workbench.text import listing, printable
 
-_DIFFERENCE = "workbench.v1.difference"
+# The check's verdict is saved with the header, and `load` makes a finding of it again.
+_KEYS = {"error": "workbench.v1.difference", "warning": "workbench.v1.unchecked"}
 
 
 def from_torch(module: Any, args: Any, *, kwargs: Mapping[str, Any] | None = None, dynamic_shapes: Any = None) -> Graph:
@@ -64,10 +65,9 @@ def from_torch(module: Any, args: Any, *, kwargs: Mapping[str, Any] | None = Non
         findings = self_check(graph, example)
     for finding in findings:
         warnings.warn(finding.message, WorkbenchWarning, stacklevel=2)
-        if finding.severity == "error":  # It is saved with the header, and `load` makes a finding of it again.
-            graph.header.metadata_props.add(key=_DIFFERENCE, value=finding.message)
-            if finding.node:
-                graph.header.metadata_props.add(key=f"{_DIFFERENCE}.node", value=finding.node)
+        graph.header.metadata_props.add(key=_KEYS[finding.severity], value=finding.message)
+        if finding.node:
+            graph.header.metadata_props.add(key=f"{_KEYS[finding.severity]}.node", value=finding.node)
     if functions := _custom_functions(graph, torch.autograd.Function):  # On other inputs their backward may matter.
         message = f"PyTorch exports the forward of {listing(functions)} without the backward."
         warnings.warn(f"{message} Gradients are those of the operators in it.", WorkbenchWarning, stacklevel=2)

@@ -190,6 +190,26 @@ def _logaddexp(self: Any, other: Any) -> Any:
     return op.ReduceLogSumExp(op.Concat(*(op.Unsqueeze(each, [0]) for each in pair), axis=0), [0], keepdims=0)
 
 
+@_translates(aten.logaddexp2.default)
+def _logaddexp2(self: Any, other: Any) -> Any:
+    log_2 = _number(math.log(2), self)
+    return op.Div(_logaddexp(op.Mul(self, log_2), op.Mul(other, log_2)), log_2)
+
+
+@_translates(aten.sinc.default, aten.special_sinc.default)
+def _sinc(self: Any) -> Any:
+    angle = op.Mul(self, _number(math.pi, self))
+    return _except_at_zero(lambda x: op.Div(op.Sin(x), x), angle, _number(1, self), self)
+
+
+@_translates(aten.xlogy.Tensor)
+def _xlogy(self: Any, other: Any) -> Any:
+    """0 where x is. Its slope there is still the logarithm, if that is finite."""
+    zero = _number(0, other)
+    no_logarithm = op.Or(op.LessOrEqual(other, zero), op.Equal(other, _number(math.inf, other)))
+    return op.Mul(self, op.Log(op.Where(op.And(op.Equal(self, zero), no_logarithm), _number(1, other), other)))
+
+
 @_translates(aten.linalg_vector_norm.default)
 def _norm(self: Any, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: int = -1) -> Any:
     """Slope 0 at 0."""
