@@ -25,7 +25,10 @@ def test_it_has_no_outputs_and_uses_only_public_names(path):
 
 @pytest.mark.parametrize(
     "path",
-    [pytest.param(path, id=path.stem, marks=[pytest.mark.models] * ("minilm" in path.name)) for path in NOTEBOOKS],
+    [
+        pytest.param(path, id=path.stem, marks=[pytest.mark.models] * bool(re.search("minilm|pytorch", path.name)))
+        for path in NOTEBOOKS
+    ],
 )
 def test_it_runs_and_its_exercise_is_left_to_the_reader(path, tmp_path):
     notebook = nbformat.read(path, 4)

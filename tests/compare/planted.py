@@ -5,6 +5,7 @@ planted in the module, while it is exported. The exports are cached, as they tak
 """
 
 import hashlib
+import itertools
 import logging
 import re
 import tempfile
@@ -20,6 +21,7 @@ from onnx import numpy_helper
 from torch import nn
 from torch.nn import functional as f
 
+import workbench as wb
 from tests.support.models import CACHE
 
 KINDS = ("attribute", "operator", "weight", "layout", "dropped node", "baked branch")
@@ -149,16 +151,18 @@ def built(architecture):
 
 def exported(architecture, exporter, baked=""):
     """`baked` names a Gate whose other branch the export takes."""
-    version = hashlib.sha256(Path(__file__).read_bytes().partition(b"def exported")[0]).hexdigest()[:8]
+    version = hashlib.sha256(
+        re.search(rb"class Gate.*?def exported", Path(__file__).read_bytes(), re.S)[0]
+    ).hexdigest()[:8]
     path = CACHE / f"planted-{version}-{torch.__version__}" / f"{architecture}-{exporter}-{baked}.onnx"
     if not path.exists():
         module, x = built(architecture)
-        for name, each in module.named_modules():
-            each.baked = name == baked and isinstance(each, Gate)
         path.parent.mkdir(parents=True, exist_ok=True)
         with warnings.catch_warnings(action="ignore"):
             options = {"input_names": ["x"], "output_names": ["y"], "external_data": False, "verbose": False}
-            torch.onnx.export(module, (x,), path.with_suffix(".part"), dynamo=exporter == "dynamo", **options)
+            torch.onnx.export(
+                _with_branch(module, baked), (x,), path.with_suffix(".part"), dynamo=exporter == "dynamo", **options
+            )
         path.with_suffix(".part").replace(path)
     return onnx.load(path)
 
@@ -355,7 +359,7 @@ def nodes_at_fault(fault, model):
     for name in names:
         if name in position:
             found.add(at := position[name])
-            if nodes[at].op_type == "Reshape" != before[name].op_type:  # A fused Gemm stands between two new Reshapes.
+            if nodes[at].op_type == "Reshape" and nodes[at].input[0] not in before:  # It follows a fused Gemm.
                 found.add(position[nodes[at].input[0]])
         elif name in before:
             readers = (node for node in fault.model.graph.node if name in node.input)
@@ -369,6 +373,7 @@ class Outcome(NamedTuple):
     in_region: bool
     size: int
     right_module: bool
+    holds_module: bool
     verdict: str
 
 
@@ -377,10 +382,16 @@ def _stood_for(module):
     return {module, re.sub(r"^(\d)\.norm", r"\1.conv", module)}
 
 
+def healthy(architectures=ARCHITECTURES):
+    """Whether each healthy export agrees with its module and with the other export, with names kept and erased."""
+    for architecture, exporter, how in itertools.product(architectures, EXPORTERS, PASSES):
+        (module, x), model = built(architecture), optimised(exported(architecture, exporter), how)
+        other = exported(architecture, EXPORTERS[exporter == "legacy"])
+        yield from (wb.compare(one, two, (x,)) for one in (model, erased(model)) for two in (module, other))
+
+
 def outcomes(architectures=ARCHITECTURES, exporters=EXPORTERS, passes=PASSES, seed=0, each=2, against="module"):
     """Each fault after each pass, with names kept and erased, against the live module or the other exporter's file."""
-    import workbench as wb
-
     for architecture, exporter in ((one, other) for one in architectures for other in exporters):
         module, x = built(architecture)
         other = EXPORTERS[exporter == "legacy"]
@@ -394,4 +405,42 @@ def outcomes(architectures=ARCHITECTURES, exporters=EXPORTERS, passes=PASSES, se
                 is_in = any(graph.nodes[at].name in region for at in at_fault)
                 label = f"{architecture}, {exporter}, {how}, names {names}: {fault.kind} {fault.what}"
                 text = f"{found!r}\n  The fault is in {fault.module!r}."
-                yield Outcome(label, found.status, is_in, len(region), found.module in _stood_for(fault.module), text)
+                is_right = found.module in _stood_for(fault.module)
+                holds = is_right or found.module == "" or fault.module.startswith(f"{found.module}.")
+                yield Outcome(label, found.status, is_in, len(region), is_right, holds, text)
+
+
+def verified_by_pytorch(seed, each):
+    """For each fault: whether `torch.onnx.verification` shows it, and whether the first value off is in its module.
+
+    It needs the exporter's own program, so it applies only to that exporter's files as they come. It gives no
+    verdict, so an absolute error above 10⁻⁵ counts as off. The healthy exports stay below that.
+    """
+    import onnx_ir
+    from torch.onnx.verification import verify_onnx_program
+
+    for architecture in ARCHITECTURES:
+        module, x = built(architecture)
+        programs = {}
+        for fault in faults(architecture, "dynamo", seed, each):
+            if (baked := fault.what * (fault.kind == "baked branch")) not in programs:
+                programs[baked] = torch.export.export(_with_branch(module, baked), (x,)).run_decompositions({})
+            program = torch.onnx.ONNXProgram(onnx_ir.from_proto(fault.model), programs[baked])
+            try:
+                infos = [
+                    *verify_onnx_program(program, (x,), compare_intermediates=True),
+                    *verify_onnx_program(program, (x,)),
+                ]
+            except Exception:  # It raises where shapes differ, which does show a fault.
+                yield True, False
+                continue
+            off = [info.name for info in infos if not info.max_abs_diff <= 1e-5]
+            stacks = {node.name: node.meta.get("nn_module_stack") for node in programs[baked].graph.nodes}
+            stack = stacks.get(off[0]) if off else None
+            yield bool(off), bool(stack) and [*stack.values()][-1][0] in _stood_for(fault.module)
+
+
+def _with_branch(module, baked):
+    for name, part in module.named_modules():
+        part.baked = name == baked and isinstance(part, Gate)
+    return module

@@ -53,7 +53,7 @@ def test_the_module_and_the_line_of_a_fault_in_a_legacy_export(name, tmp_path):
     comparison = wb.compare(graph, module, x)
     assert (comparison.status, comparison.module) == ("differs", name), comparison
     assert line in comparison.source and comparison.source.startswith("planted.py:")
-    assert len(comparison.suspects) < 12
+    assert all(name.split(".")[-1] in each for each in comparison.suspects)
     assert repr(comparison).partition("\n")[0].endswith(f'not ok, the fault is in the module "{name}"')
     assert ('"blocks.1.attention.key.weight"' in repr(comparison)) == name.endswith("key")
     assert wb.compare(stale, graph, x).ok

@@ -29,6 +29,7 @@ from workbench.runners.runner import Step
 _RELATED = 10.0  # In dB. Quantised tensors this alike are counterparts, though they may be out of tolerance.
 _ROUNDING_ONLY = 105.0  # In dB. A fault that has faded to within tolerance is still far above float32's rounding.
 _MOST_RESTARTS = 6
+_SMALL_REGION = 6
 _MOST_TRIED = 24  # Of our tensors in a restart, and of the steps after each.
 _MOST_OFFERED = 10  # Of the reference's, for each of ours.
 
@@ -367,18 +368,37 @@ class _Restart:
 
     def found(self) -> tuple[Address, Pair] | None:
         walk = self._walk
-        offers = ((address, [*itertools.islice(self._offers(address), _MOST_OFFERED)]) for address in self._open)
+        # Quantised twins are loose, and a trial may succeed by chance. A tensor that is much like ours goes first.
+        alike = self._by_our_results(least=_RELATED / 2) if rules.is_quantised(walk.twins.grain) else ()
+        found = next(itertools.chain(alike, self._by_our_results()), None)
+        if found is None or len(walk.subject.varying(walk.region_of(found[0]))) > _SMALL_REGION:
+            found = next(self._by_our_operands(), found)
+        return found or next(self._by_weights(), None)
+
+    def _by_our_results(self, least: float | None = None) -> Iterator[tuple[Address, Pair]]:
+        offers = ((address, [*self._offers(address)]) for address in self._open)
         for address, pairs in itertools.islice((each for each in offers if each[1]), _MOST_TRIED):
-            for pair in pairs:
-                if last := self._last_of_trial(address, pair):
-                    return last, pair
-        # No tensor of another size can be tried. But the steps that read one weight are counterparts.
+            for pair in (pair for pair in pairs if least is None or self._as_it_was(address, pair).sqnr > least):
+                if outcome := self._trial(address, pair, is_next=pair.address == pairs[0].address):
+                    yield outcome[0], pair
+
+    def _by_our_operands(self) -> Iterator[tuple[Address, Pair]]:
+        """For a step that we leave out before several readers, of which no single one can set things right."""
+        walk = self._walk
+        reads = (read for at in self._open[:_MOST_TRIED] for read in walk.subject.maker[at].reads)
+        for operand in dict.fromkeys(read for read in reads if read in walk.pairs and read not in walk.subject.stored):
+            for pair in itertools.islice(self._offers(operand), 3):
+                if (outcome := self._trial(operand, pair, is_next=False)) and outcome[1] in self._open:
+                    yield outcome[1], outcome[2]._replace(matched_by="structure")
+
+    def _by_weights(self) -> Iterator[tuple[Address, Pair]]:
+        """No tensor of another size can be tried. But the steps that read one weight are counterparts."""
+        walk = self._walk
         for address in self._open:
             weights = (read for read in walk.subject.maker[address].reads if read in walk.subject.stored)
             for other in filter(None, map(self._result_from_twin_of, weights)):
                 if np.size(walk.reference.value(other)) != np.size(walk.subject.value(address)):
-                    return address, Pair(other, "structure")
-        return None
+                    yield address, Pair(other, "structure")
 
     def _offers(self, address: Address) -> Iterator[Pair]:
         """Its namesake, the reference's tensors in their order, and last what we had before, in case we add a step."""
@@ -395,8 +415,8 @@ class _Restart:
                     how: Match = "name" if other == address else "structure"
                     yield from (Pair(other, how, layout) for layout in options[: 1 if theirs == shape else 2])
 
-    def _last_of_trial(self, address: Address, pair: Pair) -> Address | None:
-        """If the offered tensor leads to a new twin: the last of ours that would hold it unchanged."""
+    def _trial(self, address: Address, pair: Pair, *, is_next: bool) -> tuple[Address, Address, Pair] | None:
+        """If the offered tensor leads to a new twin: the last of ours that would hold it unchanged, and that twin."""
         walk, own = self._walk, self._walk.subject.value(address)
         ours, theirs = walk.gauge.comparable(address, own, pair)
         if why_not_comparable(ours, theirs) or (rules.grain_of(ours) is None) != (rules.grain_of(theirs) is None):
@@ -407,9 +427,10 @@ class _Restart:
         last, ahead, tried, tested = address, set(self._offered) - {pair.address}, {address}, set[Address]()
         for step, later, result in itertools.islice(walk.isolation.trial(address, value), _MOST_TRIED):
             # Any tensor leads to a twin through steps that the reference also takes elsewhere, such as an activation.
-            # So it must first meet a weight or another tensor, or reach the end.
-            others = (walk.subject.shape(read) for read in step.reads if read not in tried and not step.moves)
-            if later == self._end or not tested.isdisjoint(step.reads) or any(math.prod(s or ()) > 1 for s in others):
+            # So unless it is the reference's very next, it must first meet a weight or another tensor, or the end.
+            sizes = (math.prod(walk.subject.shape(read) or ()) for read in step.reads if read not in tried)
+            is_a_test = not step.moves and (is_next or max(sizes, default=0) > 1)
+            if is_a_test or later == self._end or not tested.isdisjoint(step.reads):
                 tested.add(later)
             tried.add(later)
             if isinstance(result, np.ndarray) and np.array_equal(result, value):
@@ -418,7 +439,7 @@ class _Restart:
                 before = self._as_it_was(later, twin)
                 is_related = rules.is_quantised(twin.grain) and twin.sqnr > max(before.sqnr + 6, _RELATED)
                 if (walk.is_twin(twin) or is_related) and not walk.is_twin(before):
-                    return last
+                    return last, later, twin
         return None
 
     def _as_it_was(self, address: Address, pair: Pair) -> Pair:

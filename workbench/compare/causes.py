@@ -11,7 +11,7 @@ import onnx
 from workbench.compare import tolerance as rules
 from workbench.compare.alignment import Alignment
 from workbench.compare.comparison import Row
-from workbench.compare.difference import is_rescaled, layouts, measure, relation, why_not_comparable
+from workbench.compare.difference import is_function_of, is_rescaled, layouts, measure, relation, why_not_comparable
 from workbench.compare.isolation import cleared, narrowed, region
 from workbench.compare.measuring import Measurement
 from workbench.compare.tolerance import Pair
@@ -97,15 +97,21 @@ class Evidence:
         computing = [step for step in steps if not step.moves]
         if self.is_stand_in:
             return computing[:1]
-        # A step that only rescales, as a folded BatchNormalization does, can hold no fault that does more than that.
-        if len(computing) > 1 and self._address and not is_rescaled(*self._alignment.isolated(self._address)):
-            values = (
-                (step, reference.value(step.writes[0]), reference.value(step.reads[0]))
-                for step in computing[1:]
-                if step.reads
-            )
-            computing[1:] = [step for step, result, operand in values if not is_rescaled(result, operand)]
+        if len(computing) > 1 and self._address:
+            computing = self._unfused(computing, *self._alignment.isolated(self._address))
         return computing or steps or self._theirs or self._neighbours()
+
+    def _unfused(self, steps: list[Step], ours: Any, theirs: Any) -> list[Step]:
+        """Of several steps that we take as one, those that can hold the fault."""
+        reference, last = self._reference, steps[-1]
+        weighted = [step for step in steps if _weights_of(reference, [step])]
+        operand = reference.value(last.reads[0]) if last.reads else None
+        if len(weighted) == 1 and next(self._differing_weights(), None):
+            return weighted
+        if len(weighted) == 1 and last not in weighted and is_function_of(theirs, operand):  # An activation.
+            return [last] if is_function_of(ours, operand) else steps[:-1]
+        # A BatchNormalization only rescales, so it can hold no fault that does more than that.
+        return steps[:-1] if is_rescaled(theirs, operand) and not is_rescaled(ours, theirs) else steps
 
     def _neighbours(self) -> list[Step]:
         """Where we compute what the reference does not, or have stopped: its steps on both sides of the last twin."""
@@ -147,23 +153,26 @@ class Evidence:
                 yield f"{whose} {printable(key)} is {own}, and the reference's is {other}."
 
     def _changed_weights(self) -> Iterator[str]:
-        subject, reference = self._subject, self._reference
-        if sum(not step.moves for step in reference.varying(self._theirs)) > 1:
-            return  # Our weights may rightly have all those steps folded in.
-        theirs = {at.name: reference.value(at) for at in _weights_of(reference, self._theirs)}
-        for address in _weights_of(subject, self._steps):
-            weight = subject.value(address)
+        if sum(bool(_weights_of(self._reference, [step])) for step in self._reference.varying(self._theirs)) > 1:
+            return  # Our weights may rightly have all of theirs folded in.
+        for name, other, weight, expected in self._differing_weights():
+            error, whose = measure(weight, expected), "" if other == name else f" {quoted(other)}"
+            where = f" at {index_text(error.index)}" if error.index else ""
+            both = f"{number(error.value)} against {number(error.expected)}"
+            how = f" They are equal once that is {found}." if (found := relation(weight, expected, 1e-4)) else ""
+            yield f"Its weight {quoted(name)} differs from the reference's{whose}{where}: {both}.{how}"
+
+    def _differing_weights(self) -> Iterator[tuple[str, str, Any, Any]]:
+        """Each of ours that equals none of theirs of its size, with the nearest: both names, and both arrays."""
+        theirs = {at.name: self._reference.value(at) for at in _weights_of(self._reference, self._theirs)}
+        for address in _weights_of(self._subject, self._steps):
+            weight = self._subject.value(address)
             fitted = [(name, lay(each)) for name, each in theirs.items() for lay in layouts(each.shape, weight.shape)]
-            if not fitted:
-                continue
-            name, expected = max(fitted, key=lambda each: measure(weight, each[1]).sqnr)
-            error = measure(weight, expected)
-            if error.relative > rules.relative_tolerance(rules.coarsest(map(rules.grain_of, (weight, expected)))):
-                whose = "" if name == address.name else f" {quoted(name)}"
-                where = f" at {index_text(error.index)}" if error.index else ""
-                both = f"{number(error.value)} against {number(error.expected)}"
-                how = f" It equals that once that is {found}." if (found := relation(weight, expected, 1e-4)) else ""
-                yield f"Its weight {quoted(address.name)} differs from the reference's{whose}{where}: {both}.{how}"
+            if fitted:
+                name, expected = max(fitted, key=lambda each: measure(weight, each[1]).sqnr)
+                grain = rules.coarsest(map(rules.grain_of, (weight, expected)))
+                if measure(weight, expected).relative > rules.relative_tolerance(grain):
+                    yield address.name, name, weight, expected
 
 
 def is_stand_in(subject: Run) -> bool:

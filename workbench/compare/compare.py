@@ -201,7 +201,9 @@ class _Request:
         # With ones as the seed, the gradient through a softmax or a normalisation would be nothing but rounding.
         for name, output in run_for_outputs(job)[0].items() if self.backward is True else ():
             if is_float(getattr(output, "dtype", None)):
-                seeds[name] = random.uniform(-1, 1, output.shape) if output.size > 1 else 1.0
+                seeds[name] = random.uniform(-1, 1, output.shape) if output.size > 1 else np.ones(())
+                if (padding := rules.padding_in(fed)) is not None and output.shape[:2] == padding.shape:
+                    seeds[name][padding] = 0
         if self.backward:
             job = Job.of(graph, own, seeds or self.backward, None, None, self.limits)
         return run_job(replace(job, **facts))

@@ -237,6 +237,14 @@ def is_rescaled(ours: Any, theirs: Any) -> bool:
     return any(measure(ours, fitted).sqnr > 100 for _, fitted in _linear_fits(ours, theirs))
 
 
+def is_function_of(result: Any, operand: Any) -> bool:
+    """Whether each element follows from the same one of the operand. In the operand's order, it then turns seldom."""
+    if why_not_comparable(result, operand) or result.size != operand.size or not is_float(result.dtype):
+        return False
+    curve = result.astype(np.float64).ravel()[operand.argsort(None)]
+    return bool(curve.size > 16 and np.abs(np.diff(curve)).sum() <= 1.5 * np.ptp(curve))
+
+
 def _linear_fits(ours: Array, theirs: Array) -> Iterator[tuple[str, Array]]:
     gain, shift = np.vdot(ours, theirs) / np.vdot(theirs, theirs), np.mean(ours - theirs)
     yield f"multiplied by {number(gain)}", gain * theirs

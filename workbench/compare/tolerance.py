@@ -175,7 +175,7 @@ class Gauge:
         assert subject.trace is not None
         self.subject, self.trace, self.reference, self.tolerance = subject, subject.trace, reference, tolerance
         self.ours, self.theirs = Precision(subject), Precision(reference)
-        self.padding = next(_paddings(inputs), None)
+        self.padding = padding_in(inputs)
 
     def comparable(self, address: Address, ours: Any, pair: Pair) -> tuple[Any, Any]:
         """A value of one of our tensors and its counterpart, in one layout. Integers become floats to meet floats."""
@@ -286,11 +286,12 @@ def _plain(ours: Array, theirs: Array) -> tuple[Array, Array]:
     return (ours, theirs) if counts.all() else (np.where(counts, ours, 0), np.where(counts, theirs, 0))
 
 
-def _paddings(inputs: Mapping[str, Any]) -> Iterator[Array]:
-    """For each mask of batch × tokens that hides the start or the end of a sequence: true where it does."""
+def padding_in(inputs: Mapping[str, Any]) -> Array | None:
+    """For the first mask of batch × tokens that hides the start or the end of a sequence: true where it does."""
     for name, mask in inputs.items():
         label = name.lower()
         if "mask" in label and getattr(mask, "ndim", 0) == 2 and np.isin(mask, (0, 1)).all():
             hidden = (mask == 0) != ("padding" in label)
             if hidden.any() and not hidden.all() and (np.diff(hidden).sum(1) <= 1).all():
-                yield hidden
+                return np.asarray(hidden)
+    return None

@@ -36,12 +36,12 @@ def explanation(comparison: "Comparison") -> list[str]:
     first, nodes = comparison.first, _nodes(comparison)
     lines = [*([_first(comparison, first)] if first else ()), *comparison._causes, *comparison.problems]
     if comparison.culprit is not None and comparison.suspects:
-        suspects = listing(
-            (nodes.get(name, quoted(name)) for name in (*comparison.suspects, comparison.culprit)), most=5
-        )
-        lines.append(f"The nodes {suspects} answer for it together.")
+        titles = [nodes.get(name, quoted(name)) for name in (*comparison.suspects, comparison.culprit)]
+        start = next(title for title in titles if not title.startswith("Constant ") or title is titles[-1])
+        which = f"{len(titles)} nodes from {start} to {titles[-1]}" if len(titles) > 3 else f"nodes {listing(titles)}"
+        lines.append(f"The {which} answer for it together.")
     elif comparison.culprit is not None and nodes.get(comparison.culprit, "") not in comparison._blame:
-        lines.append(f"The culprit is {nodes[comparison.culprit]}.")
+        lines.append(f"In the graph, that is at {nodes[comparison.culprit]}.")
     if comparison.source and not any(comparison.source in line for line in lines):
         lines.append(f"Made at {printable(comparison.source)}")
     return [*lines, *comparison.notes]

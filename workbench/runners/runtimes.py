@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import onnx
 
 from workbench.errors import WorkbenchError
 from workbench.formats.onnx.load import load
@@ -39,6 +40,7 @@ RUNTIMES = {"onnxruntime": "onnxruntime", "openvino": "OpenVINO"}
 """The name to pass → the name in a sentence."""
 
 _MOST_ITERATIONS_OPENED = 256  # Each takes a session of its own.
+_MOST_INLINE_BYTES = 2**30
 _COPIED_OPTIONS = ("graph_optimization_level", "execution_mode", "intra_op_num_threads", "inter_op_num_threads")
 
 
@@ -75,8 +77,7 @@ class RuntimeRunner(Runner):
                 return _run_onnxruntime(self._session, fed)
         if weights := {name: fed.pop(name) for name in [*fed] if name in self.graph.weights}:
             return self._run_once(replace(self.graph, weights={**self.graph.weights, **weights}), fed, plain=True)
-        self._path = self._path or _own_file(self.graph) or self._saved(self.graph)
-        return in_child(_run_kept, self._setup.runtime, self._path, fed)  # type: ignore[no-any-return]
+        return in_child(_run_kept, self._setup.runtime, self._file(), fed)  # type: ignore[no-any-return]
 
     def record(self, inputs: Mapping[str, Any], subject: Trace) -> Run:
         is_same = self.graph is self._subject
@@ -145,8 +146,12 @@ class RuntimeRunner(Runner):
         if not wanted:
             return True
         fed = {name: trace.value(name) for name in part.inputs}
-        results = self._run_once(replace(part, outputs=tuple(wanted), aliases=EMPTY), fed, plain=False)
-        run.tensors.update((Address(scope, name, 0), value) for name, value in results.items())
+        if graph is self.graph and self._is_its_file(trace, part):  # Writing the weights again would take longest.
+            more = [name for name in wanted if name not in graph.outputs]
+            results = in_child(_run_exposed, self._setup, self._file(), more, trace.inputs)
+        else:
+            results = self._run_once(replace(part, outputs=tuple(wanted), aliases=EMPTY), fed, plain=False)
+        run.tensors.update((Address(scope, name, 0), value) for name, value in results.items() if name in part.writer)
 
         def is_like_ours(names: Sequence[str]) -> bool:
             return all(_roughly_equal(trace.value(name), results[name]) for name in names if name in results)
@@ -158,6 +163,18 @@ class RuntimeRunner(Runner):
                     if not self._expose(run, Trace(body, body.head), scope_inside(scope, node, body, iteration)):
                         break
         return scope is None or is_like_ours(graph.output_tensors)
+
+    def _is_its_file(self, trace: Trace, part: Graph) -> bool:
+        """Whether the run was of the whole model with its own weights, and one file holds those."""
+        graph = trace.graph
+        is_whole = len(part.nodes) == len(graph.nodes) and all(map(_can_be_returned, trace.outputs.values()))
+        is_as_stored = all(trace.value(name) is array for name, array in graph.weights.items())
+        is_inline = len(graph.files) <= 1 and sum(each.nbytes for each in graph.weights.values()) < _MOST_INLINE_BYTES
+        return self._setup.runtime == "onnxruntime" and is_whole and is_as_stored and is_inline
+
+    def _file(self) -> Path:
+        self._path = self._path or _own_file(self.graph) or self._saved(self.graph)
+        return self._path
 
     def _retry(self, trace: Trace, nodes: Sequence[Node]) -> Mapping[str, Any]:
         part = standalone(trace, nodes)
@@ -247,6 +264,12 @@ def _run_file(setup: _Setup, path: Path, fed: Mapping[str, Any], plain: bool) ->
     return _opened(setup, path, plain)(fed)  # type: ignore[no-any-return]
 
 
+def _run_exposed(setup: _Setup, path: Path, tensors: Sequence[str], fed: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Protobuf merges two messages that follow each other, so the model need not be parsed to get more outputs."""
+    more = onnx.ModelProto(graph=onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in tensors]))
+    return _opened(setup, path.read_bytes() + more.SerializeToString(), False)(fed)  # type: ignore[no-any-return]
+
+
 def _run_kept(runtime: str, path: Path, fed: Mapping[str, Any]) -> Mapping[str, Any]:
     return _kept_session(_Setup(runtime), path, True)(fed)  # type: ignore[no-any-return]
 
@@ -255,7 +278,7 @@ def _forget_sessions() -> None:
     _kept_session.cache_clear()
 
 
-def _opened(setup: _Setup, path: Path, plain: bool) -> Any:
+def _opened(setup: _Setup, path: Path | bytes, plain: bool) -> Any:
     if setup.runtime == "openvino":
         return partial(_run_openvino, _openvino().Core().compile_model(path, "CPU"))
     return partial(

@@ -1,5 +1,6 @@
 """A comparison: the run of its subject, with a row of errors per tensor."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -71,16 +72,19 @@ class ComparisonSubject(Subject):
         return answer
 
     def _row(self, row: Row) -> Json:
-        def relative(error: Difference | None) -> float | str | None:
-            return statistics.portable(float(f"{error.relative:.4g}")) if error else None
+        """Colours, chart and table rank as the verdict does: by the norm of the error over that of the tensor."""
 
+        def share(error: Difference | None) -> float | str | None:
+            return statistics.portable(float(f"{np.power(10.0, -error.sqnr / 20):.4g}")) if error else None
+
+        is_excused = bool(row.note) and row.status != "differs"
         return {
             "label": _label(row),
             "node": self.numbers.nodes.get(_drawn_node(row) or "", -1),
             "status": row.status,
-            "accumulated": relative(row.accumulated),
-            "isolated": relative(row.isolated),
-            "sqnr": statistics.portable(round((row.isolated or row.accumulated).sqnr, 1)),
+            "accumulated": share(row.accumulated),
+            "isolated": None if is_excused else share(row.isolated),
+            "sqnr": statistics.portable(math.inf if is_excused else round((row.isolated or row.accumulated).sqnr, 1)),
         }
 
 
