@@ -179,7 +179,7 @@ def test_a_skipped_node_or_a_view_is_no_overwriting():
 
 def fused(after=""):
     text = f"""<ir_version: 8, opset_import: ["" : 17, "com.microsoft": 1]> g (float[2,2] x) => (float[2,2] y)
-        {{ [fused] {"f" if after else "y"} = com.microsoft.FusedMatMul(x, x) {after} }}"""
+        {{ [fused] {"f" if after else "y"} = com.microsoft.TransposeMatMul(x, x) {after} }}"""
     return wb.load(onnx.parser.parse_model(text))
 
 

@@ -123,7 +123,7 @@ def test_a_dump_with_names_of_its_own_is_aligned_by_values():
 
 
 def test_outputs_that_onnxruntime_computed_on_both_sides_prove_nothing():
-    text = "g (float[2,2] x) => (float[2,2] y) { s = Sin(x)  y = com.microsoft.FusedMatMul(s, s) }"
+    text = "g (float[2,2] x) => (float[2,2] y) { s = Sin(x)  y = com.microsoft.TransposeMatMul(s, s) }"
     comparison = wb.compare(parsed(text, '"" : 17, "com.microsoft": 1'), "onnxruntime")
     assert comparison.status == "inconclusive"
 

@@ -120,7 +120,7 @@ def test_a_stale_output_shape_is_a_warning():
 
 
 def fused_matmul():
-    node = helper.make_node("FusedMatMul", ["x", "x"], ["y"], "fused", domain="com.microsoft", alpha=2.0, transB=1)
+    node = helper.make_node("TransposeMatMul", ["x", "x"], ["y"], "fused", domain="com.microsoft", alpha=2.0, transB=1)
     return wb.load(model_of([node], shape=(2, 2), opsets=[("", 17), ("com.microsoft", 1)]))
 
 

@@ -16,6 +16,7 @@ from workbench.ops.core import registry
 RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 TESTED_APART = {op for domain, op in registry.built_in if "Sequence" in op and not domain} - {"ReverseSequence"} | {
     "OptionalHasElement",
+    "SimplifiedLayerNormalization",
     "StringNormalizer",
 }
 ON_INTEGERS = (

@@ -345,7 +345,7 @@ def test_a_table_of_int4_is_read():
 
 def test_a_session_is_kept_until_its_weights_change(monkeypatch):
     x = np.ones((2, 3), np.float32)
-    graph, opened = wb.load(vendor_model("FusedMatMul", x, {"w": x.T})), []
+    graph, opened = wb.load(vendor_model("TransposeMatMul", x, {"w": x.T})), []
     wb.run(graph, x)
     monkeypatch.setattr(fallback, "open_session", lambda *a, **k: opened.append(a) or open_session(*a, **k))
     assert wb.run(graph, x).value("y").tolist() == [[3, 3]] * 2 and not opened
@@ -354,7 +354,7 @@ def test_a_session_is_kept_until_its_weights_change(monkeypatch):
 
 def test_a_vendor_operator_has_a_shape_and_runs_whatever_the_opset_of_the_model():
     x = np.ones((2, 3), np.float32)
-    graph = wb.load(vendor_model("FusedMatMul", x, {"w": np.ones((4, 3), np.float32)}, NEWEST, transB=1))
+    graph = wb.load(vendor_model("TransposeMatMul", x, {"w": np.ones((4, 3), np.float32)}, NEWEST, transB=1))
     assert wb.infer_dims(graph).shape("y") == ("N", 4)
     assert wb.run(graph, x).value("y").tolist() == [[3] * 4] * 2
 
@@ -367,5 +367,5 @@ def test_so_has_one_that_onnxruntime_keeps_in_the_standard_domain():
 
 def test_what_onnxruntime_refuses_is_one_sentence():
     x = np.ones((2, 3), np.int8)
-    message = only_finding(wb.run(wb.load(vendor_model("FusedMatMul", x, {"w": x.T})), x)).message
-    assert "FusedMatMul" in message and "::" not in message and len(message) < 500
+    message = only_finding(wb.run(wb.load(vendor_model("TransposeMatMul", x, {"w": x.T})), x)).message
+    assert "TransposeMatMul" in message and "::" not in message and len(message) < 500

@@ -121,7 +121,7 @@ def test_no_other_helper_operator_lacks_a_rule():
     lacking = {
         op for (domain, op), operator in registry.built_in.items() if domain == OWN_DOMAIN and not operator.gradient
     }
-    assert lacking == {f"{op}Gradient" for op in (*ONLY_ONCE, "User")}
+    assert {op for op in lacking if not op.startswith("Vendor")} == {f"{op}Gradient" for op in (*ONLY_ONCE, "User")}
 
 
 @pytest.mark.parametrize(

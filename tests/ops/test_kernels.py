@@ -66,9 +66,7 @@ def test_empty_optional_names_make_no_edge():
 
 
 def fused_matmul():
-    body = (
-        "g (float[2,3] a) => (float[2,2] y) { [fused] y = com.microsoft.FusedMatMul <alpha = 0.5, transB = 1> (a, a) }"
-    )
+    body = "g (float[2,3] a) => (float[2,2] y) { [fused] y = com.microsoft.TransposeMatMul<alpha=0.5, transB=1>(a, a) }"
     return parsed(body, '"" : 18, "com.microsoft" : 1')
 
 

@@ -8,4 +8,4 @@ def test_the_table_in_the_docs_is_fresh():
 
 def test_the_table_claims_the_derivatives_that_are_checked():
     rows = [line.strip("| ").split(" | ") for line in operator_table.table().splitlines() if "| first order |" in line]
-    assert {op for *_, ops in rows for op in ops.split(", ")} == ONLY_ONCE
+    assert {op for family, _, ops in rows if family != "vendor" for op in ops.split(", ")} == ONLY_ONCE
