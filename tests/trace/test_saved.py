@@ -231,7 +231,7 @@ def npy(array):
 @pytest.mark.parametrize(
     ("part", "change", "words"),
     [
-        ("trace.json", lambda c: c.replace(b'"version": 2', b'"version": 3'), "version 3.*Upgrade Workbench"),
+        ("trace.json", lambda c: c.replace(b'"version": 1', b'"version": 3'), "version 3.*Upgrade Workbench"),
         ("trace.json", lambda c: None, "no saved trace"),
         ("trace.json", lambda c: b"[]", "damaged"),
         ("runs/0.json", lambda c: c[:-9], "damaged in its part runs/0.json"),

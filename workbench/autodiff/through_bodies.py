@@ -42,11 +42,11 @@ def gradients_through(
     """
     if is_batched_scan(node):
         raise NoGradient("there is no gradient rule for the Scan of opset 8")
-    operand = {**wiring.fixed, **wiring.states, **{rows.tensor: rows.position for rows in wiring.sliced}}
+    operand = wiring.operands
     varying = _varying(wiring, [name for name, position in operand.items() if wanted[position]])
     wrt = tuple(name for name, position in operand.items() if name in varying and _has_gradient(inputs[position]))
     totals = {position: _zeros(inputs[position]) for position, is_wanted in enumerate(wanted) if is_wanted}
-    dys = [*dys, *[None] * (len(wiring.results) + len(wiring.stacked) - len(dys))]
+    dys = [*dys, *[None] * (len(wiring.outputs) - len(dys))]
     carried = dys[: len(wiring.results)]
     for iteration in reversed(range(iterations)):
         arriving = list(zip(wiring.results, carried, strict=True))

@@ -16,6 +16,8 @@ from workbench.graph.buffer import Buffer, as_it_is_now
 from workbench.graph.dtypes import Array
 from workbench.graph.emitter import DEFAULT_OPSET, Emitter, Tensor
 from workbench.graph.graph import Declaration, Dim, Graph, parsed_shape
+from workbench.graph.inner_loops import with_inner_loops
+from workbench.graph.names import Namespace
 from workbench.graph.node import OWN_DOMAIN
 from workbench.text import count, quoted
 
@@ -61,6 +63,7 @@ class Builder(Emitter):
         self._parameters: dict[str, Array] = {}
         self._declared: dict[str, Declaration] = {}
         self._buffers: list[Buffer] = []
+        self._depths: dict[str, int] = {}
 
     def input(
         self, name: str, shape: Sequence[Dim], dtype: Any = "float32", axes: Sequence[str | None] | None = None
@@ -93,15 +96,22 @@ class Builder(Emitter):
         self._buffers.append(Buffer(self, self._claim(name, "buffer"), fixed, dtype))
         return self._buffers[-1]
 
-    def pop(self, tensor: Any, name: str | None = None) -> Tensor:
-        """Start a loop over the first axis: emits one slice of `tensor` per firing."""
-        result: Tensor = self.op("Pop", tensor, name=name, domain=OWN_DOMAIN)
+    def pop(self, tensor: Any, name: str | None = None, *, depth: int | None = None) -> Tensor:
+        """Start a loop over the first axis: emits one slice of `tensor` per firing.
+
+        Popping a tensor of a loop starts a loop inside that one. `depth` says which loop goes through a tensor from
+        further out: 1 for the outermost, 2 for one inside that, and so on.
+        """
+        result: Tensor = self._start_loop("Pop", tensor, depth, name=name)
         return result
 
-    def memorize(self, init: Any, steps: int, name: str | None = None) -> LoopState:
-        """A loop's state, which starts as `init` and is updated `steps` times. Close the loop with `.update`."""
+    def memorize(self, init: Any, steps: int, name: str | None = None, *, depth: int | None = None) -> LoopState:
+        """A loop's state, which starts as `init` and is updated `steps` times. Close the loop with `.update`.
+
+        It belongs to the loop of its update, or to one inside that of `init`. `depth` is as for `pop`.
+        """
         steps = _at_least(0, "steps", steps)
-        value, feedback = self.op("Memorize", init, name=name, domain=OWN_DOMAIN, outputs=["", ""], steps=steps)
+        value, feedback = self._start_loop("Memorize", init, depth, name=name, outputs=["", ""], steps=steps)
         node = self._nodes[-1]
         value.name, feedback.name = (self._names.fresh(f"{node.name}.{part}") for part in ("value", "feedback"))
         self._nodes[-1] = replace(node, outputs=(value.name, feedback.name))
@@ -125,7 +135,7 @@ class Builder(Emitter):
         for node in self._nodes:
             if node.is_own("Memorize") and len(node.inputs) < 2:
                 raise WorkbenchError(f"{node.title} is never updated. Call its update(tensor) to close the loop.")
-        return Graph(
+        graph = Graph(
             name=self._name,
             nodes=tuple(self._nodes),
             inputs=tuple(self._inputs),
@@ -136,6 +146,14 @@ class Builder(Emitter):
             aliases=aliases,
             opsets={"": self._opset},
         )
+        return with_inner_loops(graph, self._depths, Namespace([*self._names.taken, *named]))
+
+    def _start_loop(self, op: str, tensor: Any, depth: int | None, **keywords: Any) -> Any:
+        depth = None if depth is None else _at_least(1, "depth", depth)
+        result = self.op(op, tensor, domain=OWN_DOMAIN, **keywords)
+        if depth:
+            self._depths[self._nodes[-1].name] = depth
+        return result
 
     def _declare(
         self, name: str, shape: tuple[Dim, ...], dtype: dtypes.DType, axes: Sequence[str | None] | None

@@ -14,6 +14,9 @@ from workbench.text import printable
 Value: TypeAlias = tuple[str, int]
 """A tensor and an iteration. The iteration of a steady tensor is 0."""
 
+INNER_LOOP = "InnerLoop"
+"""The operator of the node that holds a Builder's loop within another. It runs as a call of a function does."""
+
 
 class Address(NamedTuple):
     """A place in a run, at any depth: a tensor's value, a node's firing, or one run of a node's body.

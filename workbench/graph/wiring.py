@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from workbench.findings import Finding
 from workbench.graph.graph import Graph
+from workbench.graph.loops import INNER_LOOP
 from workbench.graph.node import Node
 from workbench.text import count, quoted
 
@@ -43,6 +44,16 @@ class Wiring:
     counter: str = ""  # A Loop's iteration number,
     condition: tuple[str, str] = ("", "")  # and its condition, as the body reads and writes it.
 
+    @property
+    def operands(self) -> dict[str, int]:
+        """Input of the body → the operand that it is, starts as, or is a row of."""
+        return {**self.fixed, **self.states, **{rows.tensor: rows.position for rows in self.sliced}}
+
+    @property
+    def outputs(self) -> list[str]:
+        """For each output of the node, the tensor of the body that it is, or is a stack of."""
+        return [*self.results, *(rows.tensor for rows in self.stacked)]
+
 
 def wirings(node: Node) -> list[Wiring]:
     """One, or for an If that of its then branch and that of its else branch. Raises Miswired."""
@@ -53,7 +64,7 @@ def wirings(node: Node) -> list[Wiring]:
     else:
         found = [_loop(node) if node.op == "Loop" else _scan(node)]
     for wiring in found:
-        if (given := len(wiring.results) + len(wiring.stacked)) < len(node.outputs):
+        if (given := len(wiring.outputs)) < len(node.outputs):
             raise Miswired(f"it has {count(len(node.outputs), 'output')}, and {quoted(wiring.body.name)} gives {given}")
     return found
 
@@ -63,13 +74,15 @@ def is_batched_scan(node: Node) -> bool:
     return node.op == "Scan" and node.opset < 9 and not node.calls_function
 
 
-def place_inside(node: Node, body: Graph, iteration: int) -> str:
-    """How a message says which run of a body it is about."""
+def place_inside(node: Node, body: Graph, iteration: int | None) -> str:
+    """How a message says which run of a body it is about. None stands for all of them."""
+    if node.is_own(INNER_LOOP):
+        return f"the inner loop {quoted(node.name)}" + ("" if iteration is None else f" (outer iteration {iteration})")
     if node.calls_function:
         return f"the function {node.title}"
     if node.op == "If":
         return f"the {'then' if body is node.attributes['then_branch'] else 'else'} branch of {node.title}"
-    return f"iteration {iteration} of {node.title}"
+    return f"the body of {node.title}" if iteration is None else f"iteration {iteration} of {node.title}"
 
 
 def seen_from_outside(finding: Finding, node: Node, place: str) -> Finding:

@@ -1,4 +1,4 @@
-"""Running the graph inside an If, a Loop, a Scan or a local function. Each run of it is a run like any other."""
+"""Running the graph inside an If, a Loop, a Scan, a function or an inner loop. Each run of it is like any other."""
 
 import itertools
 from collections import Counter
@@ -17,7 +17,7 @@ from workbench.events import Candidate
 from workbench.findings import Finding, Kind, Phase, Severity
 from workbench.graph.dtypes import FLOAT32, Array, read_only
 from workbench.graph.graph import Declaration, Graph
-from workbench.graph.loops import Address
+from workbench.graph.loops import INNER_LOOP, Address
 from workbench.graph.nesting import bodies_of
 from workbench.graph.node import EMPTY
 from workbench.graph.values import as_operand, count_nonfinite, loaded
@@ -66,6 +66,8 @@ class Bodies:
         self._limits = frame.plan.limits
         # The limit is on all iterations of a Loop, so that loops within loops cannot multiply it.
         self._iterations: Counter[Hashable] = Counter() if frame.iterations is None else frame.iterations
+        if node.is_own(INNER_LOOP):  # The loop around it runs in this frame.
+            frame.iterations = self._iterations
         self.runs: list[Recording] = []
         self._first = frame.recording.runs_so_far(node) if firing.iteration else 0
         self._count = 0
@@ -92,7 +94,9 @@ class Bodies:
             results, cause = None, stop.args[0] if stop.args else next(errors)
         except (NoGradient, ArithmeticError, LookupError, MemoryError, TypeError, ValueError) as error:
             results, cause = None, executor.explained(firing.node, values, error)
-        remarks = [finding for finding in self._findings.values() if finding is not cause]
+        # A node of a Builder's loop fires again, and would say the same each time.
+        told = {_gist(event.finding) for event in self.frame.recording.found} if firing.iteration else ()
+        remarks = [found for found in self._findings.values() if found is not cause and _gist(found) not in told]
         self.outcome = Outcome(results, self._seconds, _CHOICE, cause, self.runs, remarks)
 
     def _forward(self, values: Sequence[Any]) -> _Running[list[Any]]:
@@ -138,7 +142,7 @@ class Bodies:
         trips, condition = self._bounds(wiring, values)
         obeys, going = condition is not None, condition is not False
         fed, states = _fixed(wiring, values), [values[position] for position in wiring.states.values()]
-        asked = [*wiring.results, *(rows.tensor for rows in wiring.stacked), *filter(None, wiring.condition[1:])]
+        asked = [*wiring.outputs, *filter(None, wiring.condition[1:])]
         counter_rank, flag_rank = (
             len(loop_scalar(wiring.body, name)) for name in (wiring.counter, wiring.condition[0])
         )
@@ -149,7 +153,7 @@ class Bodies:
                 break
             if not going:
                 self._report_ignored_condition(iteration - 1)
-            self._count_iteration(None if obeys else trips, iteration)
+            self._count_iterations(1, None if obeys else trips, iteration + 1)
             fed |= zip(wiring.states, states, strict=True)
             for rows in wiring.sliced:
                 whole = np.moveaxis(values[rows.position], rows.axis, 0)
@@ -184,17 +188,18 @@ class Bodies:
             return None, condition is None or bool(condition)
         return max(0, int(trips.item())), None if condition is None else bool(condition)
 
-    def _count_iteration(self, certain: int | None, iteration: int) -> None:
+    def _count_iterations(self, more: int, certain: int | None, in_this_firing: int) -> None:
         loop, limit = self._node, self._limits.firings
-        self._iterations[loop] = spent = self._iterations[loop] + 1
+        self._iterations[loop] = spent = self._iterations[loop] + more
         if max(spent, certain or 0) > limit:
-            what = f"would run {certain:,} times" if certain and certain > limit else f"has run {int(limit):,} times"
-            what += " in all" if spent > iteration + 1 else ""
+            what = f"would run {certain:,} times" if certain and certain > limit else f"has run {spent - more:,} times"
+            what += " in all" if spent > in_this_firing else ""
+            remedy = "Shorten the loops" if loop.calls_function else "Check its trip count and its condition"
             self._report(
                 "stall",
                 "error",
-                f"{self._node.title} {what} and does not end within the limit of {limit:,} firings for one node. "
-                "Check its trip count and its condition, or pass limits=wb.Limits(firings=...).",
+                f"{loop.title} {what} and does not end within the limit of {limit:,} firings for one node. "
+                f"{remedy}, or pass limits=wb.Limits(firings=...).",
             )
             raise _Stop
 
@@ -228,7 +233,7 @@ class Bodies:
     def _no_rows(self, wiring: Wiring, values: Sequence[Any]) -> Iterable[Array]:
         """With no iteration to go by, the shape of a row is the inferred one, or else the declared one."""
         given = {name: Info.of(value) for name, value in zip(self._node.reads, values, strict=True) if name}
-        alone = replace(self._node, outputs=("",) * (len(wiring.results) + len(wiring.stacked)))
+        alone = replace(self._node, outputs=("",) * len(wiring.outputs))
         inferred = Shapes(Graph(nodes=(alone,)), given, self._limits).calls[alone].outputs
         for rows in wiring.stacked:
             info, declared = inferred[rows.position], wiring.body.declared.get(rows.tensor, Declaration())
@@ -267,7 +272,10 @@ class Bodies:
         self._count += 1
         if shared.observer:
             self.runs.append(run)
-        yield from self._to_its_end(executor, run, None, number, "forward")
+        yield from self._to_its_end(executor, run, None, "forward")
+        if self._node.is_own(INNER_LOOP):
+            longest = max((firing.iteration + 1 for firing in run.firings if firing), default=0)
+            self._count_iterations(longest, None, longest)
         last = [(name, len(run.written_at(name)) - 1 if executor.plan.streams else 0) for name in asked]
         try:
             return [run.values[value] for value in last]
@@ -294,7 +302,7 @@ class Bodies:
             return None if step is None else recorded_outcome(earlier, step)
 
         run = self.runs[iteration] = Recording(executor.plan, earlier.sources, earlier.scope, earlier.salt)
-        yield from self._to_its_end(executor, run, supply, iteration, "backward")
+        yield from self._to_its_end(executor, run, supply, "backward")
         assert run.plan.backward is not None
         gradients = {name: (run.plan.backward.gradients.get((name, 0), ""), 0) for name in wrt}
         if not all(gradient in run.values for gradient in gradients.values()):
@@ -313,9 +321,7 @@ class Bodies:
         computed = {name: array for name, array in edits.items() if name in body.writer}
         return program.executor({**fed, **computed}, self._limits, request), fed
 
-    def _to_its_end(
-        self, executor: Executor, run: Recording, supply: Supply | None, iteration: int, phase: Phase
-    ) -> _Running[None]:
+    def _to_its_end(self, executor: Executor, run: Recording, supply: Supply | None, phase: Phase) -> _Running[None]:
         """Has the engine do one run, and passes on what was found there."""
         yield (frame := Frame(self._shared, executor, run, supply, finite=self._finite, iterations=self._iterations))
         self._finite = frame.finite
@@ -324,13 +330,17 @@ class Bodies:
             # Whether a NaN or Inf that leaves the body matters is for the run around it to say.
             leaves = finding.kind == "nonfinite" and finding.severity == "error"
             if not leaves and (finding.phase == "backward") == (phase == "backward"):
-                place = place_inside(self._node, run.plan.graph, iteration)
+                place = place_inside(self._node, run.plan.graph, run.scope.iteration if run.scope else None)
                 key = finding.kind, finding.severity, finding.node, finding.tensor
                 self._findings.setdefault(key, seen_from_outside(finding, self._node, place))
 
     def _report(self, kind: Kind, severity: Severity, message: str) -> None:
         node = self._node
         self._findings.setdefault((kind, severity), Finding(kind, severity, message + node.made_at, node.name))
+
+
+def _gist(finding: Finding) -> Hashable:
+    return finding.kind, finding.severity, finding.node
 
 
 def _fixed(wiring: Wiring, values: Sequence[Any]) -> dict[str, Any]:

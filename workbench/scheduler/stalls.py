@@ -189,5 +189,5 @@ def _why_unread(port: Port, limit: Task) -> str:
     if task.role == "Memorize" and port.input == 1:
         return f"It has steps={task.firings - 1}. Compute the update from its feedback, and give the loop one length."
     if task.role is not None:
-        return "It takes one tensor there, and loops do not nest. Stack the outer loop first."
+        return "It takes one tensor there. Make a loop within a loop in one Builder, which nests them."
     return f"It stopped because {_length(limit)}. Give the parts of the loop the same length."

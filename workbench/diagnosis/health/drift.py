@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from workbench.diagnosis.health.flow import Flow, is_pointwise_activation, warning
+from workbench.diagnosis.health.flow import Flow, Stop, is_pointwise_activation
 from workbench.findings import Finding
-from workbench.graph.node import GRADIENT_DOMAIN, Node
+from workbench.graph.node import GRADIENT_DOMAIN
 from workbench.ops.core import registry
 from workbench.text import count, number
 
@@ -23,8 +23,8 @@ _SATURATED = 6.0  # One activation that takes this much is enough.
 class _Step(NamedTuple):
     """From the gradient that arrives at one layer to the one that arrives at the layer before it."""
 
-    start: Node
-    end: Node
+    start: Stop
+    end: Stop
     change: float
 
 
@@ -36,7 +36,7 @@ def drifts(flow: Flow) -> Iterator[Finding]:
 
 
 def _steps(flow: Flow) -> Iterator[_Step]:
-    above: dict[Node | None, Node | None] = {None: None}  # A backward node → the last layer that its gradient passed.
+    above: dict[Stop | None, Stop | None] = {None: None}  # A backward node → the last layer that its gradient passed.
     for layer in flow.layers:
         passed, node = [], flow.before(layer)
         while node is not None and node not in above:
@@ -49,7 +49,7 @@ def _steps(flow: Flow) -> Iterator[_Step]:
             yield _Step(start, layer, change)
 
 
-def _change(flow: Flow, start: Node, end: Node) -> float:
+def _change(flow: Flow, start: Stop, end: Stop) -> float:
     """NaN if the gradient was already 0 or not finite at the start."""
     first, last = flow.norm(flow.arriving(start)), flow.norm(flow.arriving(end))
     if not 0 < first < math.inf:
@@ -59,8 +59,8 @@ def _change(flow: Flow, start: Node, end: Node) -> float:
 
 def _worst_run(flow: Flow, steps: Sequence[_Step], sign: int) -> list[_Step]:
     """The stretch of consecutive steps that goes furthest in one direction, if that is alarming."""
-    totals: dict[Node, float] = {}
-    last_steps: dict[Node, _Step] = {}
+    totals: dict[Stop, float] = {}
+    last_steps: dict[Stop, _Step] = {}
     for step in steps:
         amount = sign * step.change
         if not (sign < 0 and amount > _SATURATED and _saturates(flow, step)):
@@ -80,19 +80,18 @@ def _worst_run(flow: Flow, steps: Sequence[_Step], sign: int) -> list[_Step]:
 
 
 def _saturates(flow: Flow, step: _Step) -> bool:
-    node, change = _steepest(flow, step, -1)
-    return change < -_SATURATED and is_pointwise_activation(node)
+    stop, change = _steepest(flow, step, -1)
+    return change < -_SATURATED and is_pointwise_activation(stop.origin)
 
 
-def _steepest(flow: Flow, step: _Step, sign: int) -> tuple[Node, float]:
-    """The forward node that does the most within a step, and how much."""
+def _steepest(flow: Flow, step: _Step, sign: int) -> tuple[Stop, float]:
+    """The node that does the most within a step, and how much."""
     path = [step.end]
-    while path[-1] is not step.start and (node := flow.before(path[-1])):
+    while path[-1] != step.start and (node := flow.before(path[-1])):
         path.append(node)
-    changes = [(node, _change(flow, node, later)) for later, node in pairwise(path) if node.domain == GRADIENT_DOMAIN]
+    changes = [(at, _change(flow, at, later)) for later, at in pairwise(path) if at.node.domain == GRADIENT_DOMAIN]
     known = (entry for entry in changes if not math.isnan(entry[1]))
-    node, change = max(known, key=lambda entry: sign * entry[1], default=(step.start, step.change))
-    return flow.origin(node), change
+    return max(known, key=lambda entry: sign * entry[1], default=(step.start, step.change))
 
 
 def _without_a_false_start(flow: Flow, run: Sequence[_Step], sign: int) -> Sequence[_Step]:
@@ -100,7 +99,7 @@ def _without_a_false_start(flow: Flow, run: Sequence[_Step], sign: int) -> Seque
     sizes = [min(sign * step.change, _MOST_FOR_ONE_LAYER) for step in run]
     enough = sum(sizes) / len(sizes) / 2
     run = run[next(at for at, size in enumerate(sizes) if size >= enough) :]
-    first, *later = (_steepest(flow, step, sign)[0] for step in run)
+    first, *later = (_steepest(flow, step, sign)[0].origin for step in run)
     recurs = (
         registry.find(first).weighted or is_pointwise_activation(first) or any(node.op == first.op for node in later)
     )
@@ -109,9 +108,10 @@ def _without_a_false_start(flow: Flow, run: Sequence[_Step], sign: int) -> Seque
 
 def _finding(flow: Flow, run: Sequence[_Step], sign: int) -> Finding:
     run = _without_a_false_start(flow, run, sign)
-    culprit, change = _steepest(flow, run[0], sign)
+    stop, change = _steepest(flow, run[0], sign)
+    culprit = stop.origin
     ends = run[0].start, run[-1].end
-    first, last = (f"{number(flow.norm(flow.arriving(node)))} at {flow.origin(node).title}" for node in ends)
+    first, last = (f"{number(flow.norm(flow.arriving(at)))} at {flow.title(at.run, at.origin)}" for at in ends)
     if sign > 0:
         remedy = "Scale the weights down (He or Xavier initialisation), or add normalisation."
     elif registry.find(culprit).saturating or (is_pointwise_activation(culprit) and change < -1):
@@ -121,9 +121,9 @@ def _finding(flow: Flow, run: Sequence[_Step], sign: int) -> Finding:
     kind, moves = ("Exploding", "rises") if sign > 0 else ("Vanishing", "falls")
     message = (
         f"{kind} gradient: its norm {moves} from {first} to {last}, "
-        f"{count(len(run), 'layer')} earlier. It begins at {culprit.title}, which multiplies it by "
+        f"{count(len(run), 'layer')} earlier. It begins at {flow.title(stop.run, culprit)}, which multiplies it by "
         f"{number(10 ** min(change, 308))}. {remedy}"
     )
-    layers = [flow.origin(node) for node in (run[0].start, *(step.end for step in run))]
+    layers = [flow.outermost(at.run, at.origin) for at in (run[0].start, *(step.end for step in run))]
     path = tuple(dict.fromkeys(layer.outputs[0] for layer in layers if layer.outputs[0]))
-    return warning(message, culprit, path=path)
+    return flow.warning(message, stop.run, culprit, path=path)
