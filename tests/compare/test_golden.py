@@ -241,3 +241,21 @@ def test_settings_as_bytes(arrays):
     text = arrays["workbench_golden"].item().encode()
     for stored in (np.frombuffer(text, np.uint8), np.array(text)):
         assert wb.compare(mlp(), {**arrays, "workbench_golden": stored}).ok
+
+
+def test_a_file_with_other_random_numbers_is_inconclusive(path):
+    wb.save_golden(dropping(), path, None, 1)
+    arrays = dict(np.load(path))
+    other = {key: np.roll(array, 1) for key, array in arrays.items() if "Dropout" in key and "output" in key}
+    kept = {key: array for key, array in arrays.items() if "/input/" in key or not key[0].isdigit()}
+    assert wb.compare(dropping(), kept | other | {"0/output/fc": arrays["0/output/fc"]}).status == "inconclusive"
+
+
+def test_a_running_variance_may_be_the_unbiased_one(path):
+    graph, batches = small_cnn()
+    wb.save_golden(graph, path, batches, 1)
+    arrays = dict(np.load(path))
+    x, before = arrays["0/output/conv1"], 0.9 * graph.weights["variance"]
+    for ddof, ok in ((0, True), (1, True), (9, False)):
+        variance = before + 0.1 * x.var((0, 2, 3), ddof=ddof)
+        assert wb.compare(graph, arrays | {"0/weight/variance": variance}).ok == ok

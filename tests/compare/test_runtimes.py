@@ -152,3 +152,9 @@ def test_openvino():
     assert "openvino" not in sys.modules
     loaded = "[name for name, module in __import__('sys').modules.items() if module and 'telemetry' in name]"
     assert child.in_child(eval, loaded, {}) == []
+
+
+def test_an_opset_that_the_runtime_does_not_know_yet_is_no_fault_of_the_model():
+    comparison = wb.compare(from_text("y = Relu(x)", opset=99), "onnxruntime")
+    assert comparison.status == "inconclusive"
+    assert "and the model has opset 99" in comparison.problems[0] and len(comparison.problems[0]) < 200

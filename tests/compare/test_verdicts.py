@@ -1,6 +1,8 @@
 """Broken models that must not agree, and faults that must not be laid at the wrong node."""
 
+import gc
 import pickle
+import weakref
 
 import numpy as np
 import onnx
@@ -286,7 +288,7 @@ def test_the_node_inside_a_body_and_its_iteration(kind, turn, tmp_path):
     wb.register("LeakyRelu", kernel=lambda x, alpha: np.maximum(x, 0))
     for comparison in (*comparisons, wb.compare(with_body(kind, 0.1), "onnxruntime", inputs)):
         assert (comparison.culprit, comparison.suspects) == ("inner", ())
-        assert (comparison.first.inside, comparison.first.turn) == (("outer",), turn)
+        assert comparison.first.address == ((None, "outer", turn), "a", 0)
 
 
 def test_a_function_against_the_same_nodes_written_out():
@@ -359,3 +361,32 @@ def test_rows_are_plain_data():
     comparison = wb.compare(with_node(cnn(), "norm", attributes={"epsilon": 0.1}), cnn())
     rows, skipped = pickle.loads(pickle.dumps((comparison.rows, comparison.skipped)))
     assert ([*map(str, rows)], skipped) == ([*map(str, comparison.rows)], comparison.skipped)
+
+
+def test_a_dump_of_the_quantised_model_itself_is_held_to_float32():
+    b = wb.Builder()
+    h = b.input("x", (4, 6))
+    for name in ("fc", "y"):
+        h = b.MatMul(h, b.DequantizeLinear(RANDOM.integers(-99, 99, (6, 6), np.int8), np.float32(0.01)), name=name)
+    trace = wb.run(graph := b.build(h), X)
+    noisy = trace.value("y") * RANDOM.normal(1, 0.02, (4, 6)).astype(np.float32)
+    assert wb.compare(graph, {"fc": trace.value("fc"), "y": noisy}, X).culprit == "y"
+
+
+def test_a_tie_in_half_precision_may_send_the_gradient_either_way():
+    b = wb.Builder()
+    graph = b.build(b.MaxPool(b.Neg(b.input("x", (1, 1, 64))), kernel_shape=[2], strides=[2], name="y"))
+    x = -(np.arange(64) // 2 + 1 + np.arange(64) % 2 * 1e-5).reshape(1, 1, 64)
+    comparison = wb.compare(wb.with_precision(graph), graph, x, backward=True)
+    assert comparison.ok, comparison
+
+
+@pytest.mark.parametrize("reference", ["onnxruntime", renamed(mlp("float16"), str.upper)], ids=["runtime", "graph"])
+def test_a_dropped_comparison_frees_its_tensors_at_once(reference):
+    gc.collect()
+    gc.disable()
+    try:
+        recording = weakref.ref(wb.compare(with_node(mlp(), "relu1", op="Abs"), reference, X).trace.recording)
+        assert recording() is None
+    finally:
+        gc.enable()

@@ -8,7 +8,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -51,6 +51,11 @@ def align(gauge: Gauge, weights: Mapping[Address, Array] = EMPTY) -> Alignment:
     """`weights` are the reference's, if it has trained them."""
     twins, found = Twins(gauge), dict[Address, Pair]()
     walk, looked_into = _Walk(gauge, twins, weights, found), set[Address | None]()
+    if walk.has_our_quantised_weights:
+        gauge = Gauge(
+            gauge.subject, replace(gauge.reference, weights=gauge.subject.weights), gauge.tolerance, gauge.inputs
+        )
+        walk = _Walk(gauge, twins, weights, found)
     is_coarse = rules.is_narrow(twins.grain) and gauge.reference.naming != "same"
     while (walk.is_troubled or is_coarse) and len(looked_into) < _MOST_RESTARTS:
         if not (ends := [end for end in walk.wide_differences() if end not in looked_into][:1]):
@@ -71,7 +76,7 @@ class _Walk:
         self._given, self._anchors = given, dict[Address, tuple[Address, ...]]()
         ours, theirs = self.subject, self.reference
         # What is the same on both sides brings no grain with it.
-        shared = set() if theirs.naming == "dump" else ours.weights & theirs.weights
+        shared = ours.weights & theirs.weights
         self._exact, self.taken = {*shared, *ours.inputs.values()}, {*shared, *theirs.inputs.values()}
         self._outputs = {ours.outputs[label]: at for label, at in theirs.outputs.items() if label in ours.outputs}
         self._primals = {gradient: primal for primal, gradient in ours.gradients.items()}
@@ -299,6 +304,12 @@ class _Walk:
         }
 
     # A dump's names are sure, but its memory may be laid out otherwise, or have been written over.
+
+    @property
+    def has_our_quantised_weights(self) -> bool:
+        """A dump does not say. But if one layer agrees far better than quantising allows, all of them must."""
+        loose = (at for at, pair in self.pairs.items() if rules.is_quantised(pair.grain) and pair.sqnr > _ROUNDING_ONLY)
+        return self.reference.naming == "dump" and any(self.twins.is_telling(self.subject.value(at)) for at in loose)
 
     @cached_property
     def _has_strangers(self) -> bool:

@@ -109,6 +109,8 @@ def runner_for(reference: Any, subject: Graph, limits: Limits) -> Runner:
 
 def compare_runs(subject: Trace, reference: Run, inputs: Mapping[str, Any], tolerance: float | None) -> Comparison:
     """The stages. Each hands the next what it has found, and changes nothing of what it was given."""
+    if reference.trace is None or reference.delivered:
+        reference = reference.within(subject.plan.limits)
     gauge = rules.Gauge(run_of(subject), reference, tolerance, inputs)
     if _is_misleading(gauge):
         ends = {reference.outputs[label]: array for label, array in reference.delivered.items()}

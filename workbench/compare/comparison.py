@@ -13,6 +13,8 @@ from workbench.compare.verdict import verdict
 from workbench.display import Displayable
 from workbench.errors import WorkbenchError
 from workbench.graph.dtypes import Array
+from workbench.graph.loops import Address
+from workbench.graph.order import reachable
 from workbench.text import number, quoted
 from workbench.trace.trace import Trace
 
@@ -26,11 +28,27 @@ class Place:
     """Which tensor is meant, and when."""
 
     node: str | None
-    tensor: str
+    address: Address
     kind: RowKind = "output"
     iteration: int = 0
-    turn: int = 0
-    inside: tuple[str, ...] = ()
+
+    @property
+    def tensor(self) -> str:
+        """Its name; for a gradient, the name of the forward tensor."""
+        return self.address.name
+
+    @property
+    def inside(self) -> tuple[str, ...]:
+        """The If, Loop, Scan and function nodes around it, from the outside in."""
+        return tuple(each.name for each in self._addresses()[:0:-1])
+
+    @property
+    def turn(self) -> int:
+        """The iteration of the innermost loop around it that is past its first, or 0."""
+        return next((each.iteration for each in self._addresses() if each.iteration), 0)
+
+    def _addresses(self) -> list[Address]:
+        return reachable([self.address], lambda each: [each.scope] if each.scope else [])
 
     @property
     def phase(self) -> Literal["forward", "backward", "update"]:
@@ -42,7 +60,7 @@ class Place:
         """How a sentence names it, as in: the gradient of "fc1"."""
         words = {"output": "", "input gradient": "the gradient of ", "weight gradient": "the gradient of "}
         inside = f" inside {quoted(self.inside[-1])}" if self.inside else ""
-        turn = f" in turn {self.turn} of its loop" if self.turn else ""
+        turn = f" in iteration {self.turn} of its loop" if self.turn else ""
         return f"{words.get(self.kind, f'the {self.kind} ')}{quoted(self.tensor)}{inside}{turn}"
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
@@ -55,9 +73,9 @@ class Row(Place):
 
     node: the node that computed it; for a gradient or an update, the forward node that answers for it.
     tensor: its name; for a gradient, the name of the forward tensor.
+    address: that name, with its `.iteration` in a loop, and the run of a body that it lies in as its `.scope`.
     kind: output (of a node), loss, input gradient, weight gradient, updated weight, or input (only if it differs).
-    phase: forward, backward or update. iteration: of training, from 0. turn: of a loop in the graph, from 0.
-    inside: the If, Loop, Scan and function nodes around its node, from the outside in.
+    phase: forward, backward or update. iteration: the step of training, from 0.
     status: agrees; inherited (it differs only because its operands do); differs (the node adds an error); or
         overwritten (an in-place runtime wrote a later result over it).
     accumulated: the error with each side on its own values.
@@ -168,7 +186,7 @@ class Comparison(Displayable):
 def _plain(value: Any) -> Any:
     if is_dataclass(value):
         keys = [each.name for each in fields(value)]
-        return {key: _plain(getattr(value, key)) for key in (*keys, "phase") if hasattr(value, key)}
+        return {key: _plain(getattr(value, key)) for key in (*keys, "tensor", "turn", "phase") if hasattr(value, key)}
     if isinstance(value, tuple):
         return list(map(_plain, value))
     if isinstance(value, float) and not math.isfinite(value):

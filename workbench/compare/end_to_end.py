@@ -198,8 +198,7 @@ class EndToEnd:
                 return bool(reference.failure)
             return not reference.failure and any(self._is_off(at_top(name), each) for name, each in results.items())
 
-        is_the_file = "up to opset" in reference.failure or "IR version" in reference.failure
-        if is_the_file or not (steps and goes_wrong(0, len(steps))):
+        if not (steps and goes_wrong(0, len(steps))):
             return []
         end = bisect_left(range(len(steps)), True, 1, key=lambda end: goes_wrong(0, end))
         start = bisect_left(range(end), True, 1, key=lambda start: not goes_wrong(start, end)) - 1

@@ -201,17 +201,12 @@ class _Measuring:
             if node.op == "Sum" and node.domain != GRADIENT_DOMAIN:  # The readers made its parts.
                 parts = [plan.full_graph.writer[name] for name in node.inputs]
                 node = next((part for part in parts if not part.is_own(SEED)), node)
-        inside: tuple[str, ...] = ()
-        while scope:
-            inside, turn, scope = (scope.name, *inside), turn or max(scope.iteration, 0), scope.scope
         name = node and (node.origin if "gradient" in kind else node.name)
         return {
             "node": name,
-            "tensor": tensor,
+            "address": Address(_as_traced(scope), tensor, turn),
             "kind": kind,
             "iteration": self._iteration,
-            "turn": turn,
-            "inside": inside,
         }
 
     def _is_listed(self, address: Address) -> bool:
@@ -231,14 +226,17 @@ class _Measuring:
         unused = partial(Skipped, node=None, iteration=self._iteration)
         for label, address in reference.outputs.items():
             if label not in self._subject.outputs and address not in taken:
-                yield unused(tensor=label, reason="only the reference has it")
+                yield unused(address=at_top(label), reason="only the reference has it")
         for address in reference.tensors if reference.naming == "dump" else ():
             if address.name in graph.weights:
-                yield unused(
-                    tensor=address.name, reason="it is a weight, which is checked through the nodes that read it"
-                )
+                yield unused(address=address, reason="it is a weight, which is checked through the nodes that read it")
             elif address not in taken and address.name not in graph.writer and address.name not in graph.sources:
-                yield unused(tensor=address.name, reason="the graph has no tensor of that name")
+                yield unused(address=address, reason="the graph has no tensor of that name")
+
+
+def _as_traced(scope: Address | None) -> Address | None:
+    """To a trace, either branch of an If is its run 0."""
+    return scope and Address(_as_traced(scope.scope), scope.name, max(scope.iteration, 0))
 
 
 @np.errstate(all="ignore")
@@ -258,6 +256,15 @@ def _is_left_open(isolation: Isolation, step: Step, address: Address, ours: Arra
     elif node.op in ("Cast", "CastLike") and ours.dtype.kind in "iu" and is_float(operands[0].dtype):
         bounds, given = np.iinfo(ours.dtype), operands[0].astype(np.float64)
         is_open = ~((bounds.min - 1 < given) & (given < bounds.max + 1))
+    elif (
+        node.op.startswith("MaxPool")
+        and node.origin
+        and rules.is_narrow(rules.coarsest(map(rules.grain_of, (ours, theirs))))
+    ):
+        # Rounding makes ties, and either element may get the gradient. Each channel still gets the same in all.
+        ours, theirs = (
+            each.astype(float).reshape(*each.shape[:2], -1).sum(-1).astype(ours.dtype) for each in (ours, theirs)
+        )
     elif node.op in ("Div", "Mod") and ours.dtype.kind in "iu":
         is_open = operands[1] == 0
     elif node.op.startswith("Scatter") and node.attributes.get("reduction", "none") == "none" and step.rerun:

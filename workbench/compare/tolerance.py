@@ -175,7 +175,7 @@ class Gauge:
         assert subject.trace is not None
         self.subject, self.trace, self.reference, self.tolerance = subject, subject.trace, reference, tolerance
         self.ours, self.theirs = Precision(subject), Precision(reference)
-        self.padding = padding_in(inputs)
+        self.inputs, self.padding = inputs, padding_in(inputs)
 
     def comparable(self, address: Address, ours: Any, pair: Pair) -> tuple[Any, Any]:
         """A value of one of our tensors and its counterpart, in one layout. Integers become floats to meet floats."""

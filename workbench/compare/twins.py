@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Iterator
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from workbench.compare.difference import MASKED, Layout, layouts
 from workbench.compare.tolerance import Gauge, coarsest, grain_of, is_narrow, is_quantised
 from workbench.graph.dtypes import Array
 from workbench.graph.loops import Address
+from workbench.runners.runner import Run
 
 _SAMPLE = 61
 _MOST_CANDIDATES = 64
@@ -24,8 +25,8 @@ class Twins:
         self._gauge, self._run = gauge, gauge.reference
         self.grain = coarsest([gauge.ours.coarsest, gauge.theirs.coarsest])
         self._leeway = 0.35 if is_quantised(self.grain) else max(3 * gauge.allowed(self.grain), 1e-3)
-        self._norms = cache(lambda size: np.array([_norm(self.value(at)) for at in self._by_size.get(size, ())]))
-        self._near = cache(self._after)
+        self._norms: dict[int, Array] = {}  # By size.
+        self._near = cache(partial(_after, self._run))
 
     def value(self, address: Address) -> Any:
         return self._gauge.theirs.as_floats(address, self._run.value(address))
@@ -53,8 +54,10 @@ class Twins:
         if ours.dtype.kind in "OUS" or not ours.size:
             return []
         same_size, norm = self._by_size.get(ours.size, []), _norm(ours)
+        if ours.size not in self._norms:
+            self._norms[ours.size] = np.array([_norm(self.value(address)) for address in same_size])
         near = self.near(anchors)
-        found = [same_size[at] for at in np.flatnonzero(np.abs(self._norms(ours.size) - norm) <= self._leeway * norm)]
+        found = [same_size[at] for at in np.flatnonzero(np.abs(self._norms[ours.size] - norm) <= self._leeway * norm)]
         if found and not self.is_telling(ours):
             found = [address for address in found if address in near]
         if len(found) > _MOST_CANDIDATES:
@@ -92,15 +95,16 @@ class Twins:
                 if in_order:
                     break
 
-    def _after(self, anchor: Address) -> dict[Address, int]:
-        depths, found = {anchor: 0}, [anchor]
-        for address in found:
-            for step in self._run.readers.get(address, ())[:_MOST_CANDIDATES]:
-                if (depth := depths[address] + (not step.moves)) <= _NEAR and len(found) < _MOST_CANDIDATES:
-                    fresh = [written for written in step.writes if written not in depths]
-                    depths |= dict.fromkeys(fresh, depth)
-                    found += fresh
-        return depths
+
+def _after(run: Run, anchor: Address) -> dict[Address, int]:
+    depths, found = {anchor: 0}, [anchor]
+    for address in found:
+        for step in run.readers.get(address, ())[:_MOST_CANDIDATES]:
+            if (depth := depths[address] + (not step.moves)) <= _NEAR and len(found) < _MOST_CANDIDATES:
+                fresh = [written for written in step.writes if written not in depths]
+                depths |= dict.fromkeys(fresh, depth)
+                found += fresh
+    return depths
 
 
 def _plain(array: Array) -> Array:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from workbench.errors import WorkbenchError
+from workbench.graph.checks import unloaded_weight
 from workbench.graph.graph import Declaration, Graph
 from workbench.graph.loops import Address, Value
 from workbench.graph.nesting import all_nodes
@@ -122,6 +123,8 @@ def run_beside(trace: Trace, subject: Trace) -> Run:
         if label not in run.outputs and name in graph.writer:
             run.outputs[label] = at_top(name, max(trace.iterations(name) - 1, 0))
     if reason := why_unfinished(trace):
+        for weight in (name for name in graph.unreadable if name in graph.readers and not trace.iterations(name)):
+            raise WorkbenchError(unloaded_weight(graph, weight, None))
         run.doubts.append(f"The reference {reason}")
     if trace.plan.backward and not subject.plan.backward:
         run.notes.append("The reference has gradients, and the subject has none to compare. Run it backward.")
@@ -185,7 +188,7 @@ class _Flattening:
                 continue
             node, operator = firing.node, registry.find(firing.node)
             reads, writes = (tuple(value and address(value) for value in each) for each in firing[2:4])
-            rerun: Any = partial(self._rerun, recording, firing)
+            rerun: Any = partial(_rerun, self._reruns, recording, firing)
             bodies = recording.inside.get(number) if node.name in graph.by_name else None
             if bodies and not is_batched_scan(node):
                 reads, rerun = self._enter(node, bodies, scope, reads, rerun)
@@ -198,12 +201,6 @@ class _Flattening:
             run.steps.append(Step(node.op, read, written, moves, draws, node, scope, rerun))
             run.tensors.update((address(value), recording.kept(value)) for value in firing.writes if value)
         return address
-
-    def _rerun(self, recording: Recording, firing: Firing, operands: Sequence[Any]) -> Sequence[Any] | None:
-        key = recording.plan, recording.salt if registry.find(firing.node).random else ""
-        if key not in self._reruns:
-            self._reruns[key] = Rerun(recording)
-        return self._reruns[key](firing, operands).results
 
     def _enter(
         self, node: Node, bodies: Sequence[Recording], scope: Address | None, reads: Any, whole: Any
@@ -223,6 +220,14 @@ class _Flattening:
             rows += [address((each.tensor, 0)) for each in wiring.stacked]
         controls = [read and self._run.value(read) for read in reads[: {"If": 1, "Loop": 2}.get(node.op, 0)]]
         return (*reads, *results, *rows), partial(_results, node, wiring, controls, whole)
+
+
+def _rerun(reruns: dict[object, Rerun], recording: Recording, firing: Firing, operands: Sequence[Any]) -> Any:
+    """The iterations of a loop share one Rerun, except for the nodes that draw other numbers in each."""
+    key = recording.plan, recording.salt if registry.find(firing.node).random else ""
+    if key not in reruns:
+        reruns[key] = Rerun(recording)
+    return reruns[key](firing, operands).results
 
 
 def _with_gaps(rerun: Any, reads: Sequence[Any], writes: Sequence[Any], operands: Sequence[Any]) -> Any:

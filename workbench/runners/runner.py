@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -12,6 +12,8 @@ from workbench.graph.dtypes import DType
 from workbench.graph.loops import Address
 from workbench.graph.node import Node
 from workbench.graph.values import loaded
+from workbench.limits import Limits
+from workbench.trace.store import LazyMapping, Store
 from workbench.trace.trace import Trace
 
 
@@ -57,7 +59,7 @@ class Run:
     weights: set[Address] = field(default_factory=set)
     inputs: dict[str, Address] = field(default_factory=dict)
     outputs: dict[str, Address] = field(default_factory=dict)
-    delivered: dict[str, Any] = field(default_factory=dict)
+    delivered: Mapping[str, Any] = field(default_factory=dict)
     gradients: dict[Address, Address] = field(default_factory=dict)
     precision: DType | None = None  # What it computes in, if that is coarser than its tensors show.
     may_have_drawn: bool = True
@@ -85,6 +87,14 @@ class Run:
         if label in self.delivered:
             return self.delivered[label]
         return self.value(self.outputs[label]) if self.outputs.get(label) in self.tensors else None
+
+    def within(self, limits: Limits) -> "Run":
+        """With its arrays in the budget that traces share, and on disk past that."""
+        store = Store(limits)
+        tensors = {at: value if at in self.weights else store.keep(value) for at, value in self.tensors.items()}
+        delivered = LazyMapping({label: store.keep(value) for label, value in self.delivered.items()})
+        store.make_room()
+        return replace(self, tensors=tensors, delivered=delivered)
 
     def varying(self, steps: Iterable[Step]) -> list[Step]:
         """Those that depend on an input."""

@@ -115,10 +115,12 @@ class RuntimeRunner(Runner):
         try:
             delivered = self.outputs({**inputs, **fed})
         except Refused as refused:
-            worked = "only with optimisations off" if any(map(run.maker.get, run.tensors)) else ""
-            run.failure = (
-                f"{self.title} {f'runs this graph {worked}' if worked else 'cannot run this graph'}: {refused}."
-            )
+            has_run = any(map(run.maker.get, run.tensors))
+            what = "runs this graph only with optimisations off" if has_run else "cannot run this graph"
+            if "up to opset" in str(refused) or "IR version" in str(refused):  # That is no fault of the model.
+                run.doubts.append(f"{self.title} {what}: {refused}. Upgrade it, or export for an older version.")
+            else:
+                run.failure = f"{self.title} {what}: {refused}."
             return
         except WorkbenchError as error:
             run.doubts.append(f"{self.title} did not run the whole model. {error}")
@@ -126,7 +128,7 @@ class RuntimeRunner(Runner):
         results = {name: delivered.get(label) for label, name in zip(graph.outputs, graph.output_tensors, strict=True)}
         for label, address in run.outputs.items():
             if results.get(address.name) is not None:
-                run.delivered[label] = results[address.name]
+                run.delivered = {**run.delivered, label: results[address.name]}
                 run.tensors.setdefault(address, results[address.name])
         if self._setup.runtime == "openvino":
             precision = in_child(_openvino_precision)

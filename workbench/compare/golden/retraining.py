@@ -50,13 +50,18 @@ def compare_golden(
         theirs = _weights(graph, iteration.parts["weight"], f"{number}/weight")
         measured = updates.added_to(measure_all(alignment, number, loss_of(trace)), alignment, step, theirs, number)
         part = conclude(alignment, measured, needs_outputs=False, may_drift=number > 0)
+        if part.ok and measured.drawn:
+            doubt = "The file was made with other random numbers, so not all could be compared. Switch Dropout off."
+            part = replace(part, status="inconclusive", problems=(doubt,))
         parts.append(replace(part, skipped=(*part.skipped, *no_gradient)))
     return _joined(parts)
 
 
 def _joined(parts: Sequence[Comparison]) -> Comparison:
     """The first iteration that differs speaks for all, or else the last."""
-    chosen = next((part for part in parts if part.status == "differs"), parts[-1])
+    chosen = next(
+        (part for status in ("differs", "inconclusive") for part in parts if part.status == status), parts[-1]
+    )
     rows = tuple(row for part in parts for row in part.rows)
     if chosen.ok and not any(row.status != "overwritten" for row in rows):
         chosen = replace(chosen, status="inconclusive", problems=("Nothing was compared, so nothing is known.",))
@@ -113,7 +118,7 @@ def _reference(trace: Trace, iteration: Iteration, number: int, title: str) -> t
                         if tensor_named(graph, name)
                         else "the graph has no tensor of that name"
                     )
-                    skipped.append(Skipped(node=None, tensor=name, kind=kind, iteration=number, reason=reason))
+                    skipped.append(Skipped(node=None, address=at_top(name), kind=kind, iteration=number, reason=reason))
                     continue
                 value = backward.gradients[value], trace.iterations(backward.gradients[value]) - 1
             if value[1] >= 0:

@@ -45,7 +45,7 @@ class Updates:
         arrays, skipped = dict(measured.arrays), list(measured.skipped)
         for name in dict.fromkeys([*step.weights, *theirs]) if step.ok else ():
             readers = self._graph.readers.get(name)
-            place: dict[str, Any] = {"node": readers[0].name if readers else None, "tensor": name}
+            place: dict[str, Any] = {"node": readers[0].name if readers else None, "address": at_top(name)}
             place |= {"kind": "updated weight", "iteration": iteration}
             before = alignment.isolation.operand(at_top(name))
             alone, is_exact = self._updated(alignment, step, name, before)
@@ -133,6 +133,6 @@ class Updates:
             accumulated=accumulated,
             isolated=isolated,
             tolerance=tolerance,
-            counterpart=f"weight/{place['tensor']}",
+            counterpart=f"weight/{place['address'].name}",
             note=note,
         )
