@@ -1,7 +1,9 @@
 """No writer loses a file, and no reader takes a damaged one for whole."""
 
+import gc
 import io
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -159,6 +161,47 @@ def test_a_save_leaves_one_alone_that_is_under_way():
         wb.save(root(), "model.onnx")
         file.write(b"whole")
     assert Path("slow").read_bytes() == b"whole"
+
+
+@pytest.mark.parametrize("name", ["run.wbtrace", "golden.npz"])
+def test_an_interrupt_that_leaves_an_archive_unable_to_close_stays_an_interrupt(name, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    WRITERS[name](name)
+    before = contents()
+    monkeypatch.setattr(zipfile, "_get_compressor", interrupted)  # By then the entry counts as open.
+    monkeypatch.setattr(zipfile.ZipFile, "__del__", lambda _: None)
+    with pytest.raises(KeyboardInterrupt):
+        WRITERS[name](name)
+    gc.collect()
+    assert contents() == before
+
+
+def test_a_save_that_fails_after_an_interrupt_says_why():
+    try:
+        raise KeyboardInterrupt
+    except KeyboardInterrupt:
+        with pytest.raises(wb.WorkbenchError, match="a folder that exists"):
+            failed_run().save("nowhere/run.wbtrace")
+
+
+def test_dropping_an_opened_trace_runs_no_python_code_that_could_swallow_an_interrupt():
+    failed_run().save("run.wbtrace")
+    trace, calls = wb.open_trace("run.wbtrace"), []
+    gc.collect()
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_qualname))
+    del trace
+    gc.collect()
+    sys.setprofile(None)
+    assert calls == []
+
+
+def test_opening_a_trace_does_not_fill_the_disk(monkeypatch):
+    failed_run().save(path := Path("run.wbtrace"))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=path.stat().st_size + 1))
+    with pytest.raises(wb.WorkbenchError, match="half of the free space"):
+        wb.open_trace(path)
 
 
 def with_a_damaged_directory(content):

@@ -10,9 +10,15 @@ _LOCAL_HEADER = struct.Struct("<26xHH")  # It ends with the lengths of the name 
 _LONGEST_DESCRIPTOR = 24  # Some writers put the checksum and the sizes after an entry's data.
 
 
-def whole_archive(file: IO[bytes]) -> zipfile.ZipFile:
+class Archive(zipfile.ZipFile):
+    """In a file that somebody else closes. It has no finaliser, as Python swallows an interrupt during one."""
+
+    __del__ = object  # type: ignore[assignment]  # Calling this runs no Python code.
+
+
+def whole_archive(file: IO[bytes]) -> Archive:
     """zipfile trusts the directory, in which one wrong length hides the entries after it. So look for what it hides."""
-    archive, position = zipfile.ZipFile(file), 0
+    archive, position = Archive(file), 0
     for entry in sorted(archive.infolist(), key=lambda entry: entry.header_offset):
         if entry.header_offset > position + _LONGEST_DESCRIPTOR:
             break

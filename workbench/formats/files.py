@@ -124,10 +124,18 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def _writing(path: Path) -> Iterator[None]:
+    handled = sys.exception()  # The caller may be saving its work because of an earlier interrupt.
     try:
         yield
-    except OSError as error:
-        raise WorkbenchError(f"Cannot write {quoted(str(path))}: {error.strerror or error}.") from error
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause and cause is not handled:
+            if not isinstance(cause, Exception):  # An interrupted zipfile fails to close, which hides the interrupt.
+                raise cause from None
+            cause = cause.__context__
+        if isinstance(error, OSError):
+            raise WorkbenchError(f"Cannot write {quoted(str(path))}: {error.strerror or error}.") from error
+        raise
 
 
 @contextmanager

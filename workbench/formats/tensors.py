@@ -2,7 +2,6 @@
 
 import os
 import re
-import zipfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import IO, Any
@@ -12,7 +11,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from workbench.errors import WorkbenchError
-from workbench.formats.archives import whole_archive
+from workbench.formats.archives import Archive, whole_archive
 from workbench.formats.files import reading, replacing, user_path
 from workbench.formats.signatures import HEAD_BYTES, is_trace, what_it_is
 from workbench.graph.dtypes import Array, is_float, require_plain
@@ -141,7 +140,7 @@ def require_array(name: str, value: Any) -> None:
 
 def write_npz(path: Path, arrays: Iterable[tuple[str, Any]], comment: bytes = b"") -> None:
     """Unlike np.savez, it takes any name, and the arrays one at a time. Types that NumPy lacks are widened, exactly."""
-    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with replacing(path) as file, Archive(file, "w") as archive:
         archive.comment = comment
         for name, array in arrays:
             require_array(name, array)

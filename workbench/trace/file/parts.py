@@ -1,5 +1,6 @@
 """The parts of a trace file, each checked as it is read."""
 
+import errno
 import json
 import math
 import shutil
@@ -60,6 +61,8 @@ class Parts:
     def _copy_of(self, path: Path) -> IO[bytes]:
         """Parts are read when they are asked for, and by then the file may have been written over."""
         try:
+            if path.stat().st_size > shutil.disk_usage(tempfile.gettempdir()).free // 2:
+                raise OSError(errno.ENOSPC, "it would take over half of the free space")
             copy = tempfile.TemporaryFile(prefix="workbench-")  # noqa: SIM115
             close_with(self, copy)
             with path.open("rb") as file:
