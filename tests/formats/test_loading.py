@@ -240,6 +240,18 @@ def test_a_download_cache_may_link_both_files_into_one_folder(external, tmp_path
     assert wb.run(wb.load(snapshot / "m.onnx")).ok
 
 
+def test_weights_are_found_beside_a_model_that_is_linked_to(external, tmp_path):
+    (link := tmp_path / "latest.onnx").symlink_to(external)
+    np.testing.assert_array_equal(wb.load(link).weights["w"], WEIGHT)
+
+
+def test_weights_are_found_in_a_folder_that_windows_wrote(external):
+    (folder := external.with_name("a")).mkdir()
+    external.with_name("w.bin").rename(folder / "bin")
+    external.write_bytes(external.read_bytes().replace(b"w.bin", rb"a\bin"))
+    np.testing.assert_array_equal(wb.load(external).weights["w"], WEIGHT)
+
+
 ANNEXED = ".git/annex/objects/{0}/Zz/SHA256E-s1--{0}/SHA256E-s1--{0}"
 
 

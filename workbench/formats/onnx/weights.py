@@ -81,9 +81,10 @@ class Weights:
             raise outside
         if self.path is None:
             raise MissingWeights(f"{quoted(location)} was not looked for. Load the model by its path.")
-        file = self.path.parent / location
-        folders = self.path.parent.resolve(), self.path.resolve().parent
-        if not any(_belongs_with(Path(os.path.realpath(file)), folder) for folder in folders):
+        folders = self.path.parent, self.path.resolve().parent  # The model may be a link.
+        places = [folder / way for folder in folders for way in (location, written.as_posix())]
+        file = next(filter(os.path.lexists, places), places[0])
+        if not any(_belongs_with(Path(os.path.realpath(file)), folder.resolve()) for folder in folders):
             raise outside
         return file
 
