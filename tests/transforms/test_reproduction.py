@@ -57,6 +57,14 @@ def test_a_gradient():
     assert (finding.node, finding.phase) == ("root", "backward")
 
 
+def test_nothing_is_left_of_an_earlier_reproduction(tmp_path):
+    graph = from_text("y = Sqrt(x)")
+    assert wb.save_reproduction(wb.run(graph, [1, 0], backward=True), "bug")[2].name == "bug.seeds.npz"
+    np.savez("bug.expected.npz", mine=[1])
+    wb.save_reproduction(wb.run(graph, [1, -1]), "bug")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["bug.expected.npz", "bug.npz", "bug.onnx"]
+
+
 def test_a_forward_nan_that_only_the_gradient_shows():
     b = wb.Builder()
     x = b.input("x", (2,))

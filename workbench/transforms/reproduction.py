@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -69,6 +70,9 @@ def save_reproduction(source: Trace | Comparison, path: str | os.PathLike[str], 
     save(replace(part, name=nodes[-1].name, outputs=outputs, aliases=EMPTY, header=header), paths[0])
     for file, arrays in zip(paths[1:], files.values(), strict=True):
         write_npz(file, arrays.items(), _MARK)
+    for end in {".seeds.npz", ".expected.npz"} - files.keys():  # An earlier one's would pass for part of this one.
+        with suppress(WorkbenchError):
+            writable(target.parent / f"{stem}{end}", _REPRODUCTION, source.files).unlink(missing_ok=True)
     return paths
 
 
