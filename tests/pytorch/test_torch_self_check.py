@@ -190,3 +190,12 @@ def test_what_cannot_be_checked_is_said(torch, function, words):
     with pytest.warns(wb.WorkbenchWarning, match=words):
         graph = wb.from_torch(around(torch, lambda x: function(torch, x)), torch.randn(5, 6))
     assert [finding.severity for finding in graph.findings] == ["warning"]
+
+
+@pytest.mark.parametrize("before", [lambda x: x.where(x > 0, x * 3), lambda x: x - x.max().detach()])
+def test_what_stops_a_gradient_in_pytorch_too_is_not_blamed(torch, before):
+    def rows(x):
+        return torch.nn.functional.embedding(torch.tensor([1, 1, 0, 2, 3]), before(x), scale_grad_by_freq=True)
+
+    graph, finding = error_of(torch, around(torch, rows))
+    assert graph.node(finding.node).op == "Gather"

@@ -257,6 +257,7 @@ class _Check:
             if name in shadow.twinned and np.any(self._trace.value(name))
         }
         suspects: dict[str | None, Node] = {}
+        blockers: dict[str | None, Node] = {}  # They may block in PyTorch too, so any other suspect goes first.
 
         def is_right(tensor: str) -> bool:
             """Our whole gradient may be the twin of what one reader gives in PyTorch, if the others give us none."""
@@ -269,17 +270,16 @@ class _Check:
             for node in graph.readers.get(tensor, ()):
                 if (node.name, tensor) in right or node.op in ("Shape", "Size"):
                     continue
+                blocks = registry.find(node).gradient is zero_gradient
                 for name in filter(None, node.outputs):
-                    is_whole = not is_float(getattr(self._trace.value(name), "dtype", None))
-                    blocks = is_whole or registry.find(node).gradient is zero_gradient
                     if is_right(name):
-                        suspects[(blocker or node).source] = blocker or node
-                    else:
+                        (blockers if blocker else suspects)[(blocker or node).source] = blocker or node
+                    elif is_float(getattr(self._trace.value(name), "dtype", None)):  # No gradient passes a mask.
                         yield name, blocker or (node if blocks else None)
 
         start: tuple[str, Node | None] = source, None
         reachable([start], onwards)
-        return list(suspects.values())
+        return list((suspects or blockers).values())
 
     def _title(self, node: Node) -> str:
         scopes = ast.literal_eval(node.metadata.get("pkg.torch.onnx.name_scopes", "[]"))[:-1]
