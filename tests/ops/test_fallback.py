@@ -369,3 +369,34 @@ def test_what_onnxruntime_refuses_is_one_sentence():
     x = np.ones((2, 3), np.int8)
     message = only_finding(wb.run(wb.load(vendor_model("TransposeMatMul", x, {"w": x.T})), x)).message
     assert "TransposeMatMul" in message and "::" not in message and len(message) < 500
+
+
+LINEAR = "coefficients=[0.1, 0.02, 0.03, 0.05, 0.05, 0.05], intercepts=[0.0, 0.5]"
+
+
+@pytest.mark.parametrize(
+    ("node", "x"),
+    [
+        ("y = {}FeatureVectorizer<inputdimensions=[2]>", np.float32([1, -5, 2])),
+        ("y = {}Imputer<imputed_value_floats=[7.0], replaced_value_float=2.0>", np.float32([1, -5, 2])),
+        ("y = {}SVMRegressor<coefficients=[1.0, 2.0, 3.0], rho=[0.5], kernel_params=[0.1, 0.0, 3.0]>", np.ones(3, "f")),
+        ("y = {}LinearRegressor<{}, targets=2>", np.float32([1, -5, 2])),
+        ('c, y = {}LinearClassifier<{}, classlabels_ints=[7, 9], post_transform="PROBIT">', np.zeros((1, 3), "f")),
+        ('y = {}Normalizer<norm="L2">', np.int64([[1, -5, 2]])),
+        ("y = {}OneHotEncoder<cats_int64s=[2, 1]>", np.float32([[1, 2.5]])),
+    ],
+)
+def test_vectors_integers_and_fractions_that_the_reference_gets_wrong(node, x):
+    signature = f"({'float' if x.dtype == np.float32 else 'int64'}{list(x.shape)} x) => (y)"
+    model = onnx.parser.parse_model(
+        f'<ir_version: 10, opset_import: ["": 19, "{ML}": 3]> g {signature} {{ {node.format(f"{ML}.", LINEAR)}(x) }}'
+    )
+    (expected,) = open_session(model.SerializeToString()).run(None, {"x": x})
+    np.testing.assert_allclose(wb.run(wb.load(model), x).outputs["y"], expected, 1e-6, strict=True)
+
+
+def test_coefficients_are_never_rounded_to_integers():
+    b = wb.Builder()
+    y = b.op("LinearRegressor", b.input("x", (1, 2), "int64"), domain=ML, coefficients=[0.5, 0.5], intercepts=[0.0])
+    trace = wb.run(b.build(y=y), [[1, 2]])
+    assert trace.outputs["y"] == 1.5 if trace.ok else only_finding(trace).kind == "unsupported"

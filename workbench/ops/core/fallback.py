@@ -26,24 +26,28 @@ from workbench.text import quoted
 _IR_VERSION = 10
 
 
-def _always(_: Call) -> bool:
-    return True
+def _on_float_matrices(call: Call) -> bool:
+    """It takes a vector for a column where a row is meant, and rounds coefficients to the dtype of an integer input."""
+    return all(call.rank(at) == 2 and is_float(call.dtype(at)) for at in call.given)
+
+
+def _is_linear_with(call: Call, intercepts: int, *transforms: str) -> bool:
+    has_intercepts = len(call.argument("intercepts", ())) >= intercepts
+    return _on_float_matrices(call) and has_intercepts and call.argument("post_transform", "NONE") in transforms
 
 
 _ALWAYS_RIGHT = """
     BitCast BlackmanWindow CausalConvWithState CenterCropPad Col2Im DeformConv DequantizePacked Det GroupedMatMul
     HammingWindow HannWindow ImageDecoder LinearAttention LogCumSumExp MaxUnpool MelWeightMatrix Pack
-    StringConcat TensorScatter Unique Unpack
-    ArrayFeatureExtractor Binarizer FeatureVectorizer Imputer OneHotEncoder SVMRegressor
-    FlexAttention Adagrad Adam Momentum
+    StringConcat TensorScatter Unique Unpack ArrayFeatureExtractor Binarizer FlexAttention Adagrad Adam Momentum
 """
-RIGHT_IN_THE_REFERENCE: dict[str, Callable[[Call], bool]] = dict.fromkeys(_ALWAYS_RIGHT.split(), _always) | {
+RIGHT_IN_THE_REFERENCE: dict[str, Callable[[Call], bool]] = dict.fromkeys(_ALWAYS_RIGHT.split(), lambda _: True) | {
+    **dict.fromkeys(("FeatureVectorizer", "Imputer", "SVMRegressor"), _on_float_matrices),
     "LabelEncoder": lambda call: call.node.opset >= 2 and not is_float(call.dtype()),
-    "LinearClassifier": lambda call: len(call.argument("intercepts", ())) > 1,
-    "LinearRegressor": lambda call: (
-        call.argument("post_transform", "NONE") == "NONE" and "intercepts" in call.attributes
-    ),
-    "Normalizer": lambda call: call.rank() == 2 and call.argument("norm", "MAX") != "MAX",
+    "LinearClassifier": lambda call: _is_linear_with(call, 2, "NONE", "SOFTMAX", "LOGISTIC"),
+    "LinearRegressor": lambda call: _is_linear_with(call, 1, "NONE"),
+    "Normalizer": lambda call: _on_float_matrices(call) and call.argument("norm", "MAX") != "MAX",
+    "OneHotEncoder": lambda call: call.rank() in (1, 2) and not is_float(call.dtype()),
     "Scaler": lambda call: is_float(call.dtype()),
 }
 """Operator → the calls that the reference may run. It gets many others wrong, so each of these has a test."""
