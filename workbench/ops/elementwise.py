@@ -33,16 +33,10 @@ def _below_one(x: float) -> str | None:
     return "undefined, as the operand must be at least 1" if x < 1 else None
 
 
-binary("Add", np.add, lambda g: (g.dy, g.dy), symbol="+", commutative=True)
+binary("Add", np.add, lambda g: (g.dy, g.dy), symbol="+")
 binary("Sub", np.subtract, lambda g: (g.dy, -g.dy), symbol="-")
-binary("Mul", np.multiply, lambda g: (g.dy * g.inputs[1], g.dy * g.inputs[0]), symbol="×", commutative=True)
-pointwise(
-    "Sum",
-    lambda *terms: functools.reduce(np.add, terms),
-    lambda g: [g.dy] * len(g.inputs),
-    symbol="+",
-    commutative=True,
-)
+binary("Mul", np.multiply, lambda g: (g.dy * g.inputs[1], g.dy * g.inputs[0]), symbol="×")
+pointwise("Sum", lambda *terms: functools.reduce(np.add, terms), lambda g: [g.dy] * len(g.inputs), symbol="+")
 pointwise("Neg", np.negative, lambda g: -g.dy)
 pointwise("Abs", np.abs, lambda g: g.dy * g.Sign(g.x))
 pointwise("Sign", np.sign, zero_gradient, stepwise=True)
@@ -70,7 +64,6 @@ pointwise(
     "Mean",
     lambda *terms: functools.reduce(np.add, terms) / len(terms),
     lambda g: [g.dy / len(g.inputs)] * len(g.inputs),
-    commutative=True,
 )
 
 
@@ -138,22 +131,18 @@ def _extreme_gradient(g: Backward) -> Any:
     return [share * winner for winner in winners]
 
 
-pointwise(
-    "Max", lambda *operands: functools.reduce(np.maximum, operands), _extreme_gradient, commutative=True, guard=True
-)
-pointwise(
-    "Min", lambda *operands: functools.reduce(np.minimum, operands), _extreme_gradient, commutative=True, guard=True
-)
+pointwise("Max", lambda *operands: functools.reduce(np.maximum, operands), _extreme_gradient, guard=True)
+pointwise("Min", lambda *operands: functools.reduce(np.minimum, operands), _extreme_gradient, guard=True)
 
 
-binary("Equal", np.equal, any_dtype=True, commutative=True, guard=True)
+binary("Equal", np.equal, any_dtype=True, guard=True)
 binary("Greater", np.greater)
 pointwise("GreaterOrEqual", np.greater_equal)
 binary("Less", np.less)
 pointwise("LessOrEqual", np.less_equal)
-binary("And", np.logical_and, commutative=True)
-binary("Or", np.logical_or, commutative=True)
-binary("Xor", np.logical_xor, commutative=True)
+binary("And", np.logical_and)
+binary("Or", np.logical_or)
+binary("Xor", np.logical_xor)
 pointwise("Not", np.logical_not)
 pointwise("IsNaN", np.isnan, any_dtype=True, guard=True)
 pointwise(
@@ -176,8 +165,8 @@ def _check_shift(call: Call) -> None:
 
 
 pointwise("IsInf", _is_infinite, any_dtype=True, guard=True)
-pointwise("BitwiseAnd", np.bitwise_and, commutative=True)
-pointwise("BitwiseOr", np.bitwise_or, commutative=True)
-pointwise("BitwiseXor", np.bitwise_xor, commutative=True)
+pointwise("BitwiseAnd", np.bitwise_and)
+pointwise("BitwiseOr", np.bitwise_or)
+pointwise("BitwiseXor", np.bitwise_xor)
 pointwise("BitwiseNot", np.invert)
 pointwise("BitShift", lambda x, y, direction: x << y if direction == "LEFT" else x >> y, check=_check_shift)

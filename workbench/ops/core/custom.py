@@ -31,7 +31,6 @@ def register(
     shape: Callable[..., Any] | None = None,
     outputs: int | None = None,
     elementwise: bool | None = None,
-    commutative: bool | None = None,
     stepwise: bool | None = None,
     saturating: bool | None = None,
     random: bool | None = None,
@@ -56,7 +55,6 @@ def register(
     outputs: how many outputs a new operator has; one by default.
     elementwise: each element of the result comes from the same place in the broadcast inputs. NaN blame then follows
         single elements, and a memory plan may write the result over an input.
-    commutative: the order of the inputs does not matter.
     stepwise: a rounding error in an input can move the result by a whole step, as in Floor.
     saturating: it is an activation that is flat at both ends, as Tanh is.
     random: two runs may give different results.
@@ -79,7 +77,6 @@ def register(
         "elementwise": elementwise,
         "broadcasts": elementwise,
         "in_place": elementwise,
-        "commutative": commutative,
         "stepwise": stepwise,
         "saturating": saturating,
         "family": "activation" if saturating else None,

@@ -53,7 +53,6 @@ class Operator:
     # Where the elements of its result come from.
     elementwise: bool = False  # Each from the same place in the operands.
     broadcasts: bool = False  # Its operands may differ in shape, and are stretched to fit each other.
-    commutative: bool = False  # The order of its operands does not matter.
     chooses: bool = False  # Each from the second input where the first is true, and else from the third.
     moves: Literal["first", "all"] | None = None  # It only rearranges these inputs, whatever their dtype.
     shape_only: tuple[int, ...] = ()  # Of these inputs it reads the shape or dtype, and no element.
