@@ -103,6 +103,8 @@ def _difference(model: onnx.ModelProto, graph: Graph) -> Iterator[Finding]:
     node = notes.get("workbench.v1.difference.node")
     if (message := notes.get("workbench.v1.difference")) and (node is None or node in graph.by_name):
         yield Finding("graph", "error", printable(str(message)), node)
+    if message := notes.get("workbench.v1.unchecked"):
+        yield Finding("graph", "warning", printable(str(message)))
 
 
 def _objections(parts: Sequence[Graph], repeated: str) -> Iterator[str]:
