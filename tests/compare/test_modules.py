@@ -199,3 +199,24 @@ def test_planted_faults(architecture):
     assert {each.status for each in outcomes} == {"differs"}
     assert [each for each in outcomes if not (each.in_region and each.size <= 12)] == []
     assert sum(each.right_module for each in outcomes) >= 0.9 * len(outcomes)
+
+
+def test_an_argmax_does_not_move_the_blame(tmp_path):
+    module, x = module_of(lambda self, x: self.fc(x).argmax(-1), fc=nn.Linear(16, 7)), torch.randn(2, 5, 16)
+    graph = legacy(module, (x,), tmp_path)
+    module.fc.bias.data[0] += 3
+    assert wb.compare(graph, module, x).culprit == "/fc/Add"
+
+
+def test_a_last_step_that_the_export_lacks(tmp_path):
+    module, x = nn.Sequential(nn.Linear(4, 4), nn.Softmax(-1)), torch.randn(2, 3, 4)
+    comparison = wb.compare(legacy(module[:1], (x,), tmp_path), module, x)
+    assert comparison.module == "1"
+    assert "It equals what the reference has before _softmax" in repr(comparison)
+
+
+def test_nested_arguments_and_numbers(tmp_path):
+    module = module_of(lambda self, parts, gain: parts["p"].sin() + parts["q"][0] * gain)
+    args = {"p": torch.randn(3), "q": [torch.randn(3)]}, 2.0
+    assert wb.compare(graph := legacy(module, args, tmp_path), module, args).ok
+    assert wb.compare(graph, module, (torch.randn(3),)).status == "inconclusive"

@@ -435,7 +435,8 @@ class _Restart:
         value = narrowed(theirs, own.dtype) if ours is own else walk.gauge.ours.scales[address].as_integers(theirs)
         if value is None or walk.is_twin(self._as_it_was(address, pair)):
             return None
-        last, ahead, tried, tested = address, set(self._offered) - {pair.address}, {address}, set[Address]()
+        last = furthest = address
+        ahead, tried, tested = set(self._offered) - {pair.address}, {address}, set[Address]()
         for step, later, result in itertools.islice(walk.isolation.trial(address, value), _MOST_TRIED):
             # Any tensor leads to a twin through steps that the reference also takes elsewhere, such as an activation.
             # So unless it is the reference's very next, it must first meet a weight or another tensor, or the end.
@@ -450,7 +451,9 @@ class _Restart:
                 before = self._as_it_was(later, twin)
                 is_related = rules.is_quantised(twin.grain) and twin.sqnr > max(before.sqnr + 6, _RELATED)
                 if (walk.is_twin(twin) or is_related) and not walk.is_twin(before):
-                    return last, later, twin
+                    return last if twin.grain else furthest, later, twin  # An ArgMax, for one, forgives much.
+            if later in self._open and np.shape(result) == value.shape:
+                furthest = later
         return None
 
     def _as_it_was(self, address: Address, pair: Pair) -> Pair:

@@ -41,7 +41,8 @@ def conclude(
     measured = charge.applied_to(measured)
     faults = [*filter(None, [stop and f"The subject {stop}", reference.failure, charge.problem])]
     doubts = reference.doubts or ([*_doubts(alignment, measured)] if needs_outputs and not faults else [])
-    differs = measured.first or (faults and not trace.paused and not (stop and doubts))
+    is_unfed = any(name not in trace.inputs and name in trace.graph.readers for name in trace.graph.inputs)
+    differs = measured.first or (faults and not (stop and (doubts or trace.paused or is_unfed)))
     status: Status = "differs" if differs else "inconclusive" if doubts or faults else "agrees"
     comparison = Comparison(
         trace=trace,

@@ -67,6 +67,8 @@ class Evidence:
             return
         if not self._reference.may_have_drawn and (drawing := next((s for s in self._steps if s.draws), None)):
             yield f"{_title(drawing)} draws random numbers, and the reference draws none. Is this a model for training?"
+        elif self._lacking_after:
+            yield f"It equals what the reference has before {listing(map(_title, self._lacking_after), 3)}."
         elif computing := [step for step in self._lacking if not step.moves]:
             yield f"In the reference it comes after {listing(map(_title, computing), 3)}, which has no counterpart."
         elif self._lacking:
@@ -81,10 +83,13 @@ class Evidence:
         pairs = self._pairs
         if self._address is None:
             return []
+        if self.is_stand_in:  # Nothing was run again, so an error that has faded must not clear the step that made it.
+            exact = [pair.address for pair in pairs.values() if pair.sqnr > 110]
+            return region(self._reference, pairs[self._address].address, cleared(self._reference, exact, ()))
         taken, pair = {pair.address for at, pair in pairs.items() if at != self._address}, pairs[self._address]
         settled = taken | cleared(self._reference, [pairs[at].address for at in self._agreeing], {*taken, pair.address})
         earlier = {pairs[at].address for at in itertools.takewhile(self._address.__ne__, pairs)}
-        is_added = pair.address in earlier and pair.matched_by == "structure" and not self.is_stand_in
+        is_added = pair.address in earlier and pair.matched_by == "structure"
         return [] if is_added else region(self._reference, pair.address, settled)
 
     def _at_fault(self) -> Sequence[Step]:
@@ -93,7 +98,7 @@ class Evidence:
             node = self._gauge.trace.graph.by_name.get(row.node or "")
             pair = self._pairs.get(at_top(node.outputs[0])) if node else None
             return [reference.maker[pair.address]] if pair and pair.address in reference.maker else []
-        steps = reference.varying(self._lacking or self._theirs)
+        steps = reference.varying(self._lacking_after or self._lacking or self._theirs)
         computing = [step for step in steps if not step.moves]
         if self.is_stand_in:
             return computing[:1]
@@ -122,6 +127,17 @@ class Evidence:
         twin = self._pairs[last].address
         after, before = self._reference.readers.get(twin, [])[:1], self._reference.maker.get(twin)
         return [*after, *filter(None, [before])] if self._address else after
+
+    @cached_property
+    def _lacking_after(self) -> list[Step]:
+        """The reference's last steps, if our result is already there before them."""
+        steps = self._reference.varying(self._theirs)
+        ours: Any = self._address and self._alignment.isolation.result(self._address)
+        for at in range(max(len(steps) - _MOST_LACKING, 0), len(steps) - 1):
+            theirs = self._reference.value(steps[at].writes[0])
+            if not why_not_comparable(ours, theirs) and measure(ours, theirs).sqnr > 100 and ours.size > 1:
+                return [step for step in steps[at + 1 :] if not step.moves]
+        return []
 
     @cached_property
     def _lacking(self) -> list[Step]:

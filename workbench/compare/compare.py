@@ -187,7 +187,7 @@ class _Request:
                 notes[f"The reference does not run on {description}."] = None
                 continue
             comparison = self._judged(trace, runner, fed, run)
-            if comparison.status == "differs" or not runner.repeatable:
+            if comparison.status == "differs" or has_failed or not runner.repeatable:
                 where = [f"They differ on {description}, though not on the first that were tried."] * bool(tried)
                 return replace(comparison, notes=(*comparison.notes, *where))
             chosen = comparison if chosen is None or (chosen.ok and not comparison.ok) else chosen
@@ -225,7 +225,7 @@ class _Request:
                 "compare needs a model: a graph, a trace, the path of one, a module, a session or a function. "
                 f"It was given {type(subject).__name__} and {type(reference).__name__}."
             )
-        runners = [runner_for(side, Graph(), self.limits) for side in (subject, reference)]
+        runners = [runner_for(side, Graph(outputs=("result",)), self.limits) for side in (subject, reference)]
         with closing(runners[0]) as ours, closing(runners[1]) as theirs:
             given = [each.bind(None, inputs) if isinstance(each, ModuleRunner) else inputs for each in runners]
             if self.backward or not (named := [as_arrays(each) for each in given if isinstance(each, Mapping)]):

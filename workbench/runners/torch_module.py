@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import itertools
 import linecache
 import sys
 from collections import OrderedDict
@@ -61,14 +62,18 @@ class ModuleRunner(Runner):
             call = tuple(given) if is_several else (self._as_array(given, True),), {}
         leaves, layout = self._tree.tree_flatten_with_path(call)
         parameters = list(self._parameters())
-        found = [(path, leaf) for path, leaf in leaves if _is_tensor(leaf)]
+        has_numbers = sum(_is_tensor(leaf) for _, leaf in leaves) < len(wanted)  # The older exporter makes them inputs.
+        is_input = [_is_tensor(leaf) or (has_numbers and isinstance(leaf, int | float)) for _, leaf in leaves]
+        found = list(itertools.compress(leaves, is_input))
         own = [_argument_name(path, parameters) for path, _ in found]
         if isinstance(given, Mapping) and not call[1]:
             own = [name for name in wanted if name in given] if given.keys() <= set(wanted) else list(given)
         labels = own if set(own) >= set(wanted) else [*wanted, *own[len(wanted) :]]
         inputs = {label: leaf for label, (_, leaf) in zip(labels, found, strict=False)}
         slots = iter(map(_Input, labels))
-        self._call = layout.unflatten([next(slots) if _is_tensor(leaf) else leaf for _, leaf in leaves])
+        self._call = layout.unflatten(
+            [next(slots) if taken else leaf for (_, leaf), taken in zip(leaves, is_input, strict=True)]
+        )
         return inputs
 
     def outputs(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
