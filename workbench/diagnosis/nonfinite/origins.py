@@ -110,11 +110,12 @@ def fault_inside(recording: Recording, value: Value) -> Finding | None:
     if (firing := recording.firings[step]) is None:
         return None
     node = recording.plan.graph.by_name.get(firing.node.origin or "", firing.node)
-    runs = list(enumerate(recording.inside.get(step, ())))
-    for iteration, run in reversed(runs) if firing.node.origin else runs:
+    runs = recording.inside.get(step, ())
+    for run in reversed(runs) if firing.node.origin else runs:
         for finding in run.findings(run.head):
             if (finding.kind, finding.severity) == ("nonfinite", "error"):
-                return seen_from_outside(finding, node, place_inside(node, run.plan.graph, iteration))
+                place = place_inside(node, run.plan.graph, run.scope.iteration if run.scope else None)
+                return seen_from_outside(finding, node, place)
     return None
 
 
