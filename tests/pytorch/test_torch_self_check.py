@@ -186,10 +186,12 @@ def test_integers_are_compared_exactly(torch, monkeypatch):
         (lambda torch, x: x.log(), "gradients were not checked .* NaN"),
     ],
 )
-def test_what_cannot_be_checked_is_said(torch, function, words):
+def test_what_cannot_be_checked_is_said(torch, function, words, tmp_path):
     with pytest.warns(wb.WorkbenchWarning, match=words):
         graph = wb.from_torch(around(torch, lambda x: function(torch, x)), torch.randn(5, 6))
     assert [finding.severity for finding in graph.findings] == ["warning"]
+    wb.save(graph, tmp_path / "m.onnx")
+    assert wb.load(tmp_path / "m.onnx").findings == graph.findings
 
 
 @pytest.mark.parametrize("before", [lambda x: x.where(x > 0, x * 3), lambda x: x - x.max().detach()])
