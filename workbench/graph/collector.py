@@ -14,8 +14,8 @@ def few_collections() -> Iterator[None]:
     if not 0 < usual[0] < _OBJECTS_BETWEEN_COLLECTIONS:  # It is off, or an outer call has done this.
         yield
         return
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, *usual[1:])
     try:
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, *usual[1:])
         yield
     finally:
         gc.set_threshold(*usual)

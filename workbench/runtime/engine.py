@@ -4,8 +4,9 @@ A node with a graph inside does not run that graph itself. It hands the engine a
 the stack meanwhile. So a run can pause at any depth, and nothing recurses.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextvars import copy_context
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -24,6 +25,19 @@ from workbench.scheduler.stalls import past_the_limit
 from workbench.scheduler.state import Firing
 from workbench.trace.recording import Recording
 from workbench.trace.store import LazyMapping, OutOfRoom, Store, as_kept
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+def _quietly(method: Callable[_P, _T]) -> Callable[_P, _T]:
+    """A NaN is a finding, and no warning of NumPy's. In a context of its own, no interrupt can leave those off."""
+    silenced = np.errstate(all="ignore")(method)
+
+    def apart(*arguments: _P.args, **keywords: _P.kwargs) -> _T:
+        return copy_context().run(silenced, *arguments, **keywords)
+
+    return apart
 
 
 class Engine:
@@ -59,19 +73,19 @@ class Engine:
         """The runs so far inside the firing that a run on the stack is in."""
         return next((bodies.runs for bodies in self._waiting if bodies.frame.recording is recording), ())
 
-    @np.errstate(all="ignore")
+    @_quietly
     def finished(self) -> Recording:
         stack = self.stack
         while firing := stack[-1].upcoming:
             self._fire(firing)
         return self.recording
 
-    @np.errstate(all="ignore")
+    @_quietly
     def step_into(self, firing: Firing) -> None:
         """Fires a node that is ready. If it has a graph inside, this stops before the first firing there."""
         self._fire(firing)
 
-    @np.errstate(all="ignore")
+    @_quietly
     def step_over(self, firing: Firing) -> None:
         """Fires a node with all that is inside it. After an interrupt, the engine stands before it again."""
         depth = len(self.stack)
@@ -120,7 +134,7 @@ class Rerun:
         scratch = Recording(plan, recording.sources, scope=recording.scope, salt=recording.salt)
         self._frame = Frame(shared, Executor(plan, program_of(plan.graph).fallback, recording.sources), scratch)
 
-    @np.errstate(all="ignore")
+    @_quietly
     def __call__(self, firing: Firing, values: Sequence[Any]) -> Outcome:
         outcome = _to_its_end(self._frame, firing, values)
         return outcome._replace(results=outcome.results and [*map(loaded, outcome.results[: len(firing.writes)])])
