@@ -111,6 +111,12 @@ def test_one_batch_is_not_taken_for_a_list_of_batches():
     assert wb.train(graph, [[[1, 2]], [[3, 4]]], optimizer=wb.SGD(0)).losses.tolist() == [3, 7]
 
 
+@pytest.mark.parametrize("data", [lambda step: None, [None]])
+def test_a_batch_of_none_is_not_replaced_by_generated_inputs(data):
+    with pytest.raises(wb.WorkbenchError, match="A batch is None"):
+        wb.train(regression()[0], data, 2)
+
+
 def test_a_bad_batch_does_not_lose_the_steps_before_it():
     graph, data = regression()
     with pytest.raises(wb.WorkbenchError, match="at step 2") as raised:
@@ -142,6 +148,23 @@ def test_an_update_that_overflows_is_not_made():
     history = wb.train(graph, data, 1, wb.SGD(1e6))
     assert (history.ok, history.findings[0].tensor, list(history.traces)) == (False, "w", [0])
     assert not history.graph.weights["w"].any()
+
+
+def test_a_running_statistic_that_overflows_is_not_stored():
+    graph, batches = small_cnn()
+    huge = [array * 1e22 if array.dtype.kind == "f" else array for array in batches[0]]
+    history = wb.train(graph, huge, 1)
+    assert not history.ok
+    assert "a running statistic" in history.findings[0].message
+    assert all(np.isfinite(weight).all() for weight in history.graph.weights.values())
+
+
+def test_a_loss_that_no_trained_weight_reaches_is_refused():
+    b = wb.Builder()
+    x = b.input("x", (2,))
+    graph = b.build(b.ReduceSum(x, keepdims=0), x * b.parameter("w", [1.0, 2.0]))
+    with pytest.raises(wb.WorkbenchError, match="depends on no weight"):
+        wb.train(graph)
 
 
 def test_a_broken_model_is_a_finding():

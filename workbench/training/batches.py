@@ -28,12 +28,14 @@ def step_count(graph: Graph, data: Any, steps: Any) -> int | None:
 
 def batches(graph: Graph, data: Any, steps: int | None) -> Iterator[Any]:
     """Batches that can be gone through again are, until there have been `steps`. An iterator may end sooner."""
+    if data is None:
+        return islice(repeat(None), steps)
     if _is_batches(graph, data):
         given = iter(data) if steps is None else _epochs(data)
     elif callable(data):
         given = map(data, counting())
     else:
-        given = repeat(None if data is None else fed_inputs(graph, _by_name(graph, data)))
+        given = repeat(fed_inputs(graph, _by_name(graph, data)))
     return (_by_name(graph, batch) for batch in islice(given, steps))
 
 
@@ -78,6 +80,8 @@ def _epochs(data: Iterable[Any]) -> Iterator[Any]:
 
 def _by_name(graph: Graph, batch: Any) -> Any:
     """A loader gives a tuple or list of arrays, in the order of the inputs."""
+    if batch is None:  # A run would generate inputs for it, and the model would learn noise.
+        raise WorkbenchError("A batch is None. If data is a function, it must return the batch.")
     if not _is_arrays(batch):
         return batch
     if len(batch) != len(graph.inputs):

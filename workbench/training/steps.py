@@ -14,6 +14,7 @@ from workbench.findings import Finding, no_errors
 from workbench.graph.dtypes import FLOAT32, Array, read_only
 from workbench.graph.graph import Graph
 from workbench.graph.learning import learned_weights, running_statistics, updated_statistics, weights_inside
+from workbench.graph.order import reachable
 from workbench.graph.values import count_nonfinite
 from workbench.limits import DEFAULT_LIMITS, Limits
 from workbench.ops.randomness import may_draw
@@ -93,6 +94,8 @@ class _Trainer:
         loss, findings = _loss_value(trace, self._loss), trace.findings
         gradients = {name: array for name in self._trained if (array := computed_gradient(trace, name)) is not None}
         if trace.ok:
+            if not self._steps:
+                _require_dependence(self._graph, self._loss, self._trained)
             findings = [*self._update(trace, gradients), *findings]
         self._steps += 1
         step = TrainingStep(trace, loss, self._trained, gradients, self._weights, findings)
@@ -109,12 +112,14 @@ class _Trainer:
             for name, gradient in gradients.items():
                 self._precise[name] = np.asarray(self._precise[name] - self._descents[name](_widened(gradient)))
                 weights[name] = read_only(self._precise[name].astype(gradient.dtype, copy=False))
-                if count_nonfinite(weights[name]) and not count_nonfinite(self._weights[name]):
-                    message = (
-                        f"The update leaves NaN or Inf in the weight {quoted(name)}, whose gradient reaches "
-                        f"{number(float(np.abs(gradient).max()))}. Lower the learning rate."
-                    )
-                    return [Finding("nonfinite", "error", message, tensor=name, phase="backward")]
+        for name, weight in weights.items():
+            if count_nonfinite(weight) and not count_nonfinite(self._weights[name]):
+                why = "a running statistic. Scale down what it measures"
+                if name in gradients:
+                    largest = number(float(np.abs(gradients[name]).max()))
+                    why = f"whose gradient reaches {largest}. Lower the learning rate"
+                message = f"The update leaves NaN or Inf in the weight {quoted(name)}, {why}."
+                return [Finding("nonfinite", "error", message, tensor=name, phase="backward")]
         self._weights = self._weights | weights
         return []
 
@@ -144,6 +149,12 @@ def _trained(graph: Graph, wrt: Any) -> tuple[str, ...]:
     if others := [name for name in chosen if name not in graph.weights]:
         raise WorkbenchError(f"Only weights can be trained, and wrt also names {names(others)}.")
     return chosen
+
+
+def _require_dependence(graph: Graph, loss: str, trained: tuple[str, ...]) -> None:
+    upstream = reachable([loss], lambda name: graph.writer[name].reads if name in graph.writer else ())
+    if set(upstream).isdisjoint(trained):
+        raise WorkbenchError(f"The loss {quoted(loss)} depends on no weight that is trained: {names(trained)}.")
 
 
 def _only_loss(shapes: Shapes) -> str:
