@@ -260,6 +260,15 @@ def test_an_array_whose_shape_was_damaged_is_refused():
         read_tensors("x.npz")
 
 
+@pytest.mark.parametrize("dtype", [bytes, object])
+def test_text_that_is_held_as_bytes_is_read_as_text(dtype):
+    b = wb.Builder(opset=19)
+    graph = b.build(b.Equal(b.input("x", (2,), object), np.array(["a", "café"]), name="y"))
+    assert wb.run(graph, {"x": np.array([b"a", "café".encode()], dtype)}).outputs["y"].all()
+    with pytest.raises(wb.WorkbenchError, match="utf-8"):
+        wb.run(graph, {"x": np.array([b"a", b"\xe9"], dtype)})
+
+
 def test_big_endian_numbers_are_read():
     x, y = np.array([4, 9], ">f4"), np.array([2, 3], ">f4")
     np.savez("dump.npz", x=x, y=y)

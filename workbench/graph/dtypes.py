@@ -83,6 +83,8 @@ def converted(value: Any, dtype: DType | None, what: str) -> Array:
             raise TypeError(f"it holds {'text or Python objects' if given.dtype.kind in 'OUS' else given.dtype}")
         with np.errstate(all="ignore"):
             array = given.astype(dtype, order="C")
+        if dtype.kind == "O":  # TensorFlow and h5py hold text as bytes, which would equal no string of the model.
+            np.frompyfunc(lambda item: item.decode() if isinstance(item, bytes) else item, 1, 1)(array, out=array)
     except (TypeError, ValueError) as error:
         raise WorkbenchError(
             f"{what} cannot be read as an array of {dtype or 'numbers'}: {str(error).rstrip('.')}."

@@ -54,12 +54,8 @@ def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
 
 
 class Reader:
-    def __init__(
-        self,
-        read_tensor: Callable[[onnx.TensorProto], Array] = inline_tensor,
-        functions: Sequence[onnx.FunctionProto] = (),
-    ) -> None:
-        self._tensor = read_tensor
+    def __init__(self, read: Callable[[onnx.TensorProto], Array], functions: Sequence[onnx.FunctionProto]) -> None:
+        self._tensor = read
         self._functions = {(_domain(f.domain), f.name, f.overload): f for f in functions}
         self._instances: dict[Hashable, Graph] = {}
         self._nodes_read = 0
@@ -178,11 +174,11 @@ class Reader:
             else:
                 value = _attribute_value(proto)
                 many = isinstance(value, list)
-                value = tuple(self.plain(item, scope) for item in value) if many else self.plain(value, scope)
+                value = tuple(self._plain(item, scope) for item in value) if many else self._plain(value, scope)
             if value is not None:
                 yield proto.name, value
 
-    def plain(self, value: Any, scope: Scope) -> Any:
+    def _plain(self, value: Any, scope: Scope) -> Any:
         """One value of an attribute, as a Node holds it."""
         if isinstance(value, int | float | None):
             return value
