@@ -1,5 +1,7 @@
 import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -171,3 +173,20 @@ def test_an_order_is_a_policy_or_a_file():
     assert call("run good.onnx --order wrong.txt --order file").exit_code == 2
     result = call("run good.onnx --order wrong.txt")
     assert (result.exit_code, "fires before its input exists" in result.output) == (1, True)
+
+
+def test_a_closed_output_is_no_fault_of_the_model_and_loses_no_file():
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [
+        sys.executable,
+        "-c",
+        "from workbench.cli import main; main()",
+        "run",
+        "good.onnx",
+        "--save",
+        "t.wbtrace",
+    ]
+    assert subprocess.run(command, stdout=writing).returncode == 141
+    os.close(writing)
+    assert wb.open_trace("t.wbtrace").ok

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -51,8 +52,11 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
+        except (click.ClickException, click.exceptions.Exit):
             raise
+        except BrokenPipeError:  # Its reader has gone, as after `| head`. Python would try again at the exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            ctx.exit(141)
         except KeyboardInterrupt:
             ctx.exit(130)
         except wb.WorkbenchError as error:
@@ -218,14 +222,16 @@ def _for_each(
         try:
             outcome = outcome_of(given)
             worst = _worst(worst, outcome.status)
-            if as_json:
-                report |= outcome.report()
-            else:
-                click.echo(repr(outcome.result))
-            if traces:
-                outcome.result.save(traces[at])
-            if pages:
-                wb.export_html(outcome.result, pages[at])
+            try:
+                if as_json:
+                    report |= outcome.report()
+                else:
+                    click.echo(repr(outcome.result))
+            finally:  # The files are wanted even if nobody reads the text.
+                if traces:
+                    outcome.result.save(traces[at])
+                if pages:
+                    wb.export_html(outcome.result, pages[at])
             del outcome  # So that one run is in memory at a time.
         except wb.WorkbenchError as error:
             click.echo(f"Error: {error}", err=True)

@@ -1,5 +1,6 @@
 """What runs of one graph share, and what goes to another process."""
 
+import gc
 import multiprocessing
 import pickle
 from concurrent.futures import ProcessPoolExecutor
@@ -10,6 +11,7 @@ import pytest
 import workbench as wb
 from tests.support.examples import from_text, power, running_sum
 from workbench import events
+from workbench.graph.collector import few_collections
 from workbench.runtime.job import Job
 from workbench.runtime.program import program_of
 from workbench.runtime.run import run_for_outputs
@@ -111,3 +113,10 @@ def test_a_product_with_a_large_transposed_weight(rows):
     x, w = random.normal(size=(1, rows, 64)), random.normal(size=(2500, 64))
     graph = b.build(y=b.input("x", x.shape, "float64") @ b.Transpose(b.parameter("w", w)))
     np.testing.assert_allclose(wb.run(graph, x).outputs["y"], np.einsum("brk,ck->brc", x, w), atol=1e-12)
+
+
+def test_the_collector_comes_back_after_an_interrupt_kept_a_block_from_ending():
+    usual, block = gc.get_threshold(), few_collections()
+    block.__enter__()
+    wb.run(power())
+    assert gc.get_threshold() == usual

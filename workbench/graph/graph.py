@@ -120,13 +120,19 @@ class Graph(Displayable):
 
     def _hint(self, name: str, known: Iterable[str]) -> str:
         """For a name that the graph lacks: the node that it lies in, or else the closest name."""
+        around = self._nodes_around(name)
+        calls = "".join(f".inside({quoted(node.name)})" for node in around)
+        return f" It is inside {around[0].title}: see trace{calls}." if around else suggestion(name, known)
+
+    def _nodes_around(self, name: str) -> list[Node]:
+        """From the outside in."""
         for node in self.nodes:
-            bodies = [node.body] if node.calls_function else node.attributes.values()
-            if any(
-                isinstance(b, Graph) and (name in b.writer or name in b.sources or name in b.by_name) for b in bodies
-            ):
-                return f" It is inside {node.title}: see trace.inside({quoted(node.name)})."
-        return suggestion(name, known)
+            for body in [node.body] if node.calls_function else node.attributes.values():
+                if isinstance(body, Graph) and (name in body.writer or name in body.sources or name in body.by_name):
+                    return [node]
+                if isinstance(body, Graph) and (deeper := body._nodes_around(name)):
+                    return [node, *deeper]
+        return []
 
     def source_title(self, tensor: str) -> str:
         """How a message names a tensor that no node writes."""

@@ -71,7 +71,8 @@ def _attribute(name: str, value: Any, kind: Any, write: WriteTensor) -> onnx.Att
     if kind == onnx.AttributeProto.FLOAT and isinstance(value, int):
         value = float(value)
     if isinstance(value, tuple) and (not value or kind == onnx.AttributeProto.FLOATS):
-        return onnx.helper.make_attribute(name, list(value), attr_type=kind or onnx.AttributeProto.INTS)
+        is_a_list = kind and onnx.AttributeProto.AttributeType.Name(int(kind)).endswith("S")
+        return onnx.helper.make_attribute(name, list(value), attr_type=kind if is_a_list else onnx.AttributeProto.INTS)
     return onnx.helper.make_attribute(name, list(map(message, value)) if isinstance(value, tuple) else message(value))
 
 
