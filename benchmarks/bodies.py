@@ -1,6 +1,7 @@
 """A Loop that appends to a sequence, at 8,000 iterations beside 800. Linear time is a ratio of 10."""
 
 import tempfile
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +16,10 @@ def works(iterations: int, path: Path) -> dict[str, Work]:
     trace = wb.run(graph, inputs, backward=True)
     if not trace.ok:
         raise SystemExit(f"A healthy model got a finding: {trace.findings[0]}")
+    spoiled = inputs | {"w": np.full(2, np.nan)}
     return {
         "run": lambda: wb.run(graph, inputs),
+        "run with a NaN in it": lambda: wb.run(graph, spoiled),
         "run and differentiate": lambda: wb.run(graph, inputs, backward=True),
         "save": lambda: trace.save(path),
         "open, and read the sequence": lambda: wb.open_trace(path).value("all"),
@@ -24,6 +27,7 @@ def works(iterations: int, path: Path) -> dict[str, Work]:
 
 
 def main() -> None:
+    warnings.simplefilter("ignore", wb.WorkbenchWarning)
     with tempfile.TemporaryDirectory() as folder:
         short, long = (
             {name: best_of(work, repeats) for name, work in works(size, Path(folder, "loop.wbtrace")).items()}

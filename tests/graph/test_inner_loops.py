@@ -132,12 +132,32 @@ def test_each_iteration_draws_its_own_numbers():
     assert len(np.unique(wb.run(b.build(y=y)).outputs["y"])) == X.size
 
 
-def test_a_breakpoint_inside():
-    debugger = wb.debug(running_sums(), {"x": X})
-    debugger.break_at("add", inside="e.loop")
+def test_an_edit_inside_is_for_one_iteration_of_each_loop():
+    debugger, edited = wb.debug(running_sums(), {"x": X}), X.copy()
+    debugger.break_at("sums", inside="e.loop")
     debugger.resume()
-    assert debugger.trace.paused
-    assert "add" in str(debugger.step())
+    debugger.set_value("e", [5, 7], iteration=1)
+    while debugger.trace.paused:
+        debugger.resume()
+    edited[0, 1] = 5, 7
+    np.testing.assert_allclose(debugger.trace.outputs["y"], expected_sums(edited))
+
+
+def test_inner_loops_take_another_precision():
+    b = wb.Builder()
+    graph = b.build(y=b.stack(b.stack(b.Exp(b.pop(b.pop(b.input("x", X.shape)), name="e"), name="exp"), 3), 3))
+    trace = wb.run(wb.with_precision(graph, "float16"), {"x": X})
+    assert trace.inside("e.loop").value("exp").dtype == np.float16
+    np.testing.assert_allclose(trace.outputs["y"], np.exp(X), rtol=2e-3)
+
+
+def test_a_nan_is_traced_to_both_iterations():
+    b, x = start()
+    graph = b.build(b.stack(b.stack(b.Log(b.pop(b.pop(x), name="e"), name="log"), 3), 3))
+    inputs = np.abs(X)
+    inputs[2, 1, 0] = -1
+    message = only_finding(wb.run(graph, {"x": inputs})).message
+    assert all(words in message for words in ("outer iteration 2", 'Log "log"', "iteration 1"))
 
 
 def test_what_cannot_be_nested_is_refused():

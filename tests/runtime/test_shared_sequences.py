@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from tests.support.control import CASES, appending, parsed
+from tests.support.control import APPENDING, CASES, appending, parsed
+from tests.support.examples import only_finding
 from workbench.graph.values import SharedSequence
 
 
@@ -54,6 +55,16 @@ def test_a_saved_loop_has_its_sequences_as_lists(version, tmp_path):
         np.testing.assert_allclose(theirs.grad("rows"), ours.grad("rows"))
     opened.save(tmp_path / "again.wbtrace")
     np.testing.assert_allclose(wb.open_trace(tmp_path / "again.wbtrace").grad("rows"), trace.grad("xs"))
+
+
+def test_a_nan_that_is_appended_is_blamed_on_its_iteration_and_marks_the_later_ones():
+    text = APPENDING.replace("new = Sin(product)", "new = Sin(product) log = Log(row)").replace(
+        "before, new)", "before, log)"
+    )
+    trace = wb.run(wb.load(parsed(text)), {"xs": [[1, 1], [1, -1], [1, 1]], "w": [1, 1]})
+    assert only_finding(trace).message.startswith('In iteration 1 of Loop "h": Log "log" made NaN at [1]')
+    assert trace.inside("h", 0).ok
+    assert '"before" holds NaN in one of its items' in only_finding(trace.inside("h", 2)).message
 
 
 def test_pieces_that_do_not_fit_are_damage(tmp_path):

@@ -7,7 +7,7 @@ The *depth* of a tensor is the number of loops that it lies in. A Pop or a Memor
 from, a Stack gives a tensor that is one less deep, and any other node is as deep as its deepest input.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
 
@@ -129,31 +129,41 @@ def _inner_loops(graph: Graph, depths: Mapping[Node, int], depth: int) -> list[l
     streams = (node for node in inner if _result_depth(node, depths) > depth)
     groups = _groups(inner, ((node, reader) for node in streams for reader in children(graph, node)))
 
-    def parents(node: Node) -> list[Node]:
-        return [graph.writer[name] for name in prerequisites(node) if name in graph.writer]
+    awaited: dict[Node, list[Node]] = {node: [] for node in graph.nodes}
+    for node in graph.nodes:
+        awaited[node] += [graph.writer[name] for name in prerequisites(node) if name in graph.writer]
+        if node in groups:  # A loop fires as one node, so each part of it waits for what any other does.
+            awaited[node].append(groups[node][0])
+            awaited[groups[node][0]].append(node)
+    circle_of, loops = _circles(awaited), dict[Node, list[Node]]()
+    for node in graph.nodes:
+        loops.setdefault(circle_of[node], []).append(node)
+    starts = {circle_of[node]: node for node in reversed(inner)}
+    for node in graph.nodes:
+        if (start := starts.get(circle_of[node])) and _result_depth(node, depths) < depth:
+            raise WorkbenchError(
+                f"The inner loop of {start.title} needs {node.title}, which ends the loop around it and needs the "
+                f"inner loop itself. For a second pass, pop the tensor again.{node.made_at}"
+            )
+    return [loop for circle, loop in loops.items() if circle in starts]
 
-    def followers(node: Node) -> list[Node]:
-        return [reader for reader in children(graph, node) if not set(node.outputs).isdisjoint(prerequisites(reader))]
 
-    def cone(start: Node, neighbours: Callable[[Node], list[Node]]) -> set[Node]:
-        def with_its_loop(node: Node) -> list[Node]:
-            group = groups.get(node, [node])
-            return [*neighbours(node), *(group if node is group[0] else group[:1])]
-
-        return set(reachable([start], with_its_loop))
-
-    loops, taken = [], set[Node]()
-    for start in inner:
-        if start not in taken:
-            loop = cone(start, parents) & cone(start, followers)
-            loops.append([node for node in graph.nodes if node in loop])
-            taken |= loop
-            if end := next((node for node in loops[-1] if _result_depth(node, depths) < depth), None):
-                raise WorkbenchError(
-                    f"The inner loop of {start.title} needs {end.title}, which ends the loop around it and needs the "
-                    f"inner loop itself. For a second pass, pop the tensor again.{end.made_at}"
-                )
-    return loops
+def _circles(awaited: Mapping[Node, Sequence[Node]]) -> dict[Node, Node]:
+    """Node → one that stands for all those which wait for each other. This is Kosaraju's method."""
+    finished, seen, pending = list[Node](), set[Node](), [(node, False) for node in awaited]
+    waiting: dict[Node, list[Node]] = {node: [] for node in awaited}
+    while pending:
+        node, is_finished = pending.pop()
+        if is_finished:
+            finished.append(node)
+        elif node not in seen:
+            seen.add(node)
+            pending.append((node, True))
+            for other in awaited[node]:
+                waiting[other].append(node)
+                pending.append((other, False))
+    seen.clear()
+    return {node: first for first in reversed(finished) for node in reachable([first], waiting.__getitem__, seen)}
 
 
 def _body(graph: Graph, name: str, nodes: Sequence[Node], depths: Mapping[Node, int], depth: int) -> Graph:

@@ -125,6 +125,16 @@ class SharedSequence(Lazy):
         front, back = (part.nonfinite for part in self.parts)
         return (front[0] + back[0], front[1] + back[1]) if front and back else front or back
 
+    def telling_items(self) -> list[Any]:
+        """The first item with a NaN and the first with an Inf, if there are such."""
+        found: list[SharedSequence] = []
+        for kind in (0, 1):
+            piece = self
+            while spoiled := [part for part in piece.parts if part.nonfinite and part.nonfinite[kind]]:
+                piece = spoiled[0]
+            found += [] if piece.parts or not piece.nonfinite or piece in found else [piece]
+        return [piece.at(0) for piece in found]
+
 
 def count_nonfinite(value: Any) -> tuple[int, int] | None:
     """How many NaN and Inf an operand holds, or None if it holds neither. This check runs on every tensor."""

@@ -15,7 +15,7 @@ from workbench.findings import Finding, Phase, root_cause_first
 from workbench.graph.graph import Shape
 from workbench.graph.loops import Address, Value
 from workbench.graph.node import Node
-from workbench.graph.values import in_a_row, loaded
+from workbench.graph.values import SharedSequence, in_a_row, loaded
 from workbench.scheduler.announcing import Announcer
 from workbench.scheduler.machine import Scheduler
 from workbench.scheduler.orders import FILE_ORDER, Ordered
@@ -129,8 +129,12 @@ class Recording:
         return loaded(self.values[value])
 
     def numbers(self, value: Value) -> Any:
-        """As `load`, with a sequence as one flat array, so that a NaN can be followed through it."""
-        return in_a_row(self.load(value))
+        """As `load`, with a sequence as one flat array, so that a NaN can be followed through it.
+
+        In a body a few items stand for it, or a loop would read all of it on every iteration.
+        """
+        kept = self.kept(value)
+        return in_a_row(kept.telling_items() if self.scope and isinstance(kept, SharedSequence) else loaded(kept))
 
     def written_at(self, tensor: str) -> list[int]:
         """The step at which each iteration of a tensor got its value."""

@@ -29,6 +29,7 @@ from workbench.graph.loops import Value
 from workbench.graph.nesting import bodies_of
 from workbench.graph.node import Node
 from workbench.graph.order import sources_of
+from workbench.graph.values import SharedSequence
 from workbench.ops.core import registry
 from workbench.ops.core.definition import zero_gradient
 from workbench.scheduler.state import Firing
@@ -185,6 +186,8 @@ class _Blame:
             place += f" in iteration {iteration}"
         if origin.elements > 1:
             place += f" (the first of {count(origin.elements, 'such element')} among {array.size:,})"
+        if isinstance(recording.kept(origin.value), SharedSequence):
+            place = " in one of its items"
         if was_edited(recording, origin.value):
             return f"{quoted(name)} was set by hand, and holds {made}{place}."
         if origin.firing is None:
