@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from workbench.errors import WorkbenchError
+from workbench.formats.archives import Archive
 from workbench.formats.files import TRACE, replacing, writable
 from workbench.graph.collector import few_collections
 from workbench.graph.dtypes import Array
@@ -45,7 +46,7 @@ _AS_IS = frozenset({str, int, bool, type(None)})
 
 def write_trace(recording: Recording, step: int, path: Any) -> None:
     target = writable(path, TRACE)
-    with few_collections(), replacing(target) as file, zipfile.ZipFile(file, "w") as archive:
+    with few_collections(), replacing(target) as file, Archive(file, "w") as archive:
         fields = {record.__name__: names for record, names in _FIELDS.items()}
         archive.writestr(
             zipfile.ZipInfo(MANIFEST), json.dumps({"format": FORMAT, "version": VERSION, "records": fields})
