@@ -81,6 +81,7 @@ def test_a_fault_of_the_exporter_that_two_exports_share(tmp_path):
     with warnings.catch_warnings(action="ignore"):
         model = torch.onnx.export(module, (x := torch.randn(1, 2, 4, 4),), verbose=False).model_proto
     is_right = np.allclose(wb.run(wb.load(model), x).outputs[model.graph.output[0].name], module(x))
+    assert "would share a fault of its exporter" in repr(wb.compare(model, model, x))
     comparison = wb.compare(model, module, x)
     assert (comparison.ok, comparison.module) == ((True, None) if is_right else (False, "pool"))
 

@@ -26,8 +26,8 @@ def session(graph, tmp_path, **options):
 FAILING_FUSIONS = {
     "Relu and Clip": """g (double[2] x) => (double[2] y) <double a = {-1}, double b = {1}>
         { n = Neg(x)  [one] r = Relu(n)  [two] c = Clip(r, a, b)  y = Abs(c) }""",
-    "Div and Mul": """g (int64[2] x) => (float[2] y) <float a = {1}, float b = {1}>
-        { [one] d = Div(a, b)  c = Cast<to = 1>(x)  [two] y = Mul(d, c) }""",
+    "Div and Mul": """g (float[2] x) => (float[2] y) <float a = {1}, float b = {1}>
+        { [one] c = Cast<to = 1>(x)  d = Div(a, b)  [two] y = Mul(d, c) }""",
 }
 
 

@@ -204,6 +204,9 @@ def _remarks(alignment: Alignment, measured: Measurement) -> Iterator[str]:
     for name in itertools.islice(unknown, 3):
         if hint := suggestion(name, trace.graph.writer):
             yield f"The graph has no tensor {quoted(name)}.{hint}"
+    producers = {getattr(each.graph.header, "producer_name", "") for each in (trace, reference.trace or trace)}
+    if not first and producers == {"pytorch"} and reference.trace and reference.naming == "own":
+        yield "Both are PyTorch's exports, and would share a fault of its exporter. The module itself would show that."
     if trace.edited:
         yield f"In the subject, {names(trace.edited)} was set by hand."
     if reference.naming == "dump":

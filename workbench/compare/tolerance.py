@@ -139,7 +139,9 @@ class Precision:
                         scales[read] = Scale(size.reshape(()), zero.reshape(()))
             elif (step.moves or step.op == "MaxPool") and step.reads and step.writes[0] in scales:
                 scales[step.reads[0]] = scales[step.writes[0]]
-        return {at: each for at, each in scales.items() if at in run.maker and "Quantize" not in run.maker[at].op}
+        # One that comes of floats, or that only becomes floats again, is compared as those.
+        ends = {at for at in scales if all("Dequantize" in step.op for step in run.readers[at])}
+        return {at: scales[at] for at in scales.keys() - ends if at in run.maker and "Quantize" not in run.maker[at].op}
 
     def as_floats(self, address: Address, value: Any) -> Any:
         scale = self.scales.get(address)

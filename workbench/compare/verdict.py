@@ -43,7 +43,7 @@ def explanation(comparison: "Comparison") -> list[str]:
     elif comparison.culprit is not None and nodes.get(comparison.culprit, "") not in comparison._blame:
         lines.append(f"In the graph, that is at {nodes[comparison.culprit]}.")
     if comparison.source and not any(comparison.source in line for line in lines):
-        lines.append(f"Made at {printable(comparison.source)}")
+        return [*lines, *comparison.notes, f"Made at {printable(comparison.source)}"]
     return [*lines, *comparison.notes]
 
 

@@ -6,6 +6,7 @@ helps to say where a difference begins: asking for a tensor keeps a runtime from
 
 import importlib.util
 import itertools
+import pickle
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -267,9 +268,14 @@ def _run_file(setup: _Setup, path: Path, fed: Mapping[str, Any], plain: bool) ->
 
 
 def _run_exposed(setup: _Setup, path: Path, tensors: Sequence[str], fed: Mapping[str, Any]) -> Mapping[str, Any]:
+    return _exposed_session(pickle.dumps(setup), path, tuple(tensors))(fed)  # type: ignore[no-any-return]
+
+
+@lru_cache(1)
+def _exposed_session(setup: bytes, path: Path, tensors: tuple[str, ...]) -> Any:
     """Protobuf merges two messages that follow each other, so the model need not be parsed to get more outputs."""
     more = onnx.ModelProto(graph=onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in tensors]))
-    return _opened(setup, path.read_bytes() + more.SerializeToString(), False)(fed)  # type: ignore[no-any-return]
+    return _opened(pickle.loads(setup), path.read_bytes() + more.SerializeToString(), False)
 
 
 def _run_kept(runtime: str, path: Path, fed: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -278,6 +284,7 @@ def _run_kept(runtime: str, path: Path, fed: Mapping[str, Any]) -> Mapping[str, 
 
 def _forget_sessions() -> None:
     _kept_session.cache_clear()
+    _exposed_session.cache_clear()
 
 
 def _opened(setup: _Setup, path: Path | bytes, plain: bool) -> Any:

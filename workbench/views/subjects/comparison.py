@@ -33,8 +33,8 @@ class ComparisonSubject(Subject):
     def findings(self) -> list[tuple[int, Finding]]:
         comparison = self.comparison
         head, totals = headline(comparison), [line.strip() for line in self.summary.splitlines()[1:]]
-        lines = [f"{head[0].upper()}{head[1:]}.", *(totals if comparison.ok else explanation(comparison))]
-        text = " ".join([*lines, f"The reference is {comparison.reference}."])
+        lines = totals if comparison.ok else explanation(comparison)
+        text = " ".join([f"{head[0].upper()}{head[1:]}.", f"Compared with {comparison.reference}.", *lines])
         verdict = Finding("kernel", _SEVERITIES[comparison.status], text, self._culprit)
         return [(self.last, verdict), *super().findings()]
 
