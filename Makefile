@@ -61,7 +61,7 @@ INSTALLED := pyproject.toml extensions/jupyterlab/labextension/sources.sha256
 # The oldest versions that pyproject.toml allows, in an environment of their own.
 .venv/oldest/installed: $(INSTALLED) | $(BIN)/pip
 	$(PYTHON) -m venv --clear .venv/oldest
-	$(BIN)/python scripts/lower_bounds.py product onnxruntime > .venv/oldest/bounds.txt
+	$(BIN)/python scripts/lower_bounds.py product dask onnxruntime > .venv/oldest/bounds.txt
 	.venv/oldest/bin/pip install --quiet --requirement .venv/oldest/bounds.txt --editable ".[dev]"
 	touch $@
 

@@ -37,6 +37,13 @@ scores = b.Add(b.input("x", (3,)), np.float32([0, 0, -np.inf]), name="mask")
 shifted = b.Sub(b.Softmax(scores, name="softmax"), 0.2, name="shift")
 wb.run(b.build(y=b.Tanh(b.Sqrt(shifted, name="sqrt"), name="tanh")), [1, 2, 3])""",
     "compare": f'{MINILM}wb.compare(wb.load(minilm_path("model_quantized.onnx")), graph, inputs)',
+    "scan": """
+def model(limit):
+    b = wb.Builder("score")
+    hidden = b.Min(b.Exp(b.input("x", (64,)), name="exp"), np.float32(limit), name="clip")
+    return b.build(y=b.Softmax(b.Log(b.Sub(hidden, 0.02), name="log")))
+samples = list(np.random.default_rng(0).normal(size=(600, 64)))
+wb.scan(model(45), samples, wb.with_precision(model(60), "float16"), progress=False)""",
     "placement": "from tests.planning.test_heft import COSTS, TRANSFERS\nwb.heft(COSTS, TRANSFERS)",
     "memory": "wb.plan_memory(cnn(), backward=True)",
 }

@@ -34,6 +34,8 @@ from workbench.planning.placement.placing import Placement, heft, place
 from workbench.pytorch.from_torch import from_torch
 from workbench.runtime.debugger import Debugger, debug
 from workbench.runtime.run import run
+from workbench.scanning.scan import scan
+from workbench.scanning.tally import Scan
 from workbench.trace.file.reading import open_trace
 from workbench.trace.trace import Trace
 from workbench.training.history import History
@@ -65,6 +67,7 @@ __all__ = [
     "MemoryPlan",
     "Node",
     "Placement",
+    "Scan",
     "Tensor",
     "Trace",
     "WorkbenchError",
@@ -89,6 +92,7 @@ __all__ = [
     "save",
     "save_golden",
     "save_reproduction",
+    "scan",
     "show",
     "train",
     "unregister",

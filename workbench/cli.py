@@ -1,11 +1,13 @@
 """The `workbench` command."""
 
+import importlib.util
 import io
 import json
 import os
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict
 from enum import IntEnum
 from pathlib import Path
@@ -20,6 +22,8 @@ from workbench.graph.checks import unloaded_weight
 from workbench.limits import DEFAULT_LIMITS
 from workbench.runtime.job import Job
 from workbench.runtime.run import run_job
+from workbench.scanning.junit import JUNIT, write_junit
+from workbench.scanning.samples import sample_paths
 from workbench.text import count, printable, quoted
 from workbench.trace.summary import passes
 from workbench.views.export import PAGE
@@ -98,6 +102,13 @@ _dims = click.option(
 _html = click.option(
     "--html", type=_PATH, multiple=True, metavar="FILE", help="Write the viewer as one file that works offline."
 )
+_tolerance = click.option(
+    "--tolerance",
+    type=click.FloatRange(0),
+    multiple=True,
+    callback=_only_one,
+    help="The relative error that a node may add.",
+)
 _json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 
@@ -107,7 +118,7 @@ def main() -> None:
     """A visual debugger for neural-network graphs.
 
     Exit status: 0 if all is well, 1 if the model has a fault or differs, 2 if the call or a file is unusable,
-    3 if a comparison is inconclusive.
+    3 if a comparison or a scan is inconclusive.
     """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every encoding has "→", or the names in a model.
@@ -156,13 +167,7 @@ def run(
 @click.argument("reference", default="onnxruntime")
 @_inputs
 @_dims
-@click.option(
-    "--tolerance",
-    type=click.FloatRange(0),
-    multiple=True,
-    callback=_only_one,
-    help="The relative error that a node may add.",
-)
+@_tolerance
 @_html
 @_json
 def compare(
@@ -188,6 +193,61 @@ def compare(
         return _Outcome(_worst(status, _status_of(comparison.trace)), comparison, comparison.to_dict)
 
     _for_each(inputs, outcome, as_json, (), html)
+
+
+@main.command()
+@click.argument("model", type=_PATH)
+@click.argument("samples", type=_PATH, nargs=-1, required=True)
+@click.option(
+    "--reference",
+    multiple=True,
+    callback=_only_one,
+    help="Compare with another model, onnxruntime, openvino, or the outputs that are stored in each sample: stored.",
+)
+@_tolerance
+@click.option(
+    "--workers", type=click.IntRange(1), multiple=True, callback=_only_one, help="How many processes to use here."
+)
+@click.option("--scheduler", multiple=True, callback=_only_one, metavar="ADDRESS", help="Run on this Dask cluster.")
+@click.option("--junit", type=_PATH, multiple=True, callback=_only_one, metavar="FILE", help="Write a JUnit report.")
+@_json
+def scan(
+    model: Path,
+    samples: Sequence[Path],
+    reference: str | None,
+    tolerance: float | None,
+    workers: int | None,
+    scheduler: str | None,
+    junit: Path | None,
+    as_json: bool,
+) -> None:
+    """Find the samples on which an ONNX model fails, and group them by the node at fault.
+
+    SAMPLES are .npz, .npy or .pb files, test_data_set folders, or folders of those.
+    """
+    report = junit and writable(junit, JUNIT)
+    graph, paths = wb.load(model), [path for given in samples for path in sample_paths(given)]
+    with nullcontext() if scheduler is None else _dask_client(scheduler) as client:
+        result = wb.scan(graph, paths, reference, client, tolerance=tolerance, workers=workers)
+    click.echo(json.dumps(result.to_dict(), indent=2) if as_json else repr(result))
+    if report:
+        write_junit(result, report)
+    if result.interrupted:
+        raise KeyboardInterrupt
+    if result.unreadable or result.stopped:
+        raise wb.WorkbenchError(result.stopped or f"{count(len(result.unreadable), 'sample')} could not be read.")
+    sys.exit({"passes": _Status.OK, "fails": _Status.FAULT}.get(result.status, _Status.INCONCLUSIVE))
+
+
+def _dask_client(address: str) -> Any:
+    if importlib.util.find_spec("distributed") is None:
+        raise wb.WorkbenchError("--scheduler needs Dask: pip install nn-workbench[dask]")
+    from distributed import Client
+
+    try:
+        return Client(address)
+    except (OSError, ValueError) as error:
+        raise wb.WorkbenchError(f"No Dask scheduler answers at {quoted(address)}: {printable(str(error))}") from error
 
 
 @main.command(context_settings={"ignore_unknown_options": True})

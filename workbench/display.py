@@ -16,6 +16,13 @@ def live_plot(history: Any) -> Any:
     return LivePlot(history)
 
 
+def scan_view(scan: Any) -> Any:
+    """The widget that shows a scan in a notebook."""
+    from workbench.views.jupyter.spread import Spread
+
+    return Spread(scan)
+
+
 class Displayable:
     """Appears as the viewer when it ends a notebook cell."""
 

@@ -1,0 +1,1 @@
+"""Running a model over many samples, to find those on which it fails."""
