@@ -31,6 +31,8 @@ from workbench.planning.memory.arena import MemoryPlan, plan_memory
 from workbench.planning.placement.backend import Backend
 from workbench.planning.placement.cost_table import CostTable
 from workbench.planning.placement.placing import Placement, heft, place
+from workbench.precision.keeping import keep_in_float
+from workbench.precision.mending import Mending
 from workbench.pytorch.from_torch import from_torch
 from workbench.runtime.debugger import Debugger, debug
 from workbench.runtime.run import run
@@ -65,6 +67,7 @@ __all__ = [
     "History",
     "Limits",
     "MemoryPlan",
+    "Mending",
     "Node",
     "Placement",
     "Scan",
@@ -82,6 +85,7 @@ __all__ = [
     "from_torch",
     "heft",
     "infer_dims",
+    "keep_in_float",
     "load",
     "open_trace",
     "place",

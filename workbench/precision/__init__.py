@@ -1,0 +1,1 @@
+"""Lower precision: making a model so, and finding the layers that must stay in float."""
