@@ -17,7 +17,7 @@ import click
 from tqdm import tqdm
 
 import workbench as wb
-from workbench.formats.files import TRACE, Kind, writable
+from workbench.formats.files import MODEL, TRACE, Kind, writable
 from workbench.graph.checks import unloaded_weight
 from workbench.limits import DEFAULT_LIMITS
 from workbench.runtime.job import Job
@@ -248,6 +248,57 @@ def _dask_client(address: str) -> Any:
         return Client(address)
     except (OSError, ValueError) as error:
         raise wb.WorkbenchError(f"No Dask scheduler answers at {quoted(address)}: {printable(str(error))}") from error
+
+@main.command("keep-in-float")
+@click.argument("low")
+@click.argument("reference", type=_PATH)
+@click.option(
+    "--inputs",
+    type=_PATH,
+    multiple=True,
+    required=True,
+    metavar="FILE",
+    help="Real inputs: a .npz, .npy or .pb file, or a test_data_set folder. Repeat it for several sets.",
+)
+@click.option("--held-out", type=_PATH, multiple=True, metavar="FILE", help="Inputs that only check the result.")
+@click.option(
+    "--target",
+    type=float,
+    multiple=True,
+    callback=_only_one,
+    metavar="DB",
+    help="The least SQNR of the worst output. By default 20 if quantised, 40 for float16 and 26 for bfloat16.",
+)
+@click.option("--save", type=_PATH, multiple=True, callback=_only_one, metavar="MODEL", help="Write the mended model.")
+@click.option("--html", type=_PATH, multiple=True, callback=_only_one, metavar="FILE", help="Write the viewer.")
+@_json
+def keep_in_float(
+    low: str,
+    reference: Path,
+    inputs: Sequence[Path],
+    held_out: Sequence[Path],
+    target: float | None,
+    save: Path | None,
+    html: Path | None,
+    as_json: bool,
+) -> None:
+    """Find the layers that must stay in float, and write the mended model.
+
+    LOW is a quantised or half-precision model, or float16 or bfloat16. REFERENCE is its float original.
+    Ctrl+C ends the search, and gives the best that it has found.
+    """
+    original = wb.load(reference)
+    lowered = low if low in ("float16", "bfloat16") else wb.load(low)
+    _check_targets(1, {"--save": ([save] if save else [], MODEL), "--html": ([html] if html else [], PAGE)})
+    if save:
+        writable(save, MODEL, (*original.files, *getattr(lowered, "files", ())))
+    result = wb.keep_in_float(lowered, original, inputs, target=target, held_out=held_out or None)
+    click.echo(json.dumps(result.to_dict(), indent=2) if as_json else repr(result))
+    if save:
+        wb.save(result.graph, save)
+    if html:
+        wb.export_html(result, html)
+    sys.exit(_Status.OK if result.ok else _Status.FAULT)
 
 
 @main.command(context_settings={"ignore_unknown_options": True})

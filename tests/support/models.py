@@ -51,6 +51,18 @@ def gpt2_path():
     return _exported("distilgpt2", gpt2_module, gpt2_inputs(), {1: "sequence_length"})
 
 
+def t5_encoder_path():
+    def module():
+        from transformers import T5EncoderModel
+
+        model = T5EncoderModel.from_pretrained("google/flan-t5-small", attn_implementation="eager")
+        return _logits_only(model, ["input_ids", "attention_mask"])
+
+    ids = np.ones((2, 16), np.int64)
+    inputs = {"input_ids": ids, "attention_mask": ids.copy()}
+    return _exported("flan-t5-small-encoder", module, inputs, {0: "batch_size", 1: "sequence_length"})
+
+
 def _logits_only(model, names):
     import torch
 
@@ -60,7 +72,7 @@ def _logits_only(model, names):
             self.model = model
 
         def forward(self, *inputs):
-            return self.model(**dict(zip(names, inputs, strict=True))).logits
+            return self.model(**dict(zip(names, inputs, strict=True)))[0]
 
     return Logits().eval()
 

@@ -1,4 +1,4 @@
-"""onnxruntime's quantisers and its float16 converter, and scores from a plain session: the oracles for keep_in_float."""
+"""The oracles for keep_in_float: onnxruntime's quantisers and float16 converter, and a plain session's scores."""
 
 import copy
 import logging

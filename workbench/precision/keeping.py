@@ -3,8 +3,8 @@
 import math
 import numbers
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -18,9 +18,9 @@ from workbench.errors import WorkbenchError
 from workbench.formats.onnx.load import load
 from workbench.formats.onnx.lowering import means_the_same
 from workbench.formats.onnx.save import to_model
-from workbench.graph.dtypes import FLOAT32, HALF_PRECISION, to_onnx
+from workbench.graph.dtypes import FLOAT32, to_onnx
 from workbench.graph.graph import Declaration, Graph
-from workbench.graph.nesting import all_nodes, bodies_of
+from workbench.graph.nesting import all_nodes
 from workbench.graph.node import Node
 from workbench.graph.rewriting import names_in
 from workbench.ops.core.ort import Refused
@@ -71,10 +71,12 @@ def keep_in_float(
     original = _as_graph(reference, "reference")
     sets = _sets_of(data, original, "data")
     is_a_type = isinstance(low, str) and low in _TARGETS
-    lowered = _converted(original, low, sets[0]) if is_a_type else _as_graph(low, "low")
-    pair = _Pair(lowered, original)
+    lowered = converted(original, low, sets[0]) if is_a_type else _as_graph(low, "low")
+    pair = Pair(lowered, original)
     scorer = Scorer(pair.samples(sets, "data"), metric)
-    unseen = None if held_out is None else Scorer(pair.samples(_sets_of(held_out, original, "held_out"), "held_out"), metric)
+    unseen = (
+        None if held_out is None else Scorer(pair.samples(_sets_of(held_out, original, "held_out"), "held_out"), metric)
+    )
     cuts = pair.cut(scorer.samples[0])
     mixture = Mixture(cuts)
     if not mixture.layers:
@@ -102,9 +104,9 @@ def _searched(
         except KeyboardInterrupt:
             interrupted = True
     kept = search.best
-    after, bare = verdict(frozenset(kept)), mixture.weight_bytes([])
-    points = {len(some): (score, before.size - bare + mixture.weight_bytes(some)) for some, score in search.curve}
-    points.setdefault(len(layers), (trials.score(layers), before.size - bare + mixture.weight_bytes(layers)))
+    after, bare = verdict(frozenset(kept)), mixture.file_bytes([])
+    points = {len(some): (score, before.size - bare + mixture.file_bytes(some)) for some, score in search.curve}
+    points.setdefault(len(layers), (trials.score(layers), before.size - bare + mixture.file_bytes(layers)))
     points |= {0: (before.score, before.size), len(kept): (after.score, after.size)}
 
     def ranked(layer: Part) -> RankedLayer:
@@ -143,7 +145,7 @@ def _searched(
     )
 
 
-class _Pair:
+class Pair:
     """Inputs and outputs go by name. A converter that renames them keeps their order."""
 
     def __init__(self, low: Graph, original: Graph) -> None:
@@ -156,7 +158,9 @@ class _Pair:
         places = [f"set {at} of {argument}" if len(sets) > 1 else argument for at in range(len(sets))]
         for inputs, place in zip(given, places, strict=True):
             if inputs.keys() != set(self._original.inputs):
-                raise WorkbenchError(f"The model's inputs are {names(self._original.inputs)}, and {place} has {names(inputs) or 'none'}.")
+                raise WorkbenchError(
+                    f"The model's inputs are {names(self._original.inputs)}, and {place} has {names(inputs) or 'none'}."
+                )
         try:
             results = on_onnxruntime(self._original, given)[0]
         except Refused:  # Our engine has other operators, and says better what is wrong with an input.
@@ -207,10 +211,13 @@ def _in_opset(graph: Graph, opset: int) -> Graph:
         ) from error
 
 
-def _converted(original: Graph, dtype: str, inputs: Any) -> Graph:
+def converted(original: Graph, dtype: str, inputs: Any) -> Graph:
     """In half precision, but with the original's output types, so that it can take the original's place."""
     low = with_precision(original, dtype, inputs=inputs)
-    taken, opset = names_in(low), max(low.opsets.get("", 1), *(node.opset for node in low.nodes if not node.domain), 13 * (dtype == "bfloat16"))
+    taken, opset = (
+        names_in(low),
+        max(low.opsets.get("", 1), *(node.opset for node in low.nodes if not node.domain), 13 * (dtype == "bfloat16")),
+    )
     results = _ran(original, fed_inputs(original, inputs), "data")
     halves = _ran(low, fed_inputs(low, inputs), "data")
     narrowed = {
@@ -265,7 +272,9 @@ def _sets_of(data: Any, graph: Graph, argument: str) -> list[Any]:
 
 @contextmanager
 def _progress() -> Iterator[Callable[[str, int, int], None]]:
-    with tqdm(total=1, unit="trial", delay=_SECONDS_BEFORE_A_PROGRESS_BAR, leave=False, disable=None, miniters=0) as bar:
+    with tqdm(
+        total=1, unit="trial", delay=_SECONDS_BEFORE_A_PROGRESS_BAR, leave=False, disable=None, miniters=0
+    ) as bar:
 
         def show(stage: str, done: int, total: int) -> None:
             bar.set_description(stage, refresh=False)
@@ -279,7 +288,11 @@ def _progress() -> Iterator[Callable[[str, int, int], None]]:
 
 def _out_of_reach(mixture: Mixture) -> Iterator[str]:
     low = mixture.low
-    ends = [name for name in (*low.inputs, *low.outputs) if (dtype := declaration(low, name).dtype) is not None and dtype in mixture.narrow_types]
+    ends = [
+        name
+        for name in (*low.inputs, *low.outputs)
+        if (dtype := declaration(low, name).dtype) is not None and dtype in mixture.narrow_types
+    ]
     cause = f"{names(ends)} must stay in the low model's type" if ends else "the models differ in more than precision"
     yield f"Even with every layer in float it falls short: either the target is too high, or {cause}."
 
@@ -295,18 +308,25 @@ def _unseen_faults(mixture: Mixture, scorer: Scorer, after: Verdict, left: Mappi
 
 
 def _lost_channels(ours: Any, theirs: Any, counted: Any) -> str:
-    if not isinstance(theirs, np.ndarray) or theirs.ndim < 2 or counted is not None or not _LOST * 5 < sqnr(ours, theirs):
+    if (
+        not isinstance(theirs, np.ndarray)
+        or theirs.ndim < 2
+        or counted is not None
+        or not sqnr(ours, theirs) > _LOST * 5
+    ):
         return ""
     for axis in dict.fromkeys([theirs.ndim - 1, 1]):
         if theirs.size >= _LEAST_PER_CHANNEL * theirs.shape[axis]:
             pairs = zip(np.moveaxis(ours, axis, 0), np.moveaxis(theirs, axis, 0), strict=True)
-            if lost := [str(at) for at, pair in enumerate(pairs) if np.abs(pair[1]).max() > 1e-3 and sqnr(*pair) < _LOST]:
+            if lost := [
+                str(at) for at, pair in enumerate(pairs) if np.abs(pair[1]).max() > 1e-3 and sqnr(*pair) < _LOST
+            ]:
                 return f"{listing(lost, most=4)} along axis {axis}"
     return ""
 
 
 def _how_scored(scorer: Scorer, before: Verdict, after: Verdict, unit: str) -> Iterator[str]:
-    inputs = f"the {count(len(scorer.samples), 'set')} of inputs that the search used"
+    inputs = f"the inputs that the search used ({count(len(scorer.samples), 'set')})"
     what = "the mean of your metric" if scorer.metric else "the SQNR of the worst output"
     what += " without padded positions" * (scorer.has_padding and not scorer.metric)
     if after.on_the_file is None or before.on_the_file is None:

@@ -10,16 +10,19 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from workbench.graph.dtypes import FLOAT32, HALF_PRECISION, Array, DType, from_onnx, is_float
+from workbench.graph.dtypes import FLOAT32, HALF_PRECISION, DType, from_onnx, is_float
 from workbench.graph.graph import Graph
 from workbench.graph.nesting import all_nodes, bodies_of
 from workbench.graph.node import Node
 from workbench.graph.order import reachable, topological
+from workbench.limits import DEFAULT_LIMITS
 from workbench.ops.core import registry
 from workbench.precision.scoring import sqnr
+from workbench.runtime.job import Job
+from workbench.runtime.run import run_for_outputs
 
-_MOST_CANDIDATES = 48  # How far the original is searched for a tensor that no name points to.
-_ALIKE = 3.0  # In dB. Unrelated tensors of one size have about -3.
+_MOST_CANDIDATES = 24  # How far the original is searched for a tensor that no name points to.
+_ALIKE = 6.0  # In dB. Unrelated tensors of one size have about -3.
 _UNCHANGED = 20.0
 
 
@@ -147,7 +150,7 @@ class Layers:
                 if name not in low.dtypes or low.dtypes[name].itemsize > 2 or low.dtypes[name] in HALF_PRECISION:
                     continue
                 names = tuple(filter(None, node.inputs[at + 1 : at + 3]))
-                numbers = [low.values.get(each) for each in names if each not in low.varying]
+                numbers = [low.values[each] for each in names if each in low.dtypes and each not in low.varying]
                 if numbers and len(numbers) == len(names) and all(np.size(each) == 1 for each in numbers):
                     step, zero, *_ = (*(float(np.ravel(each)[0]) for each in numbers), 0.0)
                     if is_float(low.dtypes.get(names[0])):
@@ -185,24 +188,48 @@ class Layers:
 
     def _counterpart(self, node: Node, root: str, reads: list[Cut]) -> str | None:
         """The tensor of the original that a value stands for: by its name, or else by its place and its numbers."""
-        forms, writer = self._forms(root), self.original.graph.writer
         if root not in self.low.dtypes:
             return None
+        forms, original = self._forms(root), self.original
         hints = (self._named.get(form, form.removesuffix("_quantized")) for form in forms)
-        found = next((name for name in hints if self._fits(root, name)), None)
-        if found is None:
-            nearby = [name for name in self._ahead_of(reads) if self._fits(root, name)]
-            alike = [name for name in nearby if writer[name].op == node.op.removeprefix("QLinear")]
-            likeness = {name: self._likeness(forms, name) for name in alike or nearby}
-            found = max(likeness, key=likeness.__getitem__, default=None)
-            if found is None or (likeness[found] < _ALIKE and not (len(alike) == 1 and self._reads_all(node))):
-                return None
-        elif self._has_other_weights(node, writer[found]) and self._likeness(forms, found) < _UNCHANGED:
-            return None  # A factor was moved from one layer to the next, as SmoothQuant does.
-        return self._past_a_dropped_activation(found, forms)
+        if not (named := next((name for name in hints if self._fits(root, name)), None)):
+            return self._most_alike(node, forms, reads)
+        is_rescaled = self._has_other_weights(node, original.graph.writer[named])  # As SmoothQuant leaves a layer.
+        if is_rescaled and sqnr(self._floats(forms), original.values[named]) < _UNCHANGED:
+            return None
+        return self._past_a_dropped_activation(named, forms)
 
-    def _reads_all(self, node: Node) -> bool:
-        return all(name in self.of_form or name not in self.low.varying for name in node.reads)
+    def _most_alike(self, node: Node, forms: list[str], reads: list[Cut]) -> str | None:
+        graph, known = self.original.graph, {cut.original for cut in reads}
+        nearby = [name for name in self._ahead_of(reads) if self._fits(forms[0], name)]
+        alike = [
+            name
+            for name in nearby
+            if graph.writer[name].op == node.op.removeprefix("QLinear")
+            and self.original.varying.intersection(graph.writer[name].reads) == known
+        ]
+        candidates = [self._past_a_dropped_activation(name, forms) for name in alike or nearby]
+        if len(alike) == 1 or not candidates:
+            return next(iter(candidates), None)
+        # On the low model's operands, so that the errors of earlier layers do not blur the likeness.
+        nodes = self.original.behind(candidates, self.of_original)
+        cuts = [self.of_original[name] for each in nodes for name in each.reads if name in self.of_original]
+        fed = {cut.original: self._floats(cut.forms) for cut in cuts}
+        job = Job.of(graph.subgraph(each.name for each in nodes), fed, False, None, None, DEFAULT_LIMITS)
+        theirs = run_for_outputs(job, candidates)[0]
+        likeness = {name: sqnr(self._floats(forms), theirs.get(name)) for name in candidates}
+        best = max(likeness, key=likeness.__getitem__)
+        return best if likeness[best] > _ALIKE and not self._lacks_a_bias(forms[0], best) else None
+
+    def _lacks_a_bias(self, root: str, name: str) -> bool:
+        """A product is much like itself with the bias added. It shows in the low model's next node having that bias."""
+
+        def constants(side: Side, nodes: Iterable[Node]) -> set[bytes]:
+            read = (each for node in nodes for each in node.inputs if each not in side.varying)
+            return {side.values[each].tobytes() for each in read if side.dtypes.get(each) == FLOAT32}
+
+        ours = constants(self.low, self.low.graph.readers.get(root, ()))
+        return not ours.isdisjoint(constants(self.original, self.original.behind([name], self.of_original)))
 
     def _fits(self, root: str, name: str) -> bool:
         original = self.original
@@ -224,12 +251,11 @@ class Layers:
                     queue += new if len(queue) < _MOST_CANDIDATES else []
                     yield from (out for out in new if out not in self.low.graph.writer)
 
-    def _likeness(self, forms: list[str], name: str) -> float:
+    def _floats(self, forms: list[str]) -> Any:
+        """The numbers that a value stands for."""
         form = next((form for form in forms if form in self._scales), forms[0])
-        ours: Array = self.low.values[form]
-        if scale := self._scales.get(form):
-            ours = (ours.astype(np.float32) - scale.zero) * scale.step
-        return sqnr(ours, self.original.values[name])
+        scale, stored = self._scales.get(form), self.low.values[form]
+        return (stored.astype(np.float32) - scale.zero) * scale.step if scale else stored
 
     def _has_other_weights(self, ours: Node, theirs: Node) -> bool:
         pairs = zip(ours.inputs, theirs.inputs, strict=False) if ours.op == theirs.op else ()

@@ -112,7 +112,7 @@ class Mending(Displayable):
             return f"ok, it reaches {target} with {len(self.layers):,} of {total} in float"
         if self.after >= self.target:
             return f"not ok, it reaches {target} on the search's inputs, but not on the held-out ones"
-        return f"not ok, {'the search was interrupted before it reached' if self.interrupted else 'it cannot reach'} {target}"
+        return f"not ok, it {'had not reached' if self.interrupted else 'cannot reach'} {target}"
 
     def _lines(self) -> Iterator[str]:
         if self.layers:

@@ -95,7 +95,8 @@ class Mixture:
                 chosen.append(piece)
         return chosen[::-1], outputs
 
-    def weight_bytes(self, kept: Collection[Part]) -> int:
+    def file_bytes(self, kept: Collection[Part]) -> int:
+        """About the size of the file, without writing it."""
         return self._bytes_of(self.pieces(kept)[0])
 
     def added_bytes(self, layer: Part) -> int:
@@ -106,7 +107,9 @@ class Mixture:
         held = Graph(nodes=tuple(nodes), weights=self._weights_of(nodes))
         arrays = [array for graph in with_bodies(held) for array in graph.weights.values()]
         arrays += [value for node in nodes for value in node.attributes.values() if isinstance(value, np.ndarray)]
-        return sum(array.nbytes // 2 if is_packed(array.dtype) else array.nbytes for array in arrays)
+        words = [*held.weights, *(word for node in nodes for word in (node.name, node.op, *node.reads, *node.outputs))]
+        text = sum(len(word.removeprefix(_ORIGINAL)) + 4 for word in words)
+        return text + sum(array.nbytes // 2 if is_packed(array.dtype) else array.nbytes for array in arrays)
 
     def graph_of(self, piece: Piece, operands: Sequence[Any]) -> Graph:
         declared = {
@@ -127,7 +130,7 @@ class Mixture:
         )
 
     def graph(self, kept: Collection[Part]) -> Graph:
-        """With the low model's inputs and outputs. Every node and tensor has its own model's name where that is free."""
+        """With the low model's inputs and outputs. Each node and tensor has its own model's name if that is free."""
         pieces, outputs = self.pieces(kept)
         same: dict[str, str] = {}
         for piece in pieces:
@@ -151,7 +154,9 @@ class Mixture:
             nodes=tuple(replace(renamed(node, names), name=title[node]) for node in nodes),
             weights=MappingProxyType({names[name]: array for name, array in weights.items()}),
             constants=frozenset(names[name] for name in weights if name in constants),
-            declared={name: self.low.declared[name] for name in (*self.low.inputs, *outputs) if name in self.low.declared},
+            declared={
+                name: self.low.declared[name] for name in (*self.low.inputs, *outputs) if name in self.low.declared
+            },
             aliases={label: names[tensor] for label, tensor in outputs.items() if names[tensor] != label},
             opsets=self._opsets,
             functions=self._functions,

@@ -136,7 +136,7 @@ def _about(name: str, values: Array, scale: Scale | None, axis: int, cuts: Layer
         spans = f"{quoted(name)} runs from {number(values.min())} to {number(values.max())}"
         yield Reason(
             "clipped",
-            f"{spans}, and its calibration allows {number(low)} to {number(high)}, which clips {share * 100:.2g}% of it",
+            f"{spans}, and calibration allows {number(low)} to {number(high)}, which clips {share * 100:.2g}% of it",
         )
     elif shared := _unlike_parts(name, step, cuts):
         yield shared

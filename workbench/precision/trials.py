@@ -132,12 +132,12 @@ class Verdict(NamedTuple):
 
 
 def judge(mixture: Mixture, scorer: Scorer, kept: Collection[Part], trials: Trials | None = None) -> Verdict:
-    """On a CPU, onnxruntime computes float16 nodes in float32 and does not round between them, which hides overflows."""
+    """On a CPU, onnxruntime runs float16 nodes in float32 with no rounding between them, which hides overflows."""
     trials = trials or Trials(mixture, scorer)
     try:
         results, size = on_onnxruntime(mixture.graph(kept), (sample.fed for sample in scorer.samples))
     except Refused as refusal:
-        return Verdict(trials.score(kept), None, str(refusal), mixture.weight_bytes(kept), None)
+        return Verdict(trials.score(kept), None, str(refusal), mixture.file_bytes(kept), None)
     score = scorer(results)
     lowest = min(score, trials.score(kept)) if mixture.narrow_types & HALF_PRECISION else score
     return Verdict(lowest, score, "", size, results[0])
