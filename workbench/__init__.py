@@ -31,6 +31,7 @@ from workbench.planning.memory.arena import MemoryPlan, plan_memory
 from workbench.planning.placement.backend import Backend
 from workbench.planning.placement.cost_table import CostTable
 from workbench.planning.placement.placing import Placement, heft, place
+from workbench.precision.halving import with_precision
 from workbench.precision.keeping import keep_in_float
 from workbench.precision.mending import Mending
 from workbench.pytorch.from_torch import from_torch
@@ -43,7 +44,6 @@ from workbench.trace.trace import Trace
 from workbench.training.history import History
 from workbench.training.optimizers import SGD, Adam
 from workbench.training.train import train
-from workbench.transforms.precision import with_precision
 from workbench.transforms.reproduction import save_reproduction
 
 if TYPE_CHECKING:

@@ -24,6 +24,7 @@ from workbench.graph.nesting import all_nodes
 from workbench.graph.node import Node
 from workbench.graph.rewriting import names_in
 from workbench.ops.core.ort import Refused
+from workbench.precision.halving import with_precision
 from workbench.precision.layers import Layers, Part, Side
 from workbench.precision.mending import Mending, Point, RankedLayer, score_text
 from workbench.precision.mixture import Mixture, renamed
@@ -33,7 +34,6 @@ from workbench.precision.search import Search
 from workbench.precision.trials import Trials, Verdict, judge, on_onnxruntime, on_our_engine
 from workbench.runtime.inputs.given import fed_inputs
 from workbench.text import count, listing, names, quoted
-from workbench.transforms.precision import with_precision
 
 _TARGETS = {"float16": 40.0, "bfloat16": 26.0}  # An error of 1% and of 5%, as in a comparison.
 _TARGET_IF_QUANTISED = 20.0

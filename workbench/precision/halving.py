@@ -1,10 +1,12 @@
 """`wb.with_precision`: a float32 graph in half precision, to see what that would lose."""
 
+import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from functools import cache
 from itertools import repeat
 from types import MappingProxyType
@@ -14,6 +16,7 @@ import numpy as np
 import onnx
 
 from workbench.arguments import one_or_several
+from workbench.compare.causes import module_of
 from workbench.dims.dims import infer_dims
 from workbench.dims.inference import Inference
 from workbench.dims.shapes import Shapes
@@ -33,19 +36,20 @@ from workbench.ops.core.call import UNKNOWN, Info, Mismatch
 from workbench.ops.core.control import runs_inside
 from workbench.runtime.job import Job
 from workbench.runtime.run import run_job
-from workbench.text import listing
+from workbench.text import listing, quoted, suggestion
 from workbench.trace.trace import Trace
 
 _CAST_TAKES_A_NUMBER = 6  # The opsets from which a Cast does.
 _CAST_TAKES_BFLOAT16 = 13
 
 
-def with_precision(graph: Graph, dtype: Any = "float16", *, keep: Iterable[str] = (), inputs: Any = None) -> Graph:
+def with_precision(graph: Graph, dtype: Any = "float16", *, keep: Any = (), inputs: Any = None) -> Graph:
     """A copy of a float32 graph that computes in "float16" or "bfloat16". Names stay, so the two can be compared:
 
         wb.compare(wb.with_precision(graph, "float16"), graph, inputs)
 
-    keep: names of nodes or operators that stay in float32.
+    keep: what stays in float32: names of nodes, operators or PyTorch modules ("encoder.layer.0"), or patterns for the
+        names of nodes and modules ("*LayerNorm*", or a compiled regular expression).
     inputs: if only a run can tell some tensor's dtype, the graph runs once on these, or else on generated ones.
 
     The inputs stay float32. Every node rounds its result, also inside an If, a Loop, a Scan or a function, and sums
@@ -57,8 +61,7 @@ def with_precision(graph: Graph, dtype: Any = "float16", *, keep: Iterable[str] 
     if narrow is None:
         raise WorkbenchError(f'with_precision takes "float16" or "bfloat16", not {dtype!r}.')
     graphs = reachable([graph], lambda outer: (body for node in outer.nodes for body in bodies_of(node)))
-    known = {name for each in graphs for node in each.nodes for name in (node.name, node.op)}
-    kept = {name if isinstance(name, str) and name in known else graph.node(name).name for name in one_or_several(keep)}
+    kept = _named_by(one_or_several(keep), [node for each in graphs for node in each.nodes])
     taken = (
         name for each in graphs for name in (*each.by_name, *each.writer, *each.sources, *each.readers, *each.outputs)
     )
@@ -81,6 +84,32 @@ def with_precision(graph: Graph, dtype: Any = "float16", *, keep: Iterable[str] 
             stacklevel=2,
         )
     return replace(result, name=f"{graph.name} as {narrow}", functions=(*graph.functions, *conversion.functions))
+
+
+def _named_by(wanted: Iterable[Any], nodes: list[Node]) -> set[str]:
+    """The names of nodes and operators. A name is taken as it stands before it is taken for a pattern."""
+    known = {name for node in nodes for name in (node.name, node.op)}
+    members: dict[str, set[str]] = {}
+    for node in nodes:
+        parts = (module_of(node) or "").split(".")
+        for name in (node.name, *(".".join(parts[:depth]) for depth in range(1, len(parts) + 1))):
+            members.setdefault(name, set()).add(node.name)
+    members.pop("", None)
+    kept = set[str]()
+    for entry in wanted:
+        if isinstance(entry, re.Pattern):
+            text, found = entry.pattern, [members[name] for name in members if entry.search(name)]
+        elif (text := str(getattr(entry, "name", entry))) in known:
+            found = [{text}]
+        elif (module := text.strip("/").replace("/", ".")) in members:
+            found = [members[module]]
+        else:
+            found = [members[name] for name in members if fnmatchcase(name, text)]
+        if not found:
+            hint = suggestion(text, [*known, *members])
+            raise WorkbenchError(f"No node, operator or module of the graph matches {quoted(text)}.{hint}")
+        kept.update(*found)
+    return kept
 
 
 @dataclass

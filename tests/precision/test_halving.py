@@ -1,3 +1,5 @@
+import re
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -245,3 +247,25 @@ def test_what_no_run_reaches_is_named_and_inputs_reach_it():
     with pytest.warns(wb.WorkbenchWarning, match='left Same "same" and Mul "square" as they were'):
         wb.with_precision(graph)
     assert_overflows(graph, [300], inputs=[1])
+
+
+@pytest.mark.parametrize(
+    ("keep", "expected"),
+    [
+        ("block.1", {"/block.1/norm/Mul", "/block.1/Relu"}),
+        ("/block.1/norm", {"/block.1/norm/Mul"}),
+        ("*.norm", {"/block.1/norm/Mul", "/block.10/norm/Mul"}),
+        (["*/Relu"], {"/block.1/Relu"}),
+        (re.compile(r"block\.\d\d"), {"/block.10/norm/Mul"}),
+    ],
+)
+def test_modules_and_patterns_are_kept(keep, expected):
+    b = wb.Builder()
+    x = b.input("x", (4,))
+    x = b.Relu(b.Mul(x, x, name="/block.1/norm/Mul"), name="/block.1/Relu")
+    graph = b.build(b.Neg(b.Mul(x, x, name="/block.10/norm/Mul")))
+    low = wb.with_precision(graph, keep=keep)
+    reads = {node.name: wb.run(low).value(low.node(node.name).inputs[0]).dtype for node in graph.nodes}
+    assert {name for name, dtype in reads.items() if dtype == np.float32} == expected
+    with pytest.raises(wb.WorkbenchError, match=r'matches "\*\.attention"'):
+        wb.with_precision(graph, keep="*.attention")
