@@ -67,12 +67,12 @@ def minilm() -> tuple[Any, ...]:
 
 def resnet() -> tuple[Any, ...]:
     model = onnx.load(models.resnet_path())
-    return wb.load(quantisers.qdq(model, [crops(2, 8)])), wb.load(model), crops(0, 2), crops(1, 8), 20
+    return wb.load(quantisers.qdq(model, [crops(2, 8)])), wb.load(model), crops(0, 2), crops(1, 8), 24
 
 
 def t5() -> tuple[Any, ...]:
     graph = wb.load(models.t5_encoder_path())
-    seen, unseen = (tokens("google/flan-t5-small", each, graph.inputs) for each in (SEEN[1::2], UNSEEN))
+    seen, unseen = (tokens("google/flan-t5-small", each, graph.inputs) for each in (SEEN, UNSEEN))
     return converted(graph, "float16", seen), graph, seen, unseen, 40
 
 

@@ -116,7 +116,8 @@ def test_the_written_model_reaches_the_target_on_onnxruntime(make, quantise, tar
     assert not needless_pairs(result.graph)
     if quantise is not quantisers.float16:
         assert (result.before, result.after) == pytest.approx((before, after))
-        assert quantisers.sqnr(quantise(model, sets, result.nodes), expected, sets) > target - 1
+        again = quantise(model, sets, result.nodes)
+        assert quantisers.sqnr(again, expected, sets, disabled_optimizers=["WeightBiasQuantization"]) > target - 1
     for layer in result.layers:
         assert result.trial(other.node for other in result.layers if other is not layer).score < target
 
@@ -155,6 +156,16 @@ def test_gains_are_what_the_quantiser_gives_without_that_layer():
     assert not result.spread
     assert 'channel 5 of "relu2.out"' in repr(result)
     assert [each.node for each in result.ranking if each.reasons and each.node not in result.nodes] == []
+
+
+@pytest.mark.parametrize("quantise", [quantisers.qdq, quantisers.qoperator])
+def test_onnxruntime_does_not_quantise_a_kept_layer_again(quantise):
+    model = convnet()
+    result = wb.keep_in_float(quantise(model, sets := sets_for(model)), model, sets, target=9)
+    ours, theirs = wb.run(result.graph, sets[0]).outputs["head.out"], quantisers.outputs(to_model(result.graph), sets)
+    assert (result.ok, result.nodes) == (True, ["conv1"])
+    assert np.mean(ours == theirs[0][0]) > 0.9
+    assert "WeightBiasQuantization" in repr(result)
 
 
 def test_a_loss_that_is_spread_out_is_called_so():
@@ -228,7 +239,7 @@ def test_a_fault_that_no_single_layer_mends(size, kind, converter):
 def test_a_long_sum_is_pointed_out_though_the_score_is_good():
     model = rms_norm(8)
     result = wb.keep_in_float("float16", model, sets_for(model))
-    assert (result.ok, result.nodes, kinds(result)) == (True, [], {"long sum"})
+    assert (result.ok, result.nodes, kinds(result) - {"near overflow"}) == (True, [], {"long sum"})
     assert 'adds in float16, keep "mean" too' in repr(result)
 
 

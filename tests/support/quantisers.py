@@ -60,20 +60,20 @@ def float16(model, sets=None, exclude=(), keep_io_types=True):
     return low
 
 
-def outputs(model, sets):
+def outputs(model, sets, **settings):
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, **settings)
     return [session.run(None, inputs) for inputs in sets]
 
 
-def sqnr(model, expected, sets):
+def sqnr(model, expected, sets, **settings):
     """Of the first output, over all sets, where the attention mask is 1."""
 
     def real(results):
         masks = (inputs["attention_mask"] == 1 if "attention_mask" in inputs else ... for inputs in sets)
         return np.concatenate([each[0][mask].ravel() for each, mask in zip(results, masks, strict=True)], dtype=float)
 
-    ours, theirs = real(outputs(model, sets)), real(expected)
+    ours, theirs = real(outputs(model, sets, **settings)), real(expected)
     with np.errstate(all="ignore"):
         return float(np.nan_to_num(20 * np.log10(np.linalg.norm(theirs) / np.linalg.norm(ours - theirs)), nan=-np.inf))

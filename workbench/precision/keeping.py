@@ -27,8 +27,8 @@ from workbench.ops.core.ort import Refused
 from workbench.precision.halving import with_precision
 from workbench.precision.layers import Layers, Part, Side
 from workbench.precision.mending import Mending, Point, RankedLayer, score_text
-from workbench.precision.mixture import Mixture, renamed
-from workbench.precision.reasons import reasons
+from workbench.precision.mixture import GUARD, Mixture, renamed
+from workbench.precision.reasons import Reason, reasons
 from workbench.precision.scoring import Sample, Scorer, Tensors, require_finite, sqnr
 from workbench.precision.search import Search
 from workbench.precision.trials import Trials, Verdict, judge, on_onnxruntime, on_our_engine
@@ -40,6 +40,8 @@ _TARGET_IF_QUANTISED = 20.0
 _SECONDS_BEFORE_A_PROGRESS_BAR = 1
 _LOST = 3.0  # In dB.
 _LEAST_PER_CHANNEL = 16
+
+_Reasons = Mapping[Part, tuple[Reason, ...]]
 
 
 def keep_in_float(
@@ -86,15 +88,18 @@ def keep_in_float(
         )
     if target is None:
         target = min(_TARGETS.get(dtype.name, _TARGET_IF_QUANTISED) for dtype in mixture.narrow_types)
+    trials = Trials(mixture, scorer)
+    if (worst := trials.worst_sample()) is not scorer.samples[0]:
+        cuts.original.values.update(
+            worst.given, **_ran(cuts.original.graph, worst.given, "data", cuts.original.graph.writer)
+        )
     why = {layer: tuple(reasons(layer, cuts)) for layer in mixture.layers}
     del cuts  # It holds every tensor of both models.
-    return _searched(mixture, scorer, unseen, float(target), why, original)
+    return _searched(trials, unseen, float(target), why, original)
 
 
-def _searched(
-    mixture: Mixture, scorer: Scorer, unseen: Scorer | None, target: float, why: Mapping[Part, Any], original: Graph
-) -> Mending:
-    trials, layers = Trials(mixture, scorer), mixture.layers
+def _searched(trials: Trials, unseen: Scorer | None, target: float, why: _Reasons, original: Graph) -> Mending:
+    mixture, scorer, layers = trials.mixture, trials.scorer, trials.mixture.layers
     verdict = cache(lambda kept: judge(mixture, scorer, kept, trials))
     before, interrupted = verdict(frozenset()), False
     with _progress() as progress:
@@ -120,10 +125,10 @@ def _searched(
         found = judge(mixture, scorer, chosen)
         return Point(len(chosen), found.score.value, found.size)
 
-    floats, unit = mixture.in_float(kept), "" if scorer.metric else "dB"
+    graph, floats, unit = mixture.graph(kept), mixture.in_float(kept), "" if scorer.metric else "dB"
     followers = [part for part in mixture.parts if part.kind == "follower" and part in floats]
     return Mending(
-        graph=mixture.graph(kept),
+        graph=graph,
         reference=original,
         name=mixture.low.name,
         target=target,
@@ -138,7 +143,8 @@ def _searched(
         interrupted=interrupted,
         notes=(
             *(_out_of_reach(mixture) if points[len(layers)][0].value < target > after.score.value else ()),
-            *_unseen_faults(mixture, scorer, after, {layer: why[layer] for layer in layers if layer not in kept}),
+            *_unseen_faults(scorer, after, {layer: why[layer] for layer in layers if layer not in kept}),
+            *_requantised(graph),
             *_how_scored(scorer, before, after, unit),
         ),
         _trial=trial,
@@ -297,10 +303,20 @@ def _out_of_reach(mixture: Mixture) -> Iterator[str]:
     yield f"Even with every layer in float it falls short: either the target is too high, or {cause}."
 
 
-def _unseen_faults(mixture: Mixture, scorer: Scorer, after: Verdict, left: Mapping[Part, Any]) -> Iterator[str]:
+def _requantised(mended: Graph) -> Iterator[str]:
+    if guarded := [node.name.removesuffix(GUARD) for node in mended.nodes if node.name.endswith(GUARD)]:
+        yield (
+            f"If you quantise again without these nodes, onnxruntime will quantise {names(guarded, most=3)} as it "
+            'loads the model, unless it gets disabled_optimizers=["WeightBiasQuantization"]. The mended model is safe.'
+        )
+
+
+def _unseen_faults(scorer: Scorer, after: Verdict, left: _Reasons) -> Iterator[str]:
     """What a good score can hide."""
     if sums := [layer.name for layer, why in left.items() if any(reason.kind == "long sum" for reason in why)]:
         yield f"On a device that adds in float16, keep {names(sums, most=4)} too: a sum inside passes 65504."
+    if near := [layer.name for layer, why in left.items() if any(reason.kind == "near overflow" for reason in why)]:
+        yield f"Other inputs may overflow in {names(near, most=4)}, whose values are over half of what float16 holds."
     if after.outputs and not scorer.metric:
         for label, expected in scorer.samples[0].expected.items():
             if lost := _lost_channels(after.outputs[label], expected, scorer.counted[0][label]):

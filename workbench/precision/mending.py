@@ -28,7 +28,7 @@ class RankedLayer:
     """A layer that the low model computes with less precision.
 
     node, op: its main node in the float model. nodes: all of its nodes there.
-    gain: what the score rises by when this layer alone is restored. If the low model's output is NaN or Inf, no
+    gain: what the score rises by when this layer alone is restored. If the low model's output is all wrong, no
         single layer may gain anything, and it is then measured with the other kept layers restored.
     kept: whether the mended model has it in float. size: the bytes that keeping it adds.
     reasons: why it suffers, each with a `.kind` and a `.text`. Empty if it has only ordinary rounding.

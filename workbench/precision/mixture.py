@@ -1,6 +1,6 @@
 """The low model with some layers taken from the original: as pieces to try, and as a graph to save."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from types import MappingProxyType
@@ -15,6 +15,7 @@ from workbench.graph.nesting import with_bodies
 from workbench.graph.node import EMPTY, Node
 from workbench.precision.layers import Cut, Layers, Part
 
+GUARD = "_stays_in_float"
 _ORIGINAL = "float32::"  # The two models share many names. Until a mixture is written, the original's have this first.
 
 
@@ -136,7 +137,7 @@ class Mixture:
         for piece in pieces:
             if not piece.nodes:
                 same[piece.writes[0]] = same.get(piece.reads[0], piece.reads[0])
-        nodes = list(dict.fromkeys(node for piece in pieces for node in piece.nodes))
+        nodes = [*self._guarded(dict.fromkeys(node for piece in pieces for node in piece.nodes))]
         weights = self._weights_of(nodes) | {t: self.weights[t] for t in outputs.values() if t in self.weights}
         names, taken = {name: name for name in ("", *self.low.inputs)}, Namespace([*self.low.inputs, *outputs])
         for label, tensor in outputs.items():
@@ -163,6 +164,23 @@ class Mixture:
             listed_weights=frozenset(),
             files=(*self.low.files, *self.original.files),
         )
+
+    def _guarded(self, nodes: Collection[Node]) -> Iterator[Node]:
+        """As it loads a model, onnxruntime quantises the weights of a float layer that lies between quantised ones.
+
+        A Sum of one operand in front of the layer changes no value, and keeps it from that.
+        """
+        graph = Graph(nodes=tuple(nodes))
+        for node in nodes:
+            if node.name.startswith(_ORIGINAL) and node.op in ("Conv", "ConvTranspose", "Gemm"):
+                before, after = graph.writer.get(node.inputs[0]), graph.readers.get(node.outputs[0], [])
+                while len(after) == 1 and after[0].op in ("Relu", "Clip"):
+                    after = graph.readers.get(after[0].outputs[0], [])
+                if before and [each.op for each in (before, *after)] == ["DequantizeLinear", "QuantizeLinear"]:
+                    name = node.name + GUARD
+                    yield Node(name, "Sum", node.inputs[:1], (name,), opset=node.opset, metadata=node.metadata)
+                    node = replace(node, inputs=(name, *node.inputs[1:]))
+            yield node
 
     @cached_property
     def _opsets(self) -> Mapping[str, int]:

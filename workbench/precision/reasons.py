@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -22,7 +22,7 @@ _FLOAT16_MOST = 65504.0
 
 
 class Reason(NamedTuple):
-    kind: Literal["outlier", "clipped", "shared scale", "overflow", "underflow", "long sum"]
+    kind: Literal["outlier", "clipped", "shared scale", "overflow", "near overflow", "underflow", "long sum"]
     text: str
 
 
@@ -46,16 +46,17 @@ def _in_half_precision(layer: Part, cuts: Layers, dtype: DType) -> Iterator[Reas
         if (values := _floats(cuts, name)) is None:
             continue
         sizes = np.abs(values)
-        if sizes.max() > float(limits.max):
+        if sizes.max() > float(limits.max) / 2:
+            kind: Any = "overflow" if sizes.max() > float(limits.max) else "near overflow"
             text = f"{quoted(name)} reaches {number(sizes.max())}, and {dtype} ends at {float(limits.max):.5g}"
-            found.setdefault("overflow", Reason("overflow", text))
+            found.setdefault(kind, Reason(kind, text))
         elif (sizes := sizes[sizes > 0]).size and (typical := np.median(sizes)) < 32 * float(limits.smallest_subnormal):
             lost = np.mean(sizes.astype(dtype) == 0)
             fate = f"rounds {lost:.0%} of them to 0" if lost >= 0.01 else "keeps at most 5 of their bits"
             if sqnr(values.astype(dtype), values) < _HARMLESS:
                 text = f"the values of {quoted(name)} are about {number(typical)}, and {dtype} {fate}"
                 found.setdefault("underflow", Reason("underflow", text))
-    yield from found.values()
+    yield from (each for each in found.values() if each.kind != "near overflow" or "overflow" not in found)
     if dtype == np.float16 and "overflow" not in found:
         for node in layer.nodes:
             if (peak := _largest_partial_sum(node, cuts)) > _FLOAT16_MOST:

@@ -18,6 +18,7 @@ Item = TypeVar("Item")
 # The greedy pass measures every layer after each pick if that takes no more trials than this. Else the most promising.
 _TRIALS_PER_LAYER, _LEAST_TRIALS, _LEAST_PER_PICK = 5, 400, 4
 _MOST_SECOND_LOOKS = 3
+_NOTHING_LEFT = 1.0  # In dB. An output of zeros has 0.
 _POINTS_PAST_THE_TARGET = 8
 _MOST_POINTS_BEFORE_IT = 32
 
@@ -55,7 +56,7 @@ class Search(Generic[Layer]):
             self.best = []
         else:
             order = self._choose(order)
-        if start.value == -math.inf:
+        if start.value == -math.inf or start.sqnr < _NOTHING_LEFT:
             self._gains_beside_the_kept()
         self._trace_curve(order)
 
@@ -135,7 +136,7 @@ class Search(Generic[Layer]):
                 break
 
     def _gains_beside_the_kept(self) -> None:
-        """No single layer gains anything while the output is NaN, so each is measured with the other kept ones."""
+        """While the output is all wrong no single layer gains anything, so each is measured with the kept ones."""
         self._start_from(self.best)
         for layer in self._each("Ranking", self.layers):
             others = [other for other in self.best if other is not layer]

@@ -16,7 +16,7 @@ from workbench.limits import DEFAULT_LIMITS
 from workbench.ops.core.ort import Refused, open_session, refusing
 from workbench.precision.layers import Part
 from workbench.precision.mixture import Mixture, Piece
-from workbench.precision.scoring import Score, Scorer, Tensors
+from workbench.precision.scoring import WORST, Sample, Score, Scorer, Tensors
 from workbench.runtime.job import Job
 from workbench.runtime.run import run_for_outputs
 
@@ -56,17 +56,17 @@ class Trials:
     """
 
     def __init__(self, mixture: Mixture, scorer: Scorer) -> None:
-        self._mixture, self._scorer = mixture, scorer
+        self.mixture, self.scorer = mixture, scorer
         self._runners: dict[Piece, Callable[[list[Any]], Sequence[Any]]] = {}
         self._memories: list[_Memory] = [{} for _ in scorer.samples]
 
     def score(self, kept: Collection[Part], *, remember: bool = False) -> Score:
         """With `remember`, later trials start from this one."""
-        pieces, outputs = self._mixture.pieces(kept)
+        pieces, outputs = self.mixture.pieces(kept)
 
         def results() -> Iterable[Tensors | None]:
             room = _MOST_BYTES_REMEMBERED if remember else 0
-            for at, sample in enumerate(self._scorer.samples):
+            for at, sample in enumerate(self.scorer.samples):
                 try:
                     values, memory = self._run(pieces, sample.fed, self._memories[at])
                 except Refused:  # A NaN can become an index, for one.
@@ -77,10 +77,23 @@ class Trials:
                     self._memories[at] = memory if room > 0 or at == 0 else {}
                 yield {label: values[tensor] for label, tensor in outputs.items()}
 
-        return self._scorer(results())
+        return self.scorer(results())
+
+    def worst_sample(self) -> Sample:
+        """The one on which the low model loses most."""
+        pieces, outputs = self.mixture.pieces([])
+
+        def score(sample: Sample) -> Score:
+            try:
+                values = self._run(pieces, sample.fed, {})[0]
+            except Refused:
+                return WORST
+            return Scorer([sample], None)([{label: values[tensor] for label, tensor in outputs.items()}])
+
+        return min(self.scorer.samples, key=score)
 
     def _run(self, pieces: list[Piece], fed: Tensors, before: _Memory) -> tuple[dict[str, Any], _Memory]:
-        values, memory = {**self._mixture.weights, **fed}, _Memory()
+        values, memory = {**self.mixture.weights, **fed}, _Memory()
         for piece in pieces:
             operands = [values[name] for name in piece.reads]
             earlier, results = before.get(piece, (None, ()))
@@ -97,7 +110,7 @@ class Trials:
 
     def _runner(self, piece: Piece, operands: list[Any]) -> Callable[[list[Any]], Sequence[Any]]:
         """On onnxruntime if that takes the piece and NumPy has its types. Else on our engine."""
-        graph = self._mixture.graph_of(piece, operands)
+        graph = self.mixture.graph_of(piece, operands)
 
         def ours(operands: list[Any]) -> list[Any]:
             values = on_our_engine(graph, dict(zip(piece.reads, operands, strict=True)))
