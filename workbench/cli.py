@@ -249,6 +249,7 @@ def _dask_client(address: str) -> Any:
     except (OSError, ValueError) as error:
         raise wb.WorkbenchError(f"No Dask scheduler answers at {quoted(address)}: {printable(str(error))}") from error
 
+
 @main.command("keep-in-float")
 @click.argument("low")
 @click.argument("reference", type=_PATH)
