@@ -147,6 +147,11 @@ def test_data_sets_are_compared_with_their_stored_outputs(tmp_path):
     assert compared.failing == [1] and not compared.inconclusive and compared.explain(1).status == "differs"
 
 
+def test_any_row_of_an_array_can_be_explained():
+    rows = np.arange(1, 151, dtype=np.float32).reshape(-1, 1, 1) * np.ones((10_000, 2), np.float32)
+    assert scan(clipped(500), rows).explain(140).inputs["x"].max() == 141
+
+
 def test_a_generator_may_use_its_memory_again_and_may_raise():
     def samples():
         buffer = np.ones((1, 2), np.float32)

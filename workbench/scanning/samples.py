@@ -141,10 +141,12 @@ class Samples:
             self.partitions = given.to_delayed()
         elif isinstance(given, Mapping):
             raise WorkbenchError("scan takes many samples, and a dict is the inputs of one. Pass a list of dicts.")
-        elif isinstance(given, Iterable) and getattr(given, "ndim", None) != 0:
-            self._listed, self._stream = (tuple(given), None) if isinstance(given, list | tuple) else (None, given)
-        elif hasattr(given, "__getitem__") and _length(given) is not None:  # As a PyTorch data set is.
+        elif isinstance(given, list | tuple):
+            self._listed = tuple(given)
+        elif hasattr(given, "__getitem__") and _length(given) is not None and not _is_made_to_iterate(given):
             self._listed = given
+        elif isinstance(given, Iterable) and getattr(given, "ndim", None) != 0:
+            self._stream = given
         else:
             raise WorkbenchError(
                 f"samples is a list, a generator, a loader, a folder or a Dask bag, not {type(given).__name__}."
@@ -237,6 +239,11 @@ def sample_paths(path: Path) -> tuple[str, ...]:
     if not found:
         raise WorkbenchError(f"The folder {quoted(str(path))} holds no .npz, .npy or .pb file, and no test_data_set.")
     return tuple(sorted(found, key=lambda name: (re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name), name)))
+
+
+def _is_made_to_iterate(given: Any) -> bool:
+    """Sequences, arrays and PyTorch's plain data sets go by position. Its iterable ones only inherit `__getitem__`."""
+    return isinstance(given, Iterable) and not (isinstance(given, Sequence) or hasattr(given, "dtype"))
 
 
 def _length(given: Any) -> int | None:

@@ -135,7 +135,7 @@ class Scan:
                 "the worst and those that fail, as far as there is room. Of a list or a folder it can explain any."
             )
         if sample.problem:
-            raise WorkbenchError(f"{self._title(position, 'Sample')} cannot be read. {sample.problem}")
+            raise WorkbenchError(f"Sample {position} is unreadable. {sample.problem}")
         return self._examiner.explain(sample)
 
     def to_dict(self) -> dict[str, Any]:

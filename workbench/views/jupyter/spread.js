@@ -1,6 +1,7 @@
 // The page's half of spread.py. Names are only ever set as text.
 
 const WIDTH = 900, LEFT = 78, RIGHT = 770, BARS_LEFT = 784, BARS_WIDTH = 66, BAND = 24, SCALE = 170;
+const REDRAW_MILLISECONDS = 2000; // A cell that is moved is removed, and then drawn again.
 const COLOURS = ["#e0202b", "#e8710a", "#b23fd9", "#14a394", "#d6459b", "#8a6d1f"];
 
 function element(tag, attributes, ...children) {
@@ -72,7 +73,7 @@ function buttons(positions, total) {
   return total > positions.length ? [...made, " …"] : made;
 }
 
-function render({ model, el, host, signal }) {
+function draw({ model, el, host, signal }) {
   const content = model.get("_content");
   const groups = content.groups.map((group, at) =>
     element(
@@ -106,8 +107,7 @@ function render({ model, el, host, signal }) {
     model.send({ kind: "open", position: Number(position) });
   });
   model.on("msg:custom", (message) => {
-    if (message.rollCall) model.send({ kind: signal.aborted ? "absent" : "drawn" });
-    else status.textContent = message.text;
+    if (message.text) status.textContent = message.text;
   });
 
   let shown;
@@ -120,8 +120,26 @@ function render({ model, el, host, signal }) {
   }
   model.on("change:_viewer", showTheViewer);
   showTheViewer();
-  model.send({ kind: "drawn" });
-  return () => model.send({ kind: "removed" });
 }
 
-export default { render };
+// It tells the kernel whether it is shown: see visibility.py.
+export default function widget() {
+  let views = 0, tell;
+  return {
+    initialize({ model }) {
+      tell = (kind) => {
+        try {
+          model.send({ kind });
+        } catch {} // The kernel is gone.
+      };
+      model.on("msg:custom", ({ rollCall }) => {
+        if (rollCall) setTimeout(() => tell(views ? "drawn" : "absent"), views ? 0 : REDRAW_MILLISECONDS);
+      });
+    },
+    render(context) {
+      if (!context.signal.aborted && ++views === 1) tell("drawn");
+      context.signal.addEventListener("abort", () => --views || tell("removed"));
+      draw(context);
+    },
+  };
+}
