@@ -16,13 +16,19 @@ from workbench.graph.nesting import bodies_of
 from workbench.graph.node import Node
 from workbench.graph.order import reachable
 from workbench.ops.core import registry
-from workbench.runtime.engine import Rerun
-from workbench.runtime.executor import Outcome
+from workbench.runtime.engine import Engine, Rerun
+from workbench.runtime.executor import Executor, Outcome, recorded_outcome
+from workbench.runtime.frames import Frame, Shared
 from workbench.runtime.job import Job
+from workbench.runtime.program import program_of
 from workbench.runtime.run import run_job
+from workbench.scheduler.orders import Order
 from workbench.scheduler.state import Firing
 from workbench.text import count, quoted
+from workbench.trace.recording import Recording
+from workbench.trace.store import Store
 from workbench.trace.summary import passes
+from workbench.trace.trace import Trace
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -45,9 +51,9 @@ class Workload:
     """works: in firing order. writer: value → the work that made it. finished: no node failed or was left waiting."""
 
     @few_collections()
-    def __init__(self, job: Job) -> None:
-        self.job = job
-        self.trace = run_job(job)
+    def __init__(self, run: Job | Trace) -> None:
+        self.job = run if isinstance(run, Job) else None
+        self.trace = run_job(run) if isinstance(run, Job) else run
         self._recording = self.trace.recording
         self.plan = self._recording.plan
         self.load = self._recording.load
@@ -68,8 +74,8 @@ class Workload:
     @cached_property
     def inputs(self) -> tuple[Value, ...]:
         """What is fed on every run. A weight is not, even one that was overridden."""
-        graph = self.plan.graph
-        return tuple((name, 0) for name in self.job.fed if name not in graph.weights and name not in graph.unreadable)
+        graph, fed = self.plan.graph, self._recording.sources
+        return tuple((name, 0) for name in fed if name not in graph.weights and name not in graph.unreadable)
 
     @cached_property
     def results(self) -> dict[str, Value]:
@@ -81,6 +87,24 @@ class Workload:
             tensors |= {name: name for (primal, _), name in backward.gradients.items() if primal in wrt}
         written = {label: len(self._recording.written_at(name)) for label, name in tensors.items()}
         return {label: (name, written[label] - 1) for label, name in tensors.items() if written[label]}
+
+    @property
+    def awaited(self) -> set[Value]:
+        """In a run that is paused or has stalled, the values that a node which never fired is to read."""
+        fired = {work.node for work in self.works}
+        left = () if self.finished else (node for node in self.plan.full_graph.nodes if node not in fired)
+        return {(name, 0) for node in left for name in node.reads}
+
+    def in_order(self, order: Order) -> "Workload":
+        """The same run in another order. That changes no value, so no kernel runs."""
+        old, plan = self._recording, self.plan
+        steps = {(firing.node, firing.iteration): step for step, firing in enumerate(old.firings) if firing}
+        new = Recording(plan, old.sources, old.scope, old.salt, old.generated, old.files)
+        new.order = order
+        shared = Shared(Store(plan.limits, plan.graph), lambda trace, phase: ())
+        executor = Executor(plan, program_of(plan.graph).fallback, old.sources)
+        Engine(Frame(shared, executor, new, lambda firing, _: recorded_outcome(old, steps[firing[:2]]))).finished()
+        return Workload(Trace(new, new.head))
 
     @property
     def faults(self) -> list[Finding]:

@@ -4,7 +4,7 @@ Stepping back only moves the place. The steps after it stay recorded, and steppi
 a kernel, until an edit or a newly registered kernel makes them untrue.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -145,10 +145,7 @@ class Debugger(Displayable):
         if not is_whole(step) or step < 0:
             raise WorkbenchError(f"A step is a whole number, 0 or more, not {step!r}.")
         with self._command():
-            outermost = self._place.trail[0]
-            self._move(outermost._replace(step=min(int(step), outermost.step)))
-            while self._place.step < step and self._walker.firing(self._place):
-                self._move(self._walker.over(self._place))
+            self._go_to((), int(step))
 
     def resume(self) -> Breakpoint | None:
         """Run on to the next breakpoint and return it, or to the end and return None."""
@@ -208,19 +205,7 @@ class Debugger(Displayable):
         the difference had been added after it.
         """
         with self._command():
-            place = self._frame_with(tensor)
-            trace = _trace(place)
-            name = trace.plan.full_graph.tensor(tensor)
-            info, have = trace.plan.info(name), trace.iterations(name)
-            dtype = getattr(trace.value(name), "dtype", None) if have else info.dtype
-            content = converted(array, dtype, f"The new value of {quoted(name)}")
-            if contradicts(content.shape, info.shape) and not _may_change_shape(trace, name):
-                raise WorkbenchError(
-                    f"{quoted(name)} is {shape_text(info.shape)}, and the new value is {shape_text(content.shape)}. "
-                    "A computed tensor must keep its shape, except to get a forward run past a shape finding."
-                )
-            at = Address(place.recording.scope, name, trace._iteration(name, iteration) if have or iteration else 0)
-            self._change_edits({**edits_that_stand(self._history[-1], place, at), at: content})
+            self._set_value(self._frame_with(tensor), tensor, array, iteration)
 
     def clear_edits(self, *edits: Address | str) -> None:
         """Take back these items of `edits`, or those of the tensors so named, or all of them if none is given."""
@@ -293,6 +278,43 @@ class Debugger(Displayable):
             place = self._walker.onwards(place)
         return place
 
+    def _go_to(self, runs: Sequence[tuple[int, int]], step: int) -> None:
+        """To a step of a run at any depth, or as near as it gets. `runs` are each a firing's step and a run of it."""
+        walker, trail = self._walker, self._place.trail
+        here = trail[0]
+        for depth, (holder, run) in enumerate(runs, 1):
+            known = trail[depth] if depth < len(trail) and trail[depth].outer == here else None
+            if known is None or here.step != holder - 1 or known.run != run:
+                outer = self._walk_to(here, holder - 1)
+                known = walker.into(outer) if walker.firing(outer) else outer
+                while known.outer is outer and known.run != run:
+                    known = walker.onwards(known)
+                if known.outer is not outer:
+                    self._move(known)
+                    return
+            here = known
+        self._walk_to(here, step)
+
+    def _walk_to(self, place: Place, step: int) -> Place:
+        self._move(place._replace(step=min(step, place.step)))
+        while self._place.step < step and self._walker.firing(self._place):
+            self._move(self._walker.over(self._place))
+        return self._place
+
+    def _set_value(self, place: Place, tensor: str, array: Any, iteration: int | None) -> None:
+        trace = _trace(place)
+        name = trace.plan.full_graph.tensor(tensor)
+        info, have = trace.plan.info(name), trace.iterations(name)
+        dtype = getattr(trace.value(name), "dtype", None) if have else info.dtype
+        content = converted(array, dtype, f"The new value of {quoted(name)}")
+        if contradicts(content.shape, info.shape) and not _may_change_shape(trace, name):
+            raise WorkbenchError(
+                f"{quoted(name)} is {shape_text(info.shape)}, and the new value is {shape_text(content.shape)}. "
+                "A computed tensor must keep its shape, except to get a forward run past a shape finding."
+            )
+        at = Address(place.recording.scope, name, trace._iteration(name, iteration) if have or iteration else 0)
+        self._change_edits({**edits_that_stand(self._history[-1], place, at), at: content})
+
     def _step(self, *, enter: bool) -> Event | None:
         walker, place = self._walker, self._place
         while place.outer and walker.firing(place) is None:
@@ -326,7 +348,7 @@ class Debugger(Displayable):
         self._walker.engine.step_into(firing)
 
     def _run(self, points: list[Breakpoint], most_steps: int | None = None) -> Breakpoint | None:
-        walker, steps = self._walker, 0
+        walker, steps, depth = self._walker, 0, len(self._place.trail)
         leaving = self._stopped_at is not None and self._stopped_at.when is None  # It has stopped here once.
         while steps != most_steps and ((firing := walker.firing(place := self._place)) or place.outer):
             hit = next((p for p in points if firing and not leaving and p.stops_before(place, firing)), None)
@@ -338,7 +360,7 @@ class Debugger(Displayable):
                 else:
                     self._move(walker.over(place))
                 if not (self._place.outer and self._place.is_at_the_start):
-                    steps += self._place.outer is None
+                    steps += len(self._place.trail) <= depth
                     hit = next((point for point in points if point.stops_after(self._place)), None)
             if hit:
                 self._stopped_at = hit

@@ -1,23 +1,32 @@
 """The answers that a kernel would give, worked out ahead for a page that has none. See the viewer's offline.ts."""
 
-import base64
+import json
+from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from workbench.graph.dtypes import Array
+from workbench.scheduler.orders import POLICIES
 from workbench.views import queries, statistics
 from workbench.views.numbering import Json
-from workbench.views.scene import packed
+from workbench.views.playback import branch_taken
+from workbench.views.scene import Scene, as_text, packed
 from workbench.views.subjects.comparison import ComparisonSubject
+from workbench.views.subjects.inner import Link, branches, subject_inside
+from workbench.views.subjects.placement import PlacementSubject
 from workbench.views.subjects.run import Subject
+from workbench.views.timetable import live_bytes, schedule
 
 _ALWAYS_WHOLE = 1024  # Elements.
 _LEAST_BYTES_PER_ELEMENT = 2
 _MOST_ITERATIONS = 200
 _MOST_UNFINISHED_EXPLAINED = 200  # Each explanation walks up a chain of waiting nodes.
 _MOST_MISFITS = 20
+_FIRST_RUNS = 20  # Of each firing's runs of a body; and the last one.
+_MOST_BODIES, _MOST_NODES_INSIDE = 400, 10_000
+_MOST_STEPS_PLANNED, _MOST_STEPS_REORDERED = 2000, 500
 
 
 class _Entry(NamedTuple):
@@ -26,16 +35,64 @@ class _Entry(NamedTuple):
 
 
 def answers(subject: Subject, value_bytes: float) -> Json:
+    """For the outermost run, and under "bodies" for the runs inside it, whose values may take a quarter."""
+    share = _Budget(value_bytes / 4)
+    bodies = {
+        json.dumps(scope): as_text(
+            packed(_answers(inner, share) | {"scene": as_text(Scene(inner, whole=True).content)})
+        )
+        for scope, inner in _bodies(subject)
+    }
+    result = _answers(subject, _Budget(value_bytes * 3 / 4 + share.left))
+    workers = subject.recording.order.workers
+    for policy in POLICIES if result["live"] and subject.last <= _MOST_STEPS_REORDERED else ():
+        result["live"][f"{policy} {workers}"] = live_bytes(subject, policy, workers)
+    return result | {"bodies": bodies}
+
+
+def _bodies(outermost: Subject) -> Iterator[tuple[tuple[Link, ...], Subject]]:
+    """The shallowest first, and of each firing its last run first, as that is the one which a body opens on."""
+    due: deque[tuple[tuple[Link, ...], Subject]] = deque([((), outermost)])
+    bodies = nodes = 0
+    while due:
+        scope, outer = due.popleft()
+        for link in _links(outer):
+            inner = subject_inside(outer, [link])
+            bodies, nodes = bodies + 1, nodes + len(inner.plan.full_graph.nodes)
+            if bodies > _MOST_BODIES or nodes > _MOST_NODES_INSIDE:
+                return
+            due.append(((*scope, link), inner))
+            yield due[-1]
+
+
+def _links(subject: Subject) -> Iterator[Link]:
+    recording = subject.recording
+    firings = [
+        (Link(firing.node.origin or firing.node.name, branch_taken(recording, firing), step, 0), len(runs))
+        for step, runs in recording.inside.items()
+        if step <= subject.last and (firing := recording.firings[step])
+    ]
+    yield from (link._replace(run=runs - 1) for link, runs in firings)
+    for node in subject.plan.graph.nodes:
+        yield from (Link(node.name, branch, -1, 0) for branch in range(len(branches(node))))
+    for run in range(_FIRST_RUNS):
+        yield from (link._replace(run=run) for link, runs in firings if run < runs - 1)
+
+
+def _answers(subject: Subject, budget: "_Budget") -> Json:
     """Every tensor has its statistics. As many as fit have a first slice, and then, smallest first, every value."""
-    budget = _Budget(value_bytes)
     passes = subject.plan.passes if subject.last >= 0 else {}
     result: Json = {
         "inspect": dict(_inspections(subject)),
-        "schedule": {phase: queries.schedule(subject, phase) for phase in passes},
+        "schedule": {phase: schedule(subject, phase) for phase in passes},
         "measures": {kind: queries.measures(subject, kind) for kind in ("bytes", "magnitude")},
         "difference": _differences(subject, budget) if isinstance(subject, ComparisonSubject) else {},
         "tensor": {},
+        "live": {},
     }
+    if passes and subject.last <= _MOST_STEPS_PLANNED and not isinstance(subject, PlacementSubject):
+        workers = subject.recording.order.workers
+        result["live"][f" {workers}"] = live_bytes(subject, None, workers)
     entries = list(_entries(subject, result["tensor"]))
     for array, described in entries:
         if budget.is_open:
@@ -45,10 +102,6 @@ def answers(subject: Subject, value_bytes: float) -> Json:
         if budget.is_open and _ALWAYS_WHOLE < array.size <= budget.left / _LEAST_BYTES_PER_ELEMENT:
             described["piece"] = budget.spend(_whole(array), described.get("piece"))
     return result
-
-
-def as_text(content: bytes) -> str:
-    return base64.b64encode(content).decode()
 
 
 class _Budget:
@@ -79,7 +132,7 @@ def _inspections(subject: Subject) -> Iterator[tuple[str, Json]]:
     for node in subject.plan.full_graph.nodes:
         unfinished += (waits := not any(trace.iterations(name) for name in node.outputs if name))
         step = -1 if waits and unfinished > _MOST_UNFINISHED_EXPLAINED else subject.last
-        yield node.name, queries.inspect(subject, node.name, step) | {"inner": []}
+        yield node.name, queries.inspect(subject, node.name, step)
     for name in subject.numbers.tensors:
         if name not in subject.numbers.nodes and (name not in subject.plan.full_graph.writer or name in outputs):
             yield name, queries.inspect(subject, name, subject.last)

@@ -10,8 +10,8 @@ from workbench.formats.files import Kind, head_of, replacing, writable
 from workbench.graph.collector import few_collections
 from workbench.runtime.debugger import Debugger
 from workbench.text import printable
-from workbench.views.answers import answers, as_text
-from workbench.views.scene import Scene, packed
+from workbench.views.answers import answers
+from workbench.views.scene import Scene, as_text, packed
 from workbench.views.subjects import subject_of
 
 STATIC = Path(__file__).parent / "static"

@@ -15,14 +15,18 @@ from workbench.views.labels import short_name
 _MOST_NAMED = 3
 
 
-def narrate(plan: Plan, log: Sequence[Event]) -> str:
+def narrate(plan: Plan, log: Sequence[Event], *, is_body: bool = False, is_given: bool = False) -> str:
+    """`is_given`: the order is that of another runtime."""
     if not log or log[0].phase == "dims":
         return _wave(log)
     sentences = []
     for event in log:
         if isinstance(event, Fired):
             node = plan.full_graph.by_name[event.node]
-            sentences.append(_forward(node, event) if event.phase == "forward" else _backward(plan, node))
+            if is_body and node.op == SEED:
+                sentences.append(f"The gradient of {_name(node.inputs[0])} comes in from what follows this body.")
+            else:
+                sentences.append(_forward(node, event) if event.phase == "forward" else _backward(plan, node))
         elif isinstance(event, events.Failed):
             sentences.append(f"It was the turn of {_title(plan.full_graph.by_name[event.node])}, and it could not run.")
         elif isinstance(event, events.NonFinite):
@@ -32,7 +36,9 @@ def narrate(plan: Plan, log: Sequence[Event]) -> str:
         elif isinstance(event, events.Started) and event.phase == "forward":
             sentences.append("Nothing has fired yet. A node is ready when every input has C + R ≤ P.")
         elif isinstance(event, events.Finished):
-            sentences.append(f"The {event.phase} pass is finished.")
+            sentences.append("This run of the body is over." if is_body else f"The {event.phase} pass is finished.")
+        elif isinstance(event, events.Stalled) and is_given:
+            sentences.append(f"The {event.phase} pass stalls: the given order can be followed no further.")
         elif isinstance(event, events.Stalled):
             sentences.append(f"The {event.phase} pass stalls: no node is ready, and work is left.")
     if ready := [event.node for event in log if isinstance(event, events.Ready)]:

@@ -9,18 +9,19 @@ from workbench.errors import WorkbenchError
 from workbench.graph.graph import Graph
 from workbench.graph.node import GRADIENT_DOMAIN, Node
 from workbench.graph.schemas import input_name
-from workbench.text import count, number, printable, quoted, shape_text, times
+from workbench.text import count, number, printable, shape_text
 from workbench.trace.plan import Plan
 from workbench.views import statistics
 from workbench.views.labels import shape_label
 from workbench.views.narration import gradient_formula
 from workbench.views.numbering import Json
 from workbench.views.playback import wordings
+from workbench.views.scene import Scene, as_text
 from workbench.views.subjects.comparison import ComparisonSubject
 from workbench.views.subjects.run import Subject
+from workbench.views.timetable import live_bytes, schedule
 
 _MOST_LISTED = 24
-_MOST_LISTED_INSIDE = 2000
 _LONGEST_ATTRIBUTE = 200
 
 
@@ -44,9 +45,8 @@ def inspect(subject: Subject, name: str, step: int) -> Json:
         "attributes": [[key, _attribute(value)] for key, value in node.attributes.items() if not is_gradient],
         "tensors": [_listed(plan, *entry) for entry in (*outputs[:_MOST_LISTED], *inputs)],
         "formula": gradient_formula(plan, gradients[0]) if gradients else "",
-        "why": subject.why(node, step) + _way_inside(subject, node, step),
+        "why": subject.why(node, step),
         "kernels": _kernels(subject, node, step),
-        "inner": _inner_tensors(subject, node, step),
     }
 
 
@@ -57,34 +57,24 @@ def tensor(
     gradient: bool,
     iteration: int | None,
     at: Sequence[int] | None,
-    within: str | None,
 ) -> Json:
-    """One slice of a value or gradient. `at` indexes every axis; its last two place the window of values.
-
-    `within` is the If, Loop, Scan or function whose graph has the tensor. The iterations are then those of that node.
-    """
+    """One slice of a value or gradient. `at` indexes every axis; its last two place the window of values."""
     trace = subject.trace(step)
-    iterations = trace.iterations_inside(within) if within else trace.iterations(name)
+    iterations = trace.iterations(name)
     if not iterations:
         return {"absent": "It has no value before the run." if step < 0 else "It has no value at this step."}
     iteration = iterations - 1 if iteration is None or iteration >= iterations else iteration
+    counts = {"iterations": iterations, "iteration": iteration}
     try:
-        trace, turn = (trace.inside(within, iteration), None) if within else (trace, iteration)
-        array = trace.grad(name, turn) if gradient else trace.value(name, turn)
+        array = trace.grad(name, iteration) if gradient else trace.value(name, iteration)
     except WorkbenchError as error:
         reason = str(error).partition(". ")[0].rstrip(".")
-        return {"absent": f"{reason.replace('was never computed', 'is not computed at this step')}."}
+        return counts | {"absent": f"{reason.replace('was never computed', 'is not computed at this step')}."}
     if isinstance(array, list):
-        return {"absent": f"It is a sequence of {count(len(array), 'item')}."}
+        return counts | {"absent": f"It is a sequence of {count(len(array), 'item')}."}
     if not isinstance(array, np.ndarray):
-        return {"absent": "It is no tensor."}
-    axes = trace.dims._names.of(trace.plan.primal(name)) or ()
-    return {"axes": axes, "iterations": iterations, "iteration": iteration, **statistics.look_at(array, at)}
-
-
-def schedule(subject: Subject, phase: str) -> Json:
-    slots = subject.trace(subject.last).schedule(phase) if subject.last >= 0 else []
-    return {"slots": [[slot.step, slot.early, slot.late] for slot in slots]}
+        return counts | {"absent": "It is no tensor."}
+    return {"axes": trace.dims._names.of(trace.plan.primal(name)) or (), **counts, **statistics.look_at(array, at)}
 
 
 def measures(subject: Subject, kind: str) -> Json:
@@ -106,29 +96,28 @@ def words(subject: Subject, start: int, last: int) -> Json:
     return {"words": wordings(subject.recording, start, min(last, subject.last))}
 
 
+def body(subject: Subject) -> Json:
+    return {"scene": as_text(Scene(subject).content)}
+
+
 QUERIES: dict[str, Callable[..., Json]] = {
-    query.__name__: query for query in (inspect, tensor, schedule, measures, words, ComparisonSubject.difference)
+    query.__name__: query
+    for query in (
+        inspect,
+        tensor,
+        schedule,
+        live_bytes,
+        measures,
+        words,
+        body,
+        Subject.steps,
+        ComparisonSubject.difference,
+    )
 }
 
 
 def _kernels(subject: Subject, node: Node, step: int) -> list[Json]:
     return [candidate._asdict() for candidate in subject.trace(step).kernels(node.name)]
-
-
-def _way_inside(subject: Subject, node: Node, step: int) -> list[str]:
-    runs = subject.trace(step).iterations_inside(node.name) if step > 0 else 0
-    call = f"trace.inside({quoted(node.name)}{', iteration' if runs > 1 else ''})"
-    return [f"The graph inside it ran {times(runs)}. To draw it, show {call}."] if runs else []
-
-
-def _inner_tensors(subject: Subject, node: Node, step: int) -> list[Json]:
-    trace = subject.trace(step)
-    if step <= 0 or not trace.iterations_inside(node.name):
-        return []
-    plan = trace.inside(node.name).plan
-    written = [(inner.op, name) for inner in plan.graph.nodes for name in inner.outputs if name]
-    listed = [*(("input", name) for name in plan.graph.inputs), *written]
-    return [_listed(plan, role, name) for role, name in listed[:_MOST_LISTED_INSIDE]]
 
 
 def _listed(plan: Plan, role: str, name: str) -> Json:

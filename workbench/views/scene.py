@@ -1,14 +1,17 @@
 """What the browser is sent: the graph by numbers, its drawings, and the steps. See the viewer's scene.ts."""
 
+import base64
 import json
 import zlib
 
 from workbench.graph.collector import few_collections
 from workbench.graph.node import Node
+from workbench.scheduler.orders import Order
 from workbench.text import shape_text
 from workbench.views.drawing.boxes import Box, Drawing, Edge
 from workbench.views.drawing.draw import drawings
 from workbench.views.numbering import Json
+from workbench.views.subjects.inner import branches
 from workbench.views.subjects.run import Subject
 
 _MOST_STEPS_WORDED_AT_ONCE = 4000
@@ -27,6 +30,7 @@ class Scene:
             self.content = packed({
                 "title": program.name,
                 "first": subject.first,
+                "order": _order(subject.recording.order),
                 "nodes": list(map(self._node, program.nodes)),
                 "ports": [self._port(*port) for port in self._numbers.ports],
                 "tensors": list(map(self._tensor, self._numbers.tensors)),
@@ -42,6 +46,7 @@ class Scene:
             "backward": self._plan.phase_of(node) == "backward",
             "origin": self._numbers.nodes.get(node.origin or "", -1),
             "outputs": [self._numbers.tensors[name] for name in node.outputs if name in self._numbers.tensors],
+            **({"branches": len(bodies)} if node.origin is None and (bodies := branches(node)) else {}),
         }
 
     def _port(self, node: str, index: int) -> list[int]:
@@ -96,6 +101,14 @@ class Scene:
             "label": edge.label and [round(edge.label[0]), round(edge.label[1]), edge.label_width],
             "long": edge.is_long,
         }
+
+
+def _order(order: Order) -> Json:
+    return {"policy": order.policy, "reason": order.reason, "workers": order.workers, "measured": bool(order.measured)}
+
+
+def as_text(content: bytes) -> str:
+    return base64.b64encode(content).decode()
 
 
 def packed(content: Json) -> bytes:

@@ -3,7 +3,7 @@ import "./styles/viewer.css";
 import { html } from "./dom";
 import { unpack } from "./packing";
 import { Run } from "./run";
-import type { DebuggerStatus, Scene, Steps } from "./scene";
+import type { Address, DebuggerStatus, Scene, Steps } from "./scene";
 import { type Kernel, Store } from "./store";
 import { Viewer } from "./viewer";
 
@@ -13,7 +13,7 @@ const REDRAW_MILLISECONDS = 2000; // A cell that is moved is removed, and then d
 
 interface Traits {
   cursor: number;
-  selection: string | null;
+  address: Address | null;
   _height: number;
   _scene: DataView<ArrayBuffer>;
   _latest: DataView<ArrayBuffer>;
@@ -44,11 +44,9 @@ function kernelOf(model: Model): Kernel {
   let resting = 0;
   let inARow = 0;
   let unreported: (() => void) | null = null;
-  for (const name of ["cursor", "selection"]) {
-    model.on(`change:${name}`, () => {
-      unreported = null; // What the kernel sets is newer.
-    });
-  }
+  model.on("change:cursor", () => {
+    unreported = null; // What the kernel sets is newer.
+  });
   function flush(): void {
     clearTimeout(resting);
     resting = unreported ? setTimeout(flush, REPORT_MILLISECONDS) : 0;
@@ -65,16 +63,20 @@ function kernelOf(model: Model): Kernel {
         waiting.set(id, (reply) => (reply.error ? reject(new Error(reply.error)) : resolve(reply.answer as T)));
         model.send({ id, kind, arguments: parameters });
       }),
-    report(cursor, selection) {
+    report(cursor) {
       unreported = () => {
         unreported = null;
         model.set("cursor", cursor);
-        model.set("selection", selection);
         model.save_changes();
       };
       inARow = resting ? inARow + 1 : 0;
       // A debugger must be where the page is before its next command comes.
-      if (inARow < STEPS_BEFORE_A_BURST || model.get("_status") || selection !== model.get("selection")) flush();
+      if (inARow < STEPS_BEFORE_A_BURST || model.get("_status")) flush();
+    },
+    select(address) {
+      flush();
+      model.set("address", address);
+      model.save_changes();
     },
   };
 }
@@ -85,37 +87,37 @@ async function draw(model: Model, el: HTMLElement): Promise<() => void> {
   const store = new Store(new Run(await unpack<Scene>(scene)), kernelOf(model));
   const root = html("div", { class: "wb", style: `height: ${model.get("_height")}px` });
 
+  let seen = { status: null as DebuggerStatus | null, address: "null", stop: "" };
+
   async function follow(): Promise<void> {
-    if (scene !== model.get("_scene")) {
-      scene = model.get("_scene");
-      store.update({ run: new Run(await unpack<Scene>(scene)), lit: null });
+    let { run } = store;
+    // The kernel may go on while this waits, and these belong together.
+    const [packed, steps, status] = [model.get("_scene"), model.get("_latest"), model.get("_status")];
+    const wanted = model.get("cursor");
+    if (scene !== packed) run = new Run(await unpack<Scene>(packed));
+    if (latest !== steps && steps.byteLength && !run.extend(await unpack<Steps>(steps))) {
+      run.extend(await store.kernel.ask<Steps>("steps", { start: run.last + 1 }));
     }
-    if (latest !== model.get("_latest")) {
-      latest = model.get("_latest");
-      const { run } = store;
-      if (latest.byteLength && !run.extend(await unpack<Steps>(latest))) {
-        run.extend(await store.kernel.ask<Steps>("steps", { start: run.last + 1 }));
-      }
-    }
-    const status = model.get("_status");
-    const stoppedAt = status?.at && status.at !== store.status?.at ? status.at : null;
-    const selection = stoppedAt ?? model.get("selection");
-    const isNew = selection !== store.selection;
-    if (!status && !isNew && model.get("cursor") === store.run.cursor) return;
-    store.run.seek(model.get("cursor"));
-    store.update({ status, selection, reveals: store.reveals + Number(isNew) });
-    if (isNew && selection !== null && !store.isOnItsOwnTab) store.update({ tab: "Node" });
-    if (stoppedAt) store.select(stoppedAt, true);
+    const cursor = model.get("_status") === status ? model.get("cursor") : wanted;
+    if (run !== store.run || status !== seen.status || cursor !== run.cursor) await store.follow(run, cursor, status);
+    [scene, latest] = [packed, steps];
+    const stop = status?.at ? JSON.stringify([status.at, store.frame.scope, store.frame.cursor]) : "";
+    const address = JSON.stringify(model.get("address"));
+    const isNew = address !== seen.address && address !== JSON.stringify(store.address);
+    if (status?.at && stop !== seen.stop) store.inspect(store.frame, status.at, true);
+    else if (isNew) await store.selectAddress(model.get("address"));
+    seen = { status, address, stop };
   }
 
   // Unpacking takes a moment, and changes must be applied in the order in which they came.
-  let following = follow();
-  for (const name of ["cursor", "selection", "_scene", "_latest", "_status"]) {
+  const complain = (error: Error) => store.update({ notice: error.message });
+  store.following = follow().catch(complain);
+  for (const name of ["cursor", "address", "_scene", "_latest", "_status"]) {
     model.on(`change:${name}`, () => {
-      following = following.then(follow).catch((error: Error) => store.update({ notice: error.message }));
+      store.following = store.following.then(follow).catch(complain);
     });
   }
-  await following;
+  await store.following;
   el.append(root);
   const viewer = new Viewer(root, store);
   return () => viewer.dispose();

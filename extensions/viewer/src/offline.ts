@@ -4,7 +4,7 @@ import { clamp } from "./format";
 import { unpackText } from "./packing";
 import type { Difference } from "./panels/difference";
 import type { Slice } from "./panels/tensor";
-import { Run } from "./run";
+import { Run, type Scope } from "./run";
 import type { Scene } from "./scene";
 import { type Kernel, Store } from "./store";
 import { Viewer } from "./viewer";
@@ -27,9 +27,13 @@ interface Answers {
   opening: [cursor: number, selection: string | null];
   inspect: Record<string, { why: string[] }>;
   schedule: Record<string, object>;
+  live: Record<string, object | undefined>;
   measures: Record<string, object>;
   difference: Record<number, string | null | undefined>;
   tensor: Record<string, Recorded>;
+  /** Of the outermost run: those inside it by their scope, packed. Of one of those: its scene. */
+  bodies?: Record<string, string>;
+  scene?: string;
 }
 
 interface TensorQuestion {
@@ -40,39 +44,58 @@ interface TensorQuestion {
   at: number[] | null;
 }
 
+const BODY_LEFT_OUT =
+  "That run of the body is not in this file, which has the first 20 iterations of a loop and the last, as far as there is room. A saved trace has all.";
 const WINDOW = [10, 8];
 const LEFT_OUT = "did not fit in this file. Export it again with a larger value_bytes.";
 
 class FileKernel implements Kernel {
-  private readonly gradients = new Map<string, Recorded>();
+  private readonly bodies = new Map<string, string>();
+  private readonly runs = new Map<string, RunInFile>();
 
-  constructor(
-    private readonly answers: Answers,
-    private readonly run: Run,
-  ) {
-    for (const recorded of Object.values(answers.tensor))
-      if (recorded.of) this.gradients.set(JSON.stringify(recorded.of), recorded);
+  constructor(answers: Answers) {
+    this.runs.set("[]", new RunInFile(answers));
+    for (const [scope, packed] of Object.entries(answers.bodies ?? {}))
+      this.bodies.set(JSON.stringify(JSON.parse(scope)), packed);
   }
 
   report(): void {}
 
-  async ask<T>(kind: string, parameters: object): Promise<T> {
+  select(): void {}
+
+  async ask<T>(kind: string, parameters: { scope?: Scope }): Promise<T> {
+    const scope = JSON.stringify(parameters.scope ?? []);
+    const packed = this.bodies.get(scope);
+    const run = this.runs.get(scope) ?? (packed && new RunInFile(await unpackText<Answers>(packed)));
+    if (!run) throw new Error(BODY_LEFT_OUT);
+    this.runs.set(scope, run);
+    return run.answer(kind, parameters) as T;
+  }
+}
+
+class RunInFile {
+  private readonly gradients = new Map<string, Recorded>();
+
+  constructor(private readonly answers: Answers) {
+    for (const recorded of Object.values(answers.tensor))
+      if (recorded.of) this.gradients.set(JSON.stringify(recorded.of), recorded);
+  }
+
+  answer(kind: string, parameters: object): unknown {
+    const { answers } = this;
     const answerers = {
-      inspect: ({ name, step }: { name: string; step: number }) => this.inspect(name, step),
-      schedule: ({ phase }: { phase: string }) => this.answers.schedule[phase],
-      measures: ({ kind: measure }: { kind: string }) => this.answers.measures[measure],
+      body: () => answers,
+      inspect: ({ name }: { name: string }) => ({ ...answers.inspect[name], isAtTheEnd: true }),
+      schedule: ({ phase }: { phase: string }) => answers.schedule[phase] ?? { slots: [], next: null },
+      live_bytes: ({ policy, workers }: { policy: string | null; workers: number }) =>
+        answers.live[`${policy ?? ""} ${workers}`] ?? {
+          absent: "This file does not hold that. A notebook can show it.",
+        },
+      measures: ({ kind: measure }: { kind: string }) => answers.measures[measure],
       difference: ({ row }: { row: number }) => this.difference(row),
       tensor: (question: TensorQuestion) => this.tensor(question),
     };
-    return (await answerers[kind as keyof typeof answerers](parameters as never)) as T;
-  }
-
-  /** The reasons were worked out for the end of the run. */
-  private inspect(name: string, step: number) {
-    const details = this.answers.inspect[name];
-    const state = this.run.now.state[this.run.nodeNamed.get(name) ?? -1];
-    if (step === this.run.last || !state) return details;
-    return { ...details, why: state === "done" ? details.why.slice(0, 1) : [`At this step it is ${state}.`] };
+    return answerers[kind as keyof typeof answerers](parameters as never);
   }
 
   private async difference(row: number): Promise<Difference> {
@@ -91,7 +114,7 @@ class FileKernel implements Kernel {
     const iteration = Math.min(wanted ?? iterations - 1, iterations - 1);
     const recorded = gradient ? this.gradients.get(JSON.stringify([name, iteration])) : own;
     if (!recorded || !reached(recorded))
-      return { absent: `It has no ${gradient ? "gradient" : "value"} at this step.` };
+      return { iterations, iteration, absent: `It has no ${gradient ? "gradient" : "value"} at this step.` };
     const { piece, ...described } = recorded.values[gradient ? 0 : iteration] ?? {};
     const slice: Partial<Slice> = { ...described, axes: own.axes, iterations, iteration };
     if (slice.shape?.includes(0)) return slice;
@@ -113,9 +136,9 @@ class FileKernel implements Kernel {
 
 export async function renderPage(parent: HTMLElement, scene: string, packedAnswers: string): Promise<void> {
   const [run, answers] = [new Run(await unpackText<Scene>(scene)), await unpackText<Answers>(packedAnswers)];
-  const store = new Store(run, new FileKernel(answers, run));
+  const store = new Store(run, new FileKernel(answers));
   run.seek(answers.opening[0]);
-  store.selection = answers.opening[1];
+  store.select(answers.opening[1]);
   const root = html("div", { class: "wb" });
   parent.append(root);
   new Viewer(root, store);

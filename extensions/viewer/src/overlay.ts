@@ -108,7 +108,7 @@ function logScale(boxes: Box[], ...[values, isKnown, combine, format]: Scale): O
   const [least, most] = [Math.min, Math.max].map((pick) => sizes.reduce((a, b) => pick(a, b), sizes[0] ?? 0));
   const colourOf = (value: number) => {
     if (value === 0) return "var(--paper)";
-    const share = clamp(Math.log(value / least) / Math.log(most / least), 0, 1) || 0;
+    const share = value >= most ? 1 : clamp(Math.log(value / least) / Math.log(most / least), 0, 1) || 0;
     return Number.isFinite(value) ? `color-mix(in oklab, ${HIGH} ${Math.round(share * 100)}%, ${LOW})` : NONFINITE;
   };
   return {
@@ -118,7 +118,7 @@ function logScale(boxes: Box[], ...[values, isKnown, combine, format]: Scale): O
       return known.length ? { colour: colourOf(value), text: format(value) } : null;
     },
     legend: () => [
-      format(least),
+      least < most && format(least),
       html("i", {
         class: "wb-ramp",
         title: "Log scale",

@@ -1,5 +1,7 @@
 // What Python sends: see workbench/views/scene.py. Nodes, ports and tensors are referred to by number; -1 is none.
 
+import type { Run } from "./run";
+
 export type Phase = "dims" | "forward" | "backward";
 export type NodeState = "waiting" | "ready" | "done" | "failed" | "stalled" | "blocked";
 /** Elements and tokens. */
@@ -7,10 +9,14 @@ export type Pair = [number, number];
 /** A number, or "NaN", "Infinity" or "-Infinity". */
 export type Portable = number | string;
 
+/** From the outside in: each run of a body, and then a node or a tensor. An iteration of -1 is the latest. */
+export type Address = [name: string, iteration: number][];
+
 export interface Scene {
   title: string;
   first: number;
   planned: Partial<Record<Phase, number>>;
+  order: { policy: string; reason: string; workers: number; measured: boolean };
   nodes: SceneNode[];
   ports: [node: number, input: number, tensor: number, required: number][];
   tensors: Tensor[];
@@ -28,6 +34,8 @@ export interface SceneNode {
   backward: boolean;
   origin: number;
   outputs: number[];
+  /** How many bodies it has: 2 for an If. */
+  branches?: number;
 }
 
 export interface Tensor {
@@ -52,7 +60,7 @@ export type Frame = [x: number, y: number, width: number, height: number];
 
 export interface Box {
   /** A tensor enters and leaves a group by an entry or exit. A group that has been opened is a frame. */
-  kind: "node" | "input" | "output" | "group" | "frame" | "entry" | "exit";
+  kind: "node" | "input" | "output" | "group" | "frame" | "entry" | "exit" | "branch";
   name: string;
   title: string;
   lines: string[];
@@ -62,8 +70,11 @@ export interface Box {
   tensors: number[];
   frame: Frame;
   inside?: Drawing;
-  /** Of a group: its path, which is the same in every drawing of the graph. */
+  /** Of a group or a node with a body: its path, which is the same in every drawing and every iteration. */
   key?: string;
+  /** Set by the browser: the run whose numbers these are, and of a branch, whether it is the one that ran. */
+  run: Run;
+  ran?: boolean;
 }
 
 export interface Edge {
@@ -75,6 +86,7 @@ export interface Edge {
   points: number[];
   label: [x: number, y: number, width: number] | null;
   long: boolean;
+  run: Run;
 }
 
 export interface Steps {
@@ -112,6 +124,23 @@ export interface Step {
   node?: number;
   seconds?: number;
   up?: boolean;
+  inside?: Firing;
+  /** The tensors that were set by hand. -1 is one inside this step's node. */
+  edited?: number[];
+  /** Only if the order is not the file's: the nodes that join the queue, of which the lowest rank goes first, */
+  ranks?: [node: number, rank: number][];
+  /** the node that a function or a list has chosen to fire next, */
+  choice?: number;
+  /** and where and when it ran, in ticks or in a profile's seconds. */
+  span?: [worker: number, start: number, finish: number];
+}
+
+/** One firing of a node with a body, or of its gradient: the iterations that it ran, and in which branch. */
+export interface Firing {
+  step: number;
+  first: number;
+  count: number;
+  branch: number;
 }
 
 export interface Finding {
@@ -128,9 +157,20 @@ export interface Finding {
 }
 
 export interface DebuggerStatus {
-  breakpoints: { text: string; node: string | null; phase: Phase | null }[];
+  /** The runs of bodies that it stands in, each with the firing that holds it, as far as that has come. */
+  stack: { node: string; firing: Firing; run: number; cursor: number; last: number }[];
+  breakpoints: {
+    text: string;
+    node: string | null;
+    phase: Phase | null;
+    inside: string[] | null;
+    iteration: number | null;
+  }[];
+  edits: Address[];
+  canUndo: boolean;
+  canRedo: boolean;
   stopped: string | null;
-  /** The node at which it stopped. */
+  /** The node at which it stopped, in the innermost of those runs. */
   at: string | null;
 }
 
@@ -175,7 +215,7 @@ export interface Comparison {
   skipped: [label: string, reason: string][];
 }
 
-/** The errors are relative ones. A node that could not be run on the reference's operands has no isolated one. */
+/** An error is its norm over that of the reference. A row may have no isolated one. */
 export interface ComparedRow {
   label: string;
   node: number;

@@ -12,22 +12,23 @@ export class Timeline implements Part {
   private readonly tracks = new Map<Phase, HTMLElement>();
 
   constructor(private readonly store: Store) {
-    for (const { phase } of store.run.spans()) {
-      const track = html("div", { class: "wb-track", "data-track": phase });
-      this.tracks.set(phase, track);
-      this.element.append(track);
-    }
     onDrag(this.element, (event) => this.scrub(event.clientX));
   }
 
   draw(): void {
-    const { run, status } = this.store;
+    const { frame: run } = this.store;
+    const phases = run.spans().map(({ phase }) => phase);
+    if (String(phases) !== String([...this.tracks.keys()])) {
+      this.tracks.clear();
+      for (const phase of phases) this.tracks.set(phase, html("div", { class: "wb-track", "data-track": phase }));
+      fill(this.element, ...this.tracks.values());
+    }
     setAttributes(this.element, {
-      "aria-valuemin": run.scene.first,
+      "aria-valuemin": run.start,
       "aria-valuemax": run.last,
       "aria-valuenow": run.cursor,
     });
-    const findings = visibleFindings(this.store).slice(0, MOST_MARKS);
+    const findings = (run.outer ? [] : visibleFindings(this.store)).slice(0, MOST_MARKS);
     for (const { phase, from, to } of run.spans()) {
       const track = this.tracks.get(phase) as HTMLElement;
       const length = to - from + 1;
@@ -36,7 +37,7 @@ export class Timeline implements Part {
         step >= from &&
         step <= to &&
         html("i", { class: `wb-mark ${className}`, style: `left: ${share(step)}`, title });
-      const breakpoints = (status?.breakpoints ?? []).map(({ node, text, phase: where }) => {
+      const breakpoints = this.store.breakpointsIn(run).map(({ node, text, phase: where }) => {
         const index = run.nodeNamed.get(node ?? "") ?? -1;
         const target = where === "backward" ? (run.backwardOf[index]?.[0] ?? index) : index;
         // Until the node has fired, its place in the file stands in for its step.
@@ -51,7 +52,7 @@ export class Timeline implements Part {
       fill(
         track,
         html("div", { class: "wb-progress", style: `width: ${share(run.cursor)}` }),
-        html("span", {}, stalled ? `${phase}: stalled` : run.nameOf(phase)),
+        html("span", {}, stalled ? `${phase}: stalled` : [run.nameOf(phase), run.title].filter(Boolean).join(", in ")),
         ...findings.map((finding) => mark(finding.step, `wb-${finding.severity}-mark`, finding.message)),
         ...breakpoints,
         mark(run.cursor, "wb-handle", ""),
@@ -60,11 +61,14 @@ export class Timeline implements Part {
   }
 
   private scrub(x: number): void {
-    const spans = this.store.run
+    const spans = this.store.frame
       .spans()
       .map((span) => ({ ...span, box: this.tracks.get(span.phase)?.getBoundingClientRect() as DOMRect }));
     const { from, to, box } = spans.findLast((span) => x >= span.box.left) ?? spans[0];
     this.store.pause();
-    this.store.seek(clamp(from - 1 + Math.round(((x - box.left) / box.width) * (to - from + 1)), from, to));
+    this.store.goTo(
+      this.store.frame,
+      clamp(from - 1 + Math.round(((x - box.left) / box.width) * (to - from + 1)), from, to),
+    );
   }
 }

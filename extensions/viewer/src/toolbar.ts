@@ -1,6 +1,7 @@
 // The transport controls, where the run stands, and the sentence about this step.
 import { button, fill, html, setAttributes, setText } from "./dom";
 import { icon } from "./icons";
+import type { DebuggerStatus } from "./scene";
 import type { Part, Store } from "./store";
 
 const SPEEDS = [0.5, 1, 2, 4, 16, 64, 256];
@@ -9,12 +10,16 @@ export class Toolbar implements Part {
   readonly element: HTMLElement;
   private readonly play: HTMLButtonElement;
   private readonly position = html("span", { class: "wb-position" });
+  private readonly trail = html("span", { class: "wb-trail wb-cut" });
+  private readonly out: HTMLButtonElement;
   private readonly sentence = html("div", { class: "wb-sentence", "aria-live": "polite" });
   private readonly breakpoints = html("div", { class: "wb-breakpoints" });
   private drawn = "";
 
   constructor(private readonly store: Store) {
     this.play = button("Play", () => store.togglePlay(), null, "wb-primary");
+    this.out = button("Step out", () => store.step("out"), icon("out"));
+    const hasBodies = store.run.holders.length > 0 && store.run.last >= 0;
     const speed = html(
       "select",
       { "aria-label": "Speed", title: "Speed", onchange: () => store.update({ speed: Number(speed.value) }) },
@@ -28,43 +33,61 @@ export class Toolbar implements Part {
       "div",
       { class: "wb-controls" },
       button("Go to the start", () => store.seekStart(), icon("start")),
-      button("Step back", () => store.stepBy(-1), icon("back")),
+      button("Step back", () => store.step("back"), icon("back")),
       this.play,
-      button("Step", () => store.stepBy(1), icon("step")),
+      button("Step", () => store.step("over"), icon("step")),
       button("Go to the end", () => store.seekEnd(), icon("end")),
+      hasBodies && button("Step into", () => store.step("into"), icon("into")),
+      hasBodies && this.out,
       store.status && button("Continue", resume, html("span", {}, icon("resume"), "Continue"), "wb-labelled"),
       speed,
-      this.position,
+      html("span", { class: "wb-place" }, this.trail, this.position),
       store.status && this.breakpoints,
     );
     this.element = html("div", { class: "wb-toolbar" }, controls, this.sentence);
   }
 
   draw(): void {
-    const { run, playing, status, notice, busy } = this.store;
-    const total = run.ended ? ` of ${run.last}` : "";
+    const { frame: run, playing, status, notice, busy } = this.store;
+    const skipped = Math.max(run.start, 0);
+    const total = run.ended ? ` of ${run.last - skipped}` : "";
     const waves = -run.scene.first;
     const place =
       run.cursor < 0
         ? `wave ${run.cursor + waves + 1} of ${waves}`
-        : `${run.scene.placement ? "decision" : "step"} ${run.cursor}${total}`;
+        : `${run.scene.placement ? "decision" : "step"} ${run.cursor - skipped}${total}`;
     fill(this.position, html("b", { class: "wb-phase" }, run.nameOf(run.phase)), ` ${place}`, busy && " · running…");
-    const text = notice || [status?.stopped, this.store.wordsAt(run.cursor)?.text].filter(Boolean).join(" ");
+    const begins = run.link && run.cursor === run.start;
+    const words = begins
+      ? `This is the start of ${run.link?.backward ? "the backward pass through " : ""}${run.titles.join(" › ")}. Nothing has fired in it yet.`
+      : this.store.wordsAt(run, run.cursor)?.text;
+    const isVerdict = run.scene.comparison && run.cursor === run.last; // The banner has what there is to say.
+    const text = notice || [status?.stopped, !isVerdict && words].filter(Boolean).join(" ");
     setText(this.sentence, text);
     setAttributes(this.sentence, {
       title: text,
       "data-notice": Boolean(notice),
       "aria-live": playing ? "off" : "polite",
     });
-    const key = JSON.stringify([playing, status?.breakpoints]);
+    const key = JSON.stringify([
+      playing,
+      run.title,
+      status?.breakpoints.length,
+      status?.edits.length,
+      status?.canUndo,
+      status?.canRedo,
+    ]);
     if (key === this.drawn) return;
     this.drawn = key;
     setAttributes(this.play, { title: playing ? "Pause" : "Play", "aria-label": playing ? "Pause" : "Play" });
     fill(this.play, icon(playing ? "pause" : "play"));
-    this.drawBreakpoints();
+    this.out.disabled = !run.outer;
+    setAttributes(this.trail, { hidden: !run.outer, title: run.title });
+    fill(this.trail, html("bdi", {}, run.title));
+    if (status) this.drawBreakpoints(status);
   }
 
-  private drawBreakpoints(): void {
+  private drawBreakpoints({ breakpoints, edits, canUndo, canRedo }: DebuggerStatus): void {
     const { store } = this;
     const { nodes, planned } = store.run.scene;
     const offers: [string, object][] = [["after the first NaN or Inf", { when: "nonfinite" }]];
@@ -80,14 +103,17 @@ export class Toolbar implements Part {
       html("option", { selected: true, disabled: true }, "Stop at…"),
       ...offers.map(([text]) => html("option", {}, text)),
     );
-    const chips = (store.status?.breakpoints ?? []).map(({ text }, index) =>
-      button(
-        `Remove the breakpoint ${text}`,
-        () => store.command("remove_breakpoint", { index }),
-        `${text} ×`,
-        "wb-chip",
-      ),
-    );
-    fill(this.breakpoints, ...chips, add);
+    const chip = (count: number, what: string) => {
+      const text = `${count} ${what}${count > 1 ? "s" : ""}`;
+      return (
+        count > 0 && button(text, () => store.update({ tab: "Edits", sought: "" }), text, `wb-chip wb-${what}-chip`)
+      );
+    };
+    const history = (["undo", "redo"] as const).map((kind) => {
+      const control = button(kind === "undo" ? "Undo" : "Redo", () => store.command(kind, {}), icon(kind));
+      control.disabled = !(kind === "undo" ? canUndo : canRedo);
+      return (canUndo || canRedo) && control;
+    });
+    fill(this.breakpoints, ...history, chip(edits.length, "edit"), chip(breakpoints.length, "breakpoint"), add);
   }
 }

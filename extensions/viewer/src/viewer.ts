@@ -26,7 +26,7 @@ export class Viewer {
     });
     const [finding] = store.run.findings;
     store.lit = finding && finding.severity !== "info" && finding.step <= store.run.cursor ? finding : null;
-    if (store.selection !== null || store.run.last < 0) store.tab = store.ownTab ?? "Node";
+    if (store.picked || store.run.last < 0) store.tab = store.ownTab ?? "Node";
     store.onDraw = () => this.draw();
     // The first call comes when the page gives the viewer a size, which may be well after it was made.
     this.resizing = new ResizeObserver(() => store.update());
@@ -45,8 +45,9 @@ export class Viewer {
     const hadFocus = root.contains(document.activeElement);
     if (this.run !== store.run) this.build();
     setAttributes(root, {
-      "data-phase": store.run.phase,
-      "data-cursor": store.run.cursor,
+      "data-phase": store.frame.phase,
+      "data-inside": store.frame.title,
+      "data-cursor": store.frame.cursor,
       "data-playing": store.playing,
     });
     for (const part of this.parts) part.draw();
@@ -70,15 +71,19 @@ export class Viewer {
     if (event.ctrlKey || event.metaKey || event.altKey || (event.key === "Enter" && event.shiftKey)) return;
     const target = event.target as HTMLElement;
     const actions: Record<string, (() => void) | undefined> = {
-      ArrowRight: () => store.stepBy(1),
-      ArrowLeft: () => store.stepBy(-1),
+      ArrowRight: () => store.step("over"),
+      ArrowLeft: () => store.step("back"),
+      i: () => store.step("into"),
+      o: () => store.step("out"),
+      u: () => store.status && store.command("undo", {}),
+      r: () => store.status && store.command("redo", {}),
       ArrowDown: () => graph?.selectNeighbour(1),
       ArrowUp: () => graph?.selectNeighbour(-1),
       Home: () => store.seekStart(),
       End: () => store.seekEnd(),
       " ": target.matches("button, summary") ? undefined : () => store.togglePlay(),
       c: () => store.status && store.command("advance", { steps: null }),
-      b: () => graph?.toggleBreakpoint(store.selection),
+      b: () => store.picked && store.toggleBreakpoint(store.picked.run, store.picked.name),
       f: () => graph?.fit(),
       "+": () => graph?.zoom(1),
       "-": () => graph?.zoom(-1),

@@ -21,7 +21,7 @@ from workbench.planning.memory.offsets import Precedence, offsets_in_sequence
 from workbench.planning.placement.placing import Placement, warn_unless_ok
 from workbench.planning.workload import Workload
 from workbench.runtime.job import Job
-from workbench.scheduler.orders import FILE_ORDER
+from workbench.scheduler.orders import Order
 from workbench.text import byte_size, count, listing, quoted
 from workbench.trace.trace import Trace
 
@@ -184,14 +184,38 @@ def plan_memory(
     else:
         workload = placement._workload
     faults = placement.findings if placement and not placement.ok else workload.faults or misfits(workload)
-    plan = MemoryPlan(() if faults else _laid_out(workload, placement), placement, workload, tuple(faults))
-    if plan.ok and workload.job.order.policy == "memory":
-        # The search can only guess which results are views, and knows nothing of the gaps between blocks.
-        usual = Workload(replace(workload.job, order=FILE_ORDER))
-        by_file = MemoryPlan(_laid_out(usual, None), None, usual, ())
-        plan = by_file if by_file.arena_bytes < plan.arena_bytes or by_file.lower_bound < plan.lower_bound else plan
-    warn_unless_ok("memory plan", plan.ok, faults)
-    return plan
+    warn_unless_ok("memory plan", not faults, faults)
+    return MemoryPlan((), placement, workload, tuple(faults)) if faults else _planned(workload, placement)
+
+
+def live_bytes_of(trace: Trace) -> tuple[int, ...]:
+    """Those of a plan for the order of this run. If the run is not finished, they hold as far as it came."""
+    workload = _plannable(trace)
+    if not workload.finished and trace.plan.streams:
+        raise WorkbenchError("How long the values of a loop are needed is known once the run has finished.")
+    return MemoryPlan(tuple(blocks_of(workload, operator.lt)), None, workload).live_bytes
+
+
+def plan_in_order(trace: Trace, order: Order) -> MemoryPlan:
+    """What `plan_memory` gives for this run in another order."""
+    if not (workload := _plannable(trace)).finished:
+        raise WorkbenchError("Another order can be set beside this one once the run has finished.")
+    return _planned(workload.in_order(order), None)
+
+
+def _plannable(trace: Trace) -> Workload:
+    if faults := misfits(workload := Workload(trace)):
+        raise WorkbenchError(faults[0].message.partition(" Plan the rest")[0])
+    return workload
+
+
+def _planned(workload: Workload, placement: Placement | None) -> MemoryPlan:
+    plan, order = MemoryPlan(_laid_out(workload, placement), placement, workload), workload.trace.recording.order
+    if order.policy != "memory":
+        return plan
+    # The search can only guess which results are views, and knows nothing of the gaps between blocks.
+    by_file = _planned(workload.in_order(Order(workers=order.workers)), None)
+    return by_file if by_file.arena_bytes < plan.arena_bytes or by_file.lower_bound < plan.lower_bound else plan
 
 
 @few_collections()

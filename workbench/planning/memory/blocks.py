@@ -122,7 +122,7 @@ class _Walk:
         self.drafts: list[_Draft] = []
         self._workload = workload
         self._precedes = precedes
-        self._kept = set(workload.results.values())
+        self._kept = {*workload.results.values(), *workload.awaited}
         self._readers: dict[Value, list[Reader]] = {}
         for work in workload.works:
             for value in work.reads:

@@ -94,7 +94,7 @@ class Placement(Displayable):
 
         inputs: by default those that it was made for. Others must have the same shapes.
         """
-        if self._workload is None:
+        if self._workload is None or self._workload.job is None:
             raise WorkbenchError("A placement from wb.heft has no graph, so it cannot be run. Use wb.place.")
         if not self.ok:
             raise WorkbenchError(f"The placement is not complete, so it cannot be run. {self.findings[0].message}")

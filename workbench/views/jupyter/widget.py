@@ -9,7 +9,9 @@ from typing import Any
 
 import traitlets
 
+from workbench.arguments import is_whole
 from workbench.errors import WorkbenchError
+from workbench.graph.loops import Address
 from workbench.runtime.debugger import Debugger
 from workbench.text import quoted, suggestion
 from workbench.views.export import STATIC
@@ -19,6 +21,7 @@ from workbench.views.picture import picture
 from workbench.views.queries import QUERIES
 from workbench.views.scene import Scene, packed
 from workbench.views.subjects import subject_of
+from workbench.views.subjects.inner import branches, subject_inside
 from workbench.views.subjects.run import Subject
 
 _GONE = "The kernel let go of this run while it was not shown. Run the cell again to see its values."
@@ -27,15 +30,34 @@ _GONE = "The kernel let go of this run while it was not shown. Run the cell agai
 def show(obj: object, *, height: int | None = None) -> "Viewer":
     """The viewer for a graph, dims, trace, debugger, comparison, placement or memory plan.
 
-    The same appears when the object ends a cell. It is an ipywidgets widget with two traits, which can be set,
+    The same appears when the object ends a cell. It is an ipywidgets widget with three traits, which can be set,
     observed and linked:
 
     cursor: the step that is shown. Step n is the state after n firings; the waves of the dims phase are below 0.
-    selection: the name of the selected node, input or weight, or None.
+    selection: the name of the selected node, input or weight, or None. For a node inside a body, that of the node
+        around it in the outermost graph.
+    address: the selection at any depth, with `.scope`, `.name` and `.iteration`, which is -1 for the latest. To set it,
+        give such an address, or a list from the outside in, as in `[("decode", 3), "attention"]`.
 
     height: in pixels. Its lower right corner can be dragged too.
     """
     return Viewer(obj, height)
+
+
+def _address(given: Any) -> Address | None:
+    """From one, or from a list of its links, each a name or a name and an iteration."""
+    if given is None or isinstance(given, Address):
+        return given
+    address = None
+    for link in given if isinstance(given, list | tuple) else [given]:
+        match link:
+            case str(name):
+                address = Address(address, name, -1)
+            case [str(name), iteration] if is_whole(iteration) and iteration >= -1:
+                address = Address(address, name, int(iteration))
+            case _:
+                raise WorkbenchError(f"An address is a list of names, or of names with iterations. It has {link!r}.")
+    return address
 
 
 class Viewer(WidgetThatLetsGo):
@@ -43,7 +65,10 @@ class Viewer(WidgetThatLetsGo):
     _css = (STATIC / "viewer.css").read_text(encoding="utf-8")
 
     cursor = traitlets.CInt(0).tag(sync=True)
-    selection = traitlets.Unicode(None, allow_none=True).tag(sync=True)
+    selection = traitlets.Unicode(None, allow_none=True)
+    address = traitlets.Any(None).tag(
+        sync=True, to_json=lambda at, _: at and commands.links_of(at), from_json=lambda links, _: _address(links)
+    )
     _height = traitlets.CInt().tag(sync=True)
     _scene = traitlets.Bytes().tag(sync=True)
     _latest = traitlets.Bytes().tag(sync=True)  # The steps that a Debugger took last.
@@ -60,7 +85,7 @@ class Viewer(WidgetThatLetsGo):
         cursor, selection = subject.opening()
         super().__init__(
             cursor=self._debugger.trace.step if self._debugger else cursor,
-            selection=selection,
+            address=selection,
             _height=height or subject.height,
             _scene=scene.content,
             _status=self._debugger and commands.status(self._debugger),
@@ -119,6 +144,30 @@ class Viewer(WidgetThatLetsGo):
             raise WorkbenchError(f"There is no node {quoted(name)} to select.{suggestion(name, numbers.nodes)}")
         return name or None
 
+    @traitlets.validate("address")
+    def _in_a_body(self, proposal: Any) -> Address | None:
+        address = _address(proposal.value)
+        if address and self._kept:
+            graphs = [self._subject.plan.full_graph]
+            for link in address.trail[:-1]:
+                holders = [graph.by_name[link.name] for graph in graphs if link.name in graph.by_name]
+                if not (graphs := [body for holder in holders for body in branches(holder)]):
+                    raise WorkbenchError(f"There is no node {quoted(link.name)} with a graph inside.")
+            known = [names for graph in graphs for names in (graph.by_name, graph.writer, graph.sources, graph.readers)]
+            is_gradient = address.scope and self._subject.plan.backward  # Each run of a body has its own such nodes.
+            if not is_gradient and not any(address.name in names for names in known):
+                hint = suggestion(address.name, graphs[0].by_name)
+                raise WorkbenchError(f"There is no node {quoted(address.name)} to select.{hint}")
+        return address
+
+    @traitlets.observe("selection", "address")
+    def _keep_both_alike(self, change: Any) -> None:
+        outermost = self.address.trail[0].name if self.address else None
+        if change.name == "address":
+            self.selection = outermost
+        elif self.selection != outermost:
+            self.address = self.selection
+
     def _follow(self, *, anew: bool = False) -> None:
         assert self._debugger is not None
         subject, recording = self._subject, self._debugger.trace.recording
@@ -143,9 +192,8 @@ class Viewer(WidgetThatLetsGo):
         reply: dict[str, Any]
         try:
             subject = self._subject
-            if kind == "steps":
-                reply = {"answer": subject.steps(arguments["start"])}
-            elif kind in QUERIES:
+            if kind in QUERIES:
+                subject = subject_inside(subject, arguments.pop("scope", ()), self._debugger)
                 reply = {"answer": QUERIES[kind](subject, **arguments)}
             else:
                 reply = {"answer": {"stopped": bool(commands.COMMANDS[kind](self._debugger, **arguments))}}

@@ -1,5 +1,6 @@
 """A run as the viewer sees it: a recording, and how far into it one may go."""
 
+from collections.abc import Hashable
 from functools import cached_property
 
 from workbench.dims.dims import Dims
@@ -24,6 +25,7 @@ class Subject:
         self.recording = recording
         self.plan = recording.plan
         self.last = last
+        self.opened: dict[Hashable, Subject] = {}  # The runs inside it that were last asked about.
         self._shown = shown
 
     @property

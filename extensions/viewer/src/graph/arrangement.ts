@@ -3,11 +3,13 @@
 import { clamp } from "../format";
 import type { Box, Drawing, Edge, Frame } from "../scene";
 import { middle } from "./camera";
+import { isOpen } from "./groups";
 
 type Point = [x: number, y: number];
 type Span = [from: number, length: number, wanted: number];
 
 export const FRAME_HEADER = 20;
+const BODY_HEADER = 30;
 const MOST_LEAN = 90;
 const ONE_RANK = 80;
 const SAMPLES_PER_CURVE = 6;
@@ -16,14 +18,14 @@ const SAMPLES_PER_CURVE = 6;
 export function arrange(drawing: Drawing, open: Set<string>): Drawing {
   const insides = new Map<number, Drawing>();
   for (const [index, box] of drawing.boxes.entries()) {
-    if (box.inside && open.has(box.key as string)) insides.set(index, arrange(box.inside, open));
+    if (box.inside && isOpen(box, open)) insides.set(index, arrange(box.inside, open));
   }
   if (!insides.size) return drawing;
-  const sizes = drawing.boxes.map(({ frame: [, , width, height] }, index): Point => {
-    const inside = insides.get(index);
-    return inside
-      ? [Math.max(inside.width + 2 * Math.abs(lean(inside)), width), Math.max(inside.height + FRAME_HEADER, height)]
-      : [width, height];
+  const sizes = drawing.boxes.map((box, index): Point => {
+    const [inside, [, , width, height]] = [insides.get(index), box.frame];
+    if (!inside) return [width, height];
+    const least = box.kind === "node" ? roomForAHead(box) : width;
+    return [Math.max(inside.width + 2 * Math.abs(lean(inside)), least), Math.max(inside.height + headOf(box), height)];
   });
   const [alongX, alongY] = [0, 1].map((axis) =>
     stretch(
@@ -43,14 +45,15 @@ export function arrange(drawing: Drawing, open: Set<string>): Drawing {
     const [x, y] = inside ? between(corners[0], corners[1]) : warp(middle(box.frame));
     const frame: Frame = [x - sizes[index][0] / 2, y - sizes[index][1] / 2, ...sizes[index]];
     const own = result.boxes.push(
-      inside ? { ...box, kind: "frame", members: [], tensors: [], frame } : { ...box, frame },
+      inside && box.kind === "group" ? { ...box, kind: "frame", members: [], tensors: [], frame } : { ...box, frame },
     );
     if (inside) {
-      const by: Point = [x - inside.width / 2 + lean(inside), frame[1] + FRAME_HEADER];
+      const by: Point = [x - inside.width / 2 + lean(inside), frame[1] + headOf(box)];
       for (const inner of inside.boxes) result.boxes.push(movedBox(inner, by));
       for (const edge of inside.edges) result.edges.push(movedEdge(edge, by, own));
       // Its own gates come last, after those of the groups that are open inside it.
-      for (const gate of result.boxes.slice(own)) gates.set(`${index} ${gate.kind} ${gate.tensors[0]}`, gate.frame);
+      for (const gate of box.kind === "group" ? result.boxes.slice(own) : [])
+        if (gate.run === box.run) gates.set(`${index} ${gate.kind} ${gate.tensors[0]}`, gate.frame);
     }
     return own - 1;
   });
@@ -59,20 +62,34 @@ export function arrange(drawing: Drawing, open: Set<string>): Drawing {
       const gate = gates.get(`${index} ${kind} ${edge.tensor}`);
       if (gate) return middle(gate);
       const [before, after] = [drawing.boxes[index].frame, result.boxes[placed[index]].frame];
-      return [point[0] + after[0] - before[0], point[1] + after[1] - before[1]];
+      const share = (axis: number) => (point[axis] - before[axis]) / before[axis + 2];
+      const across = middle(after)[0] + point[0] - middle(before)[0];
+      return [across, after[1] + (after[3] === before[3] ? share(1) : Math.round(share(1))) * after[3]];
     };
     const points = pairs(edge.points);
     const ends = [end(edge.source, "exit", points[0]), end(edge.target, "entry", points[points.length - 1])];
     const rerouted = reroute(edge, points, warp, ends[0], ends[1]);
-    const label = insides.has(edge.target) ? null : rerouted.label;
+    const label = insides.has(edge.target) && drawing.boxes[edge.target].kind === "group" ? null : rerouted.label;
     result.edges.push({ ...edge, ...rerouted, label, source: placed[edge.source], target: placed[edge.target] });
   }
   return result;
 }
 
+function headOf({ kind }: Box): number {
+  return kind === "node" ? BODY_HEADER : FRAME_HEADER;
+}
+
+/** The head of an open body has the operator, the node's name and the iteration. */
+function roomForAHead({ title, lines, run, members }: Box): number {
+  return 70 + 8.5 * title.length + 6.2 * lines[0].length + (run.repeats(members[0]) ? 205 : 70);
+}
+
 /** How far to move an inside so that the way through it runs down the middle of its frame, and edges stay straight. */
 function lean({ boxes, width }: Drawing): number {
-  const gates = (["entry", "exit"] as const).map((kind) => boxes.findLast((box) => box.kind === kind));
+  if (!boxes.length) return 0;
+  const gates = (["entry", "exit"] as const).map((kind) =>
+    boxes.findLast((box) => box.kind === kind && box.run === boxes[0].run),
+  );
   const way = gates.map((gate) => (gate ? middle(gate.frame)[0] : width / 2));
   return clamp(width / 2 - (way[0] + way[1]) / 2, -MOST_LEAN, MOST_LEAN);
 }

@@ -1,10 +1,12 @@
-// One node, group, input or output on screen.
-import { setAttributes, setText, svg } from "../dom";
+// One node, open or closed, or a closed group, input or output on screen.
+import { fill, setAttributes, setText, svg } from "../dom";
 import { ICONS } from "../icons";
 import { type Overlay, paintedNodes } from "../overlay";
+import { BRANCHES } from "../run";
 import type { Box } from "../scene";
 import type { Store } from "../store";
 import type { Focus } from "./focus";
+import { IterationControl } from "./frame";
 import type { Projection } from "./projection";
 
 export class BoxView {
@@ -12,6 +14,8 @@ export class BoxView {
   private readonly box: Box;
   private readonly mark = svg("path", { class: "wb-state" });
   private readonly note: SVGTextElement;
+  private readonly iteration?: IterationControl;
+  private readonly pencil = svg("g", { class: "wb-pencil" });
   private readonly progress: SVGRectElement | false;
 
   constructor(
@@ -20,31 +24,53 @@ export class BoxView {
     private readonly index: number,
   ) {
     this.box = projection.drawing.boxes[index];
-    const { kind, name, key, title, lines, family, frame } = this.box;
+    const { kind, name, key, title, lines, family, frame, inside } = this.box;
     const [x, y, width, height] = frame;
     const isGroup = kind === "group";
     const isPill = kind !== "node" && !isGroup;
+    const [opens, isOpen] = [key !== undefined, kind === "node" && inside !== undefined];
+    if (isOpen) this.iteration = new IterationControl(store, this.box);
     const rx = isPill ? height / 2 : 6;
     setAttributes(this.mark, { transform: `translate(${width - 22} 6)` });
+    setAttributes(this.pencil, { transform: `translate(${width - 8} ${height - 10})` });
     this.note = svg("text", { class: "wb-note", x: width + 7, y: 18 });
     this.progress = isGroup && svg("rect", { class: "wb-group-progress", x: 11, y: height - 9, height: 3, rx: 1.5 });
     this.element = svg(
       "g",
       {
-        class: isPill ? "wb-box wb-pill" : "wb-box",
+        class: isPill ? "wb-box wb-pill" : isOpen ? "wb-box wb-open" : "wb-box",
         transform: `translate(${x} ${y})`,
-        [`data-${kind}`]: key ?? name,
+        [`data-${kind}`]: isGroup ? key : name,
         "data-box": index,
         "data-family": !isPill && family,
       },
       svg("title", {}, isGroup ? `${key}: click to open` : isPill ? `${kind} ${name}` : name),
       svg("rect", { class: "wb-halo", x: -4, y: -4, width: width + 8, height: height + 8, rx: rx + 4 }),
-      isGroup && svg("rect", { class: "wb-body wb-behind", x: 3, y: 3, width, height, rx }),
+      opens && !isOpen && svg("rect", { class: "wb-body wb-behind", x: 3, y: 3, width, height, rx }),
       svg("rect", { class: "wb-body", width, height, rx }),
-      isGroup && svg("path", { class: "wb-chevron", d: ICONS.step, transform: "translate(4 6)" }),
-      svg("text", { class: "wb-title", x: isPill ? width / 2 : isGroup ? 21 : 11, y: 18.5 }, title),
-      ...lines.map((line, row) => svg("text", { class: row ? "wb-weight" : "wb-name", x: 11, y: 34 + 14 * row }, line)),
+      isOpen && svg("rect", { class: "wb-body wb-head-of-body", width, height: 30, rx }),
+      opens && svg("path", { class: "wb-chevron", d: isOpen ? ICONS.open : ICONS.step, transform: "translate(4 6)" }),
+      svg(
+        "text",
+        { class: "wb-title", x: isPill ? width / 2 : opens ? 21 : 11, y: 18.5 },
+        title,
+        isOpen && svg("tspan", { class: "wb-name", dx: 8 }, lines[0]),
+      ),
+      ...(isOpen ? [] : lines).map((line, row) =>
+        svg("text", { class: row ? "wb-weight" : "wb-name", x: 11, y: 34 + 14 * row }, line),
+      ),
+      this.iteration?.element,
+      isOpen &&
+        svg("rect", { class: "wb-close", x: 6, width: 16, height: 30, role: "button", "aria-label": `Close ${name}` }),
       !isPill && this.mark,
+      kind === "node" &&
+        store.status &&
+        svg(
+          "rect",
+          { class: "wb-fire", x: width - 25, y: 3, width: 22, height: 22, rx: 4 },
+          svg("title", {}, "Fire it now"),
+        ),
+      this.pencil,
       this.progress,
       this.note,
       kind === "node" &&
@@ -55,10 +81,12 @@ export class BoxView {
 
   draw(focus: Focus, overlay: Overlay | null): void {
     const { index, projection, box } = this;
-    const { run, playing, marked } = this.store;
+    const [{ run }, { playing }] = [box, this.store];
+    const marked = this.store.marked?.run === run ? this.store.marked.nodes : null;
     const { state, done } = focus.progressOf(index);
-    const current = focus.current === index;
-    const shown = current && playing && state !== "failed" ? "running" : state === "blocked" ? "waiting" : state;
+    const current = focus.running.has(index);
+    const isRunning = focus.entered === index || (current && playing && state !== "failed");
+    const shown = isRunning ? "running" : state === "blocked" ? "waiting" : state;
     const backward = projection.playsBackward(index) || Boolean(run.scene.nodes[box.members[0]]?.backward);
     const hasNodes = box.members.length > 0;
     const offPath =
@@ -72,6 +100,9 @@ export class BoxView {
       "data-backward": backward,
       "data-current": current,
       "data-selected": focus.selected === index,
+      "data-edited": focus.edited.has(index),
+      "data-unrun": !run.hasRun,
+      "data-fires": run === this.store.frame && box.kind === "node" && projection.readyNodeOf(index) >= 0,
       "data-lit": focus.litBoxes.has(index),
       "data-dimmed": offPath || (done === 0 && (state === "blocked" || focus.dimmed.has(index))),
       "data-breakpoint": focus.breakpoints.has(index),
@@ -83,6 +114,20 @@ export class BoxView {
     if (this.progress) setAttributes(this.progress, { width: done * (box.frame[2] - 22) });
     const fired = box.kind === "node" ? run.now.fired[box.members[0]] : 0;
     const firings = fired > 1 || (fired && run.now.state[box.members[0]] !== "done") ? `×${fired}` : "";
-    setText(this.note, paint?.text ?? firings);
+    const ran = box.key && box.kind === "node" && !box.inside ? run.linkTo(box.members[0]) : undefined;
+    const inside =
+      ran &&
+      (run.repeats(ran.node)
+        ? `${ran.iteration + 1}× inside`
+        : run.scene.nodes[ran.node].branches === 2 && BRANCHES[ran.branch]);
+    setText(this.note, paint?.text ?? (inside || firings));
+    this.iteration?.draw();
+    if (focus.edited.has(index) && !this.pencil.firstChild)
+      fill(
+        this.pencil,
+        svg("title", {}, "Set by hand"),
+        svg("circle", { cx: 8, cy: 8, r: 8.5 }),
+        svg("path", { d: ICONS.edited }),
+      );
   }
 }

@@ -56,6 +56,12 @@ export class Camera {
     this.moveTo(middle(after)[0] - clamp(middle(before)[0] - this.x, -aside, aside), after[1] - top);
   }
 
+  /** Zooms out for a body that has been opened, as far as its text stays readable. */
+  makeRoomFor([, , width, height]: Frame): void {
+    const fitting = 0.88 * Math.min(this.width / width, this.height / height);
+    this.scale = Math.min(this.scale, Math.max(fitting, READABLE));
+  }
+
   fit(): void {
     this.scale = this.allowed(Math.min(this.fittingScale, 1.25));
     this.moveTo(...this.withoutEmptySpace(this.x, this.y));

@@ -1,15 +1,16 @@
 // The boxes and edges in the page. Of a large drawing, those are only the ones on screen.
 import { setAttributes, svg } from "../dom";
 import type { Overlay } from "../overlay";
-import type { Frame } from "../scene";
+import type { Run } from "../run";
+import type { Drawing, Edge, Frame } from "../scene";
 import type { Store } from "../store";
 import { BoxView } from "./box";
 import { type Camera, overlap } from "./camera";
 import { EdgeView } from "./edge";
-import type { Focus } from "./focus";
+import { Focus } from "./focus";
 import { FrameView } from "./frame";
 import { isGate } from "./groups";
-import type { Projection } from "./projection";
+import { Projection } from "./projection";
 
 const ALWAYS_WHOLE = 120;
 const MOST_EDGES = 1200;
@@ -29,52 +30,78 @@ export class Canvas {
   /** What lies in a wide area round the camera, so that a small move need not look through everything. */
   private nearby?: { area: Frame; boxes: number[]; edges: number[] };
 
+  private readonly edgeFrames: Frame[];
+  private readonly projections = new Map<Run, Projection>();
+  private readonly focuses = new Map<Run, Focus>();
+
   constructor(
     private readonly store: Store,
-    readonly projection: Projection,
-    private focus: Focus,
+    readonly drawing: Drawing,
     private overlay: Overlay | null,
-  ) {}
+  ) {
+    this.edgeFrames = drawing.edges.map(frameOf);
+  }
 
-  redraw(focus: Focus, overlay: Overlay | null): void {
-    [this.focus, this.overlay] = [focus, overlay];
-    for (const view of [...this.edges.values(), ...this.boxes.values()] as View[]) view.draw(focus, overlay);
+  /** Worked out for the runs that are on screen, once for each drawing of them. */
+  focusOn(run: Run): Focus {
+    const projection = this.projections.get(run) ?? new Projection(run, this.drawing);
+    const focus = this.focuses.get(run) ?? new Focus(this.store, projection);
+    this.projections.set(run, projection);
+    this.focuses.set(run, focus);
+    return focus;
+  }
+
+  redraw(overlay: Overlay | null): void {
+    this.overlay = overlay;
+    this.focuses.clear();
+    for (const [index, view] of this.edges) this.drawView(view, this.drawing.edges[index].run);
+    for (const [index, view] of this.boxes) this.drawView(view, this.drawing.boxes[index].run);
   }
 
   animate(): void {
-    for (const edge of this.edges.values()) edge.animate(this.focus);
+    for (const [index, edge] of this.edges) edge.animate(this.focusOn(this.drawing.edges[index].run));
   }
 
   look(camera: Camera): void {
-    const { store, projection, layers } = this;
-    const { boxes, width, height } = projection.drawing;
+    const { store, layers, edgeFrames } = this;
+    const { boxes, width, height } = this.drawing;
     const [x, y] = camera.visible;
     const area: Frame = boxes.length <= ALWAYS_WHOLE ? [0, 0, width, height] : grown(camera.visible, SPARE_PIXELS);
     if (!this.nearby || !contains(this.nearby.area, area)) {
       const wide = grown(area, NEARBY_PIXELS);
-      const edges = indices(projection.edgeFrames, (frame) => overlap(frame, wide));
+      const edges = indices(edgeFrames, (frame) => overlap(frame, wide));
       this.nearby = { area: wide, boxes: indices(boxes, (box) => overlap(box.frame, wide)), edges };
     }
     this.keep(
       this.boxes,
       this.nearby.boxes.filter((index) => overlap(boxes[index].frame, area)),
-      (index) =>
-        boxes[index].kind === "frame" || isGate(boxes[index])
+      boxes,
+      (index, projection) =>
+        ["frame", "branch"].includes(boxes[index].kind) || isGate(boxes[index])
           ? [new FrameView(boxes[index], index), layers.frames]
           : [new BoxView(store, projection, index), layers.boxes],
     );
-    const edges = this.nearby.edges.filter((index) => overlap(projection.edgeFrames[index], area)).slice(0, MOST_EDGES);
-    this.keep(this.edges, edges, (index) => [new EdgeView(store, projection, index), layers.edges]);
+    const edges = this.nearby.edges.filter((index) => overlap(edgeFrames[index], area)).slice(0, MOST_EDGES);
+    this.keep(this.edges, edges, this.drawing.edges, (index, projection) => [
+      new EdgeView(store, projection, index),
+      layers.edges,
+    ]);
     setAttributes(this.element, {
       transform: `scale(${camera.scale}) translate(${-x} ${-y})`,
       "data-far": camera.scale < 0.45,
     });
   }
 
+  /** The scale of a colouring is that of the outermost run. */
+  private drawView(view: View, run: Run): void {
+    view.draw(this.focusOn(run), run.outer ? null : this.overlay);
+  }
+
   private keep<Kind extends View>(
     views: Map<number, Kind>,
     wanted: number[],
-    make: (index: number) => [Kind, Element],
+    parts: { run: Run }[],
+    make: (index: number, projection: Projection) => [Kind, Element],
   ) {
     const staying = new Set(wanted);
     for (const [index, view] of views) {
@@ -84,12 +111,21 @@ export class Canvas {
       }
     }
     for (const index of wanted.filter((candidate) => !views.has(candidate))) {
-      const [view, layer] = make(index);
-      view.draw(this.focus, this.overlay);
+      const [view, layer] = make(index, this.focusOn(parts[index].run).projection);
+      this.drawView(view, parts[index].run);
       views.set(index, view);
       layer.append(view.element);
     }
   }
+}
+
+function frameOf({ points, label }: Edge): Frame {
+  let [left, top, right, bottom] = [points[0], points[1], label ? label[0] + label[2] : points[0], points[1]];
+  for (let index = 0; index < points.length; index += 2) {
+    [left, right] = [Math.min(left, points[index]), Math.max(right, points[index])];
+    [top, bottom] = [Math.min(top, points[index + 1]), Math.max(bottom, points[index + 1])];
+  }
+  return [left - 1, top, right - left + 2, bottom - top + 1];
 }
 
 function indices<T>(items: T[], test: (item: T) => boolean): number[] {

@@ -28,7 +28,7 @@ export class EdgeView {
   ) {
     this.edge = projection.drawing.edges[index];
     const { points, label, tensor, long, source, target } = this.edge;
-    const { tensors } = store.run.scene;
+    const { tensors } = this.edge.run.scene;
     this.returning = projection.returning(this.edge);
     this.passesOn = [target, source].map((box) =>
       ["frame", "entry", "exit"].includes(projection.drawing.boxes[box].kind),
@@ -45,7 +45,7 @@ export class EdgeView {
   }
 
   draw(focus: Focus): void {
-    const { run } = this.store;
+    const { run } = this.edge;
     const { tensor, target, points } = this.edge;
     const primal = run.scene.tensors[tensor].primal;
     const { gradients, several } = this.returning;
@@ -63,6 +63,7 @@ export class EdgeView {
     setAttributes(this.arrow, { transform: arrowhead(points, reversed), hidden: this.passesOn[Number(reversed)] });
     const readers = this.edge.ports.map((other) => run.scene.ports[other][0]);
     setAttributes(this.element, {
+      "data-unrun": !run.hasRun,
       "data-backward": reversed || primal !== undefined,
       "data-carried": hasCounters ? run.now.produced[carried][1] > 0 : Boolean(run.now.label[tensor]),
       "data-touched": focus.touched.has(carried),
@@ -75,7 +76,7 @@ export class EdgeView {
 
   /** Sends a token along, if this step delivered what the edge carries. */
   animate(focus: Focus): void {
-    const { run, stepMilliseconds } = this.store;
+    const [{ run }, { stepMilliseconds }] = [this.edge, this.store];
     const returning = this.returning.gradients.some((gradient) => focus.touched.has(gradient));
     if (prefersStillness() || !(returning || focus.touched.has(this.edge.tensor))) return;
     const token = svg("circle", { class: "wb-token", r: 4.5, style: `offset-path: path("${this.path}")` });
@@ -87,7 +88,7 @@ export class EdgeView {
 
   /** The counter in words, and how much of what is required has been produced. */
   private count(tensor: number, port: number): [string, number] {
-    const { run } = this.store;
+    const { run } = this.edge;
     const [elements, tokens] = run.now.produced[tensor];
     if (port < 0) return [`P ${elements}`, Math.min(tokens, 1)];
     const { consumed, required, satisfied } = run.counter(port);

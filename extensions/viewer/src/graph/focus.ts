@@ -7,6 +7,10 @@ import type { Projection } from "./projection";
 export class Focus {
   /** Boxes. */
   readonly current: number;
+  /** Those that fire in this step, on any worker, and the one whose body the run stands in. */
+  readonly running = new Set<number>();
+  readonly entered: number;
+  readonly edited = new Set<number>();
   readonly selected: number;
   readonly litBoxes = new Set<number>();
   readonly dimmed = new Set<number>();
@@ -21,18 +25,33 @@ export class Focus {
 
   constructor(
     store: Store,
-    private readonly projection: Projection,
+    readonly projection: Projection,
   ) {
-    const { run, lit } = store;
-    const { boxOf, boxOfTensor } = projection;
+    const { run, boxOf, boxOfTensor } = projection;
+    const lit = run.outer ? null : store.lit;
     const boxOfAny = (tensor: number) => boxOfTensor.get(tensor) ?? -1;
-    this.current = boxOf[run.step.node ?? -1] ?? -1;
-    this.selected = projection.find(store.selection);
-    for (const [field, index] of run.step.changes) {
-      if (field === (run.cursor < 0 ? "label" : "produced")) this.touched.add(index);
+    const isFrame = run === store.frame;
+    this.current = (isFrame ? boxOf[run.fired ?? -1] : -1) ?? -1;
+    this.entered = boxOf[store.frame.trail.find((inner) => inner.outer === run)?.link?.node ?? -1] ?? -1;
+    this.selected = projection.find(store.selectedIn(run));
+    for (const step of isFrame && (!run.outer || run.cursor > run.start) ? run.together() : []) {
+      const { node = -1, changes } = run.stepAt(step);
+      this.running.add(boxOf[node]);
+      for (const [field, index] of changes) if (field === (step < 0 ? "label" : "produced")) this.touched.add(index);
     }
-    for (const { node } of store.status?.breakpoints ?? []) this.breakpoints.add(projection.find(node));
-    for (const finding of visibleFindings(store).toReversed()) {
+    for (const { node } of store.breakpointsIn(run)) this.breakpoints.add(projection.find(node));
+    for (const [tensor, step] of run.editedAt)
+      if (step <= run.cursor) this.edited.add(boxOf[run.writerOf[tensor]] ?? boxOfAny(tensor));
+    // An edit inside a body is no step of the run around it until that node is done.
+    for (const address of store.status?.edits ?? []) {
+      const isOurs = run.trail.slice(1).every(({ link }, depth) => {
+        const [name, iteration] = address[depth] ?? [];
+        return name === run.path[depth] && iteration === link?.iteration;
+      });
+      if (isOurs && run.hasRun && address.length > run.path.length + 1)
+        this.edited.add(projection.find(address[run.path.length][0]));
+    }
+    for (const finding of (run.outer ? run.findings.filter(() => run.hasRun) : visibleFindings(store)).toReversed()) {
       if (finding.phase !== "dims" && finding.step > run.cursor) continue;
       this.severities.set(boxOf[finding.node] ?? boxOfAny(finding.tensor), finding.severity);
     }

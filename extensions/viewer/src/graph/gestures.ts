@@ -6,7 +6,7 @@ const DRAG_PIXELS = 4;
 export function listenForGestures(surface: SVGSVGElement, camera: Camera, onClick: (target: Element) => void): void {
   let press: { target: Element; x: number; y: number; fromX: number; fromY: number; dragged: boolean } | null = null;
   surface.addEventListener("pointerdown", (event) => {
-    if (event.button !== 0) return;
+    if (event.button !== 0 || (event.target as Element).closest("button, input")) return;
     const { clientX: x, clientY: y } = event;
     press = { target: event.target as Element, x, y, fromX: camera.x, fromY: camera.y, dragged: false };
     surface.setPointerCapture(event.pointerId);

@@ -1,20 +1,58 @@
 // Which groups are open.
+import { BRANCHES, type Run } from "../run";
 import type { Box, Drawing } from "../scene";
 
 const MOST_BOXES_AT_FIRST = 18;
 
-/** Gives each group its key, and the nodes and tensors of all that it holds. */
-export function nameGroups(drawing: Drawing, prefix = ""): void {
+/** Gives each group its key, and the nodes and tensors of all that it holds. All are told whose they are. */
+export function nameGroups(drawing: Drawing, run: Run, prefix: string): void {
   const seen = new Map<string, number>();
+  const holders = new Set(run.holders);
+  for (const edge of drawing.edges) edge.run = run;
   for (const box of drawing.boxes) {
+    box.run = run;
+    if (box.kind === "node" && holders.has(box.members[0])) box.key = run.keyOf(box.members[0]);
     if (!box.inside) continue;
     seen.set(box.name, (seen.get(box.name) ?? 0) + 1);
     box.key = `${prefix}/${box.name}${seen.get(box.name) === 1 ? "" : ` (${seen.get(box.name)})`}`;
-    nameGroups(box.inside, box.key);
+    nameGroups(box.inside, run, box.key);
     const contents = box.inside.boxes.filter((inner) => !isGate(inner));
     box.members = contents.flatMap((inner) => inner.members);
     box.tensors = contents.flatMap((inner) => inner.tensors);
   }
+}
+
+/** The drawing of a run, in which the node of each open body has that body's drawing inside it. */
+export function withBodies(run: Run, drawingOf: (run: Run) => Drawing, shown: Map<string, Run[]>): Drawing {
+  const inside = (runs: Run[]): Drawing => {
+    const drawings = runs.map((body) => withBodies(body, drawingOf, shown));
+    if (runs.length === 1) return drawings[0];
+    const oneRan = runs.some((body) => body.hasRun);
+    const boxes = runs.map(
+      (body, branch): Box => ({
+        ...{ kind: "branch", name: BRANCHES[branch], lines: [], family: "other", members: [], tensors: [] },
+        title: BRANCHES[branch] + (body.hasRun ? ": taken" : oneRan ? ": not taken" : ""),
+        frame: [10 + 130 * branch, 4, 120, 30],
+        inside: drawings[branch],
+        run: body,
+        ran: body.hasRun,
+      }),
+    );
+    return { width: 270, height: 44, boxes, edges: [] };
+  };
+  const filled = (drawing: Drawing): Drawing => ({
+    ...drawing,
+    boxes: drawing.boxes.map((box) => {
+      const runs = shown.get(box.key as string);
+      return runs ? { ...box, inside: inside(runs) } : box.inside ? { ...box, inside: filled(box.inside) } : box;
+    }),
+  });
+  return shown.size ? filled(drawingOf(run)) : drawingOf(run);
+}
+
+/** A body has an inside only while it is open. */
+export function isOpen(box: Box, open: Set<string>): boolean {
+  return box.inside !== undefined && (box.kind !== "group" || open.has(box.key as string));
 }
 
 export function isGate(box: Box): boolean {
@@ -23,7 +61,7 @@ export function isGate(box: Box): boolean {
 
 function visibleBoxes(drawing: Drawing, open: Set<string>): Box[] {
   return drawing.boxes.flatMap((box) =>
-    box.inside && open.has(box.key as string) ? visibleBoxes(box.inside, open) : isGate(box) ? [] : [box],
+    box.inside && isOpen(box, open) ? visibleBoxes(box.inside, open) : isGate(box) ? [] : [box],
   );
 }
 
@@ -57,7 +95,10 @@ export function openOneLevel(drawing: Drawing, open: Set<string>): Set<string> {
 
 /** Closes the open groups that show no open group inside. */
 export function closeOneLevel(drawing: Drawing, open: Set<string>): Set<string> {
-  const openIn = (within: Drawing) => within.boxes.filter((box) => open.has(box.key as string));
+  const openIn = (within: Drawing): Box[] =>
+    within.boxes.flatMap((box) =>
+      box.kind === "branch" ? openIn(box.inside as Drawing) : isOpen(box, open) ? [box] : [],
+    );
   const staying = (within: Drawing): Box[] =>
     openIn(within).flatMap((box) =>
       openIn(box.inside as Drawing).length ? [box, ...staying(box.inside as Drawing)] : [],

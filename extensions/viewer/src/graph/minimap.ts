@@ -14,7 +14,9 @@ export class Minimap {
     drawing: Drawing,
   ) {
     const stride = Math.ceil(drawing.boxes.length / MOST_BOXES);
-    const boxes = drawing.boxes.filter(({ kind }, index) => index % stride === 0 && kind !== "frame");
+    const boxes = drawing.boxes.filter(
+      ({ kind, inside }, index) => index % stride === 0 && (kind === "group" || !inside),
+    );
     const outline = boxes.map(({ frame: [x, y, width, height] }) => `M${x} ${y + height / 2}h${width}`).join("");
     // Networks are far taller than wide, so the two directions are scaled apart.
     const attributes = { viewBox: `0 0 ${drawing.width} ${drawing.height}`, preserveAspectRatio: "none" };

@@ -67,7 +67,12 @@ export class Options implements Part {
     const inputs = [colouring, run.last, this.measured, boxes];
     if (inputs.some((input, index) => input !== this.madeFrom[index])) {
       this.madeFrom = inputs;
-      this.overlay = overlayOf(run, colouring, this.measured, boxes);
+      this.overlay = overlayOf(
+        run,
+        colouring,
+        this.measured,
+        boxes.filter((box) => box.run === run),
+      );
       setAttributes(this.legend, { hidden: !this.overlay });
       fill(this.legend, ...(this.overlay?.legend() ?? []));
     }

@@ -1,7 +1,8 @@
-// How a run falls on a drawing. On the user's own graph, the backward nodes have no boxes: each plays on the box of
+// How one run falls on a drawing, which may also hold the runs around and inside it.
+// On the user's own graph, the backward nodes have no boxes: each plays on the box of
 // the node that it belongs to, and its results travel along the forward edges, the other way.
 import type { Run } from "../run";
-import type { Drawing, Edge, Frame, NodeState } from "../scene";
+import type { Drawing, Edge, NodeState } from "../scene";
 import { isGate } from "./groups";
 
 const MOST_TELLING_FIRST: NodeState[] = ["failed", "stalled", "ready", "blocked", "waiting", "done"];
@@ -17,14 +18,13 @@ export class Projection {
   /** By node: the box on which it plays. */
   readonly boxOf: number[];
   readonly boxOfTensor = new Map<number, number>();
-  readonly edgeFrames: Frame[];
   /** By box: the backward nodes that play on it. */
   readonly backwardNodes: number[][];
   private readonly seeds = new Map<number, number[]>();
   private readonly drawsBackward: boolean;
 
   constructor(
-    private readonly run: Run,
+    readonly run: Run,
     readonly drawing: Drawing,
   ) {
     const { nodes, tensors } = run.scene;
@@ -32,7 +32,7 @@ export class Projection {
     this.backwardNodes = drawing.boxes.map(() => []);
     const outputBoxes = new Map<number, number>();
     for (const [index, box] of drawing.boxes.entries()) {
-      if (isGate(box)) continue;
+      if (isGate(box) || box.run !== run) continue;
       for (const node of box.members) this.boxOf[node] = index;
       for (const tensor of box.tensors) if (!this.boxOfTensor.has(tensor)) this.boxOfTensor.set(tensor, index);
       if (box.kind === "output") outputBoxes.set(box.tensors[0], index);
@@ -46,7 +46,6 @@ export class Projection {
       this.boxOf[index] = seeded ?? this.boxOf[node.origin] ?? this.boxOfTensor.get(primal) ?? -1;
       this.backwardNodes[this.boxOf[index]]?.push(index);
     }
-    this.edgeFrames = drawing.edges.map(frameOf);
   }
 
   /** The box of a node's or a tensor's name, or -1. */
@@ -77,6 +76,12 @@ export class Projection {
     return { gradients: isAllOfIt ? run.gradientsOf[tensor] : parts.flat(), several: parts.length > 1 && !isAllOfIt };
   }
 
+  /** The node that makes a box ready: its own, or one of its gradient's. -1 if none does. */
+  readyNodeOf(box: number): number {
+    const nodes = [...this.drawing.boxes[box].members.slice(0, 1), ...this.backwardNodes[box]];
+    return nodes.find((node) => this.run.now.state[node] === "ready") ?? -1;
+  }
+
   playsBackward(box: number): boolean {
     return this.run.phase === "backward" && this.backwardNodes[box].length > 0;
   }
@@ -97,13 +102,4 @@ export class Projection {
     }
     return { state: MOST_TELLING_FIRST[rank], done: done / (nodes.length || 1) };
   }
-}
-
-function frameOf({ points, label }: Edge): Frame {
-  let [left, top, right, bottom] = [points[0], points[1], label ? label[0] + label[2] : points[0], points[1]];
-  for (let index = 0; index < points.length; index += 2) {
-    [left, right] = [Math.min(left, points[index]), Math.max(right, points[index])];
-    [top, bottom] = [Math.min(top, points[index + 1]), Math.max(bottom, points[index + 1])];
-  }
-  return [left - 1, top, right - left + 2, bottom - top + 1];
 }

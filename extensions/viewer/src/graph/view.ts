@@ -2,17 +2,18 @@
 import { button, fill, html, svg } from "../dom";
 import { clamp } from "../format";
 import { icon } from "../icons";
+import { Queue } from "../queue";
+import type { Run } from "../run";
 import type { Box, Drawing, Frame } from "../scene";
 import type { Part, Store } from "../store";
 import { arrange } from "./arrangement";
 import { Camera } from "./camera";
 import { Canvas } from "./canvas";
-import { Focus } from "./focus";
+import type { Focus } from "./focus";
 import { listenForGestures } from "./gestures";
-import { closeOneLevel, openAround, openAtFirst, openOneLevel, pathTo } from "./groups";
+import { closeOneLevel, openAround, openAtFirst, openOneLevel, pathTo, withBodies } from "./groups";
 import { Minimap } from "./minimap";
 import { Options } from "./options";
-import { Projection } from "./projection";
 
 const SHORTEST_ANIMATION_MILLISECONDS = 100;
 
@@ -21,14 +22,18 @@ export class GraphView implements Part {
   readonly camera: Camera;
   readonly options: Options;
   private readonly pane: HTMLElement;
-  private readonly surface = svg("svg", { class: "wb-surface", role: "img", "aria-label": "The graph" });
+  private readonly surface = svg("svg", { class: "wb-surface", role: "group", "aria-label": "The graph" });
   private canvas?: Canvas;
   private minimap?: Minimap;
-  private focus!: Focus;
-  private arranged?: { drawing: Drawing; open: Set<string> };
+  private readonly queue?: Queue;
+  /** The variant, the open groups and the runs of the open bodies. */
+  private arranged: unknown[] = [];
+  /** The bodies whose groups have been opened as they are at first. */
+  private readonly seen = new Set<string>();
   /** The group that was clicked, which stays where it is on screen. */
   private anchor?: Box;
-  private cursor: number;
+  private place: [run: Run, cursor: number];
+  private isBehind = false;
   private reveals = -1;
 
   /** `earlier` is the camera of the run that an edit replaced. */
@@ -37,9 +42,10 @@ export class GraphView implements Part {
     private earlier?: Camera,
   ) {
     const { plain } = store.run.scene.drawings;
-    this.cursor = store.run.cursor;
+    this.place = [store.frame, store.frame.cursor];
     if (earlier) this.reveals = store.reveals;
-    else store.open = openAtFirst(plain);
+    else store.open = new Set([...store.open, ...openAtFirst(plain)]);
+    if (store.run.last >= 0 && !store.ownTab) this.queue = new Queue(store);
     this.options = new Options(store);
     this.camera = new Camera(plain);
     this.camera.onMove = () => {
@@ -58,38 +64,53 @@ export class GraphView implements Part {
       button("Fit", () => this.fit(), icon("fit")),
     );
     this.pane = html("div", { class: "wb-graph" }, this.surface, zoom, this.options.legend);
-    this.element = html("div", { class: "wb-stage" }, this.options.element, this.pane);
+    this.element = html("div", { class: "wb-stage" }, this.options.element, this.queue?.element, this.pane);
   }
 
-  private get drawing(): Drawing {
-    const { drawings } = this.store.run.scene;
+  private drawingOf({ scene: { drawings } }: Run): Drawing {
     return drawings[this.store.variant] ?? drawings.plain;
   }
 
-  private get projection(): Projection {
-    return (this.canvas as Canvas).projection;
+  private get drawing(): Drawing {
+    return withBodies(this.store.run, (run) => this.drawingOf(run), this.store.bodies.shown);
+  }
+
+  private focusOn(run: Run): Focus {
+    return (this.canvas as Canvas).focusOn(run);
   }
 
   draw(): void {
     const { store, camera } = this;
-    const { run } = store;
-    const revealing = store.reveals !== this.reveals && store.selection !== null;
-    if (revealing) this.uncover(store.selection as string);
-    this.options.draw();
-    // Measuring makes the browser lay out the page, which a plain step should not wait for.
-    if (revealing || run.cursor === this.cursor)
-      [camera.width, camera.height] = [this.pane.clientWidth, this.pane.clientHeight];
-    if (this.drawing !== this.arranged?.drawing || store.open !== this.arranged.open) this.rearrange(revealing);
-    else {
-      this.focus = new Focus(store, this.projection);
-      this.canvas?.redraw(this.focus, this.options.overlayOn(this.projection.drawing));
-      const target = revealing ? this.frameOf(this.focus.selected) : run.cursor !== this.cursor && this.action();
-      if (target) camera.reveal(target, store.playing && store.stepMilliseconds < 3 * SHORTEST_ANIMATION_MILLISECONDS);
-      camera.onMove();
+    const { frame, picked } = store;
+    const [before, cursor] = this.place;
+    const revealing = store.reveals !== this.reveals && picked !== null;
+    const hasMoved = frame !== before || frame.cursor !== cursor;
+    for (const run of [...store.bodies.shown.values()].flat()) {
+      if (!this.seen.has(run.key)) store.open = new Set([...store.open, ...openAtFirst(run.scene.drawings.plain)]);
+      this.seen.add(run.key);
     }
-    if (run.cursor === this.cursor + 1 && store.stepMilliseconds >= SHORTEST_ANIMATION_MILLISECONDS)
-      this.canvas?.animate();
-    [this.cursor, this.reveals] = [run.cursor, store.reveals];
+    if (revealing) this.uncover(picked.run, picked.name);
+    else if (frame.key !== before.key && frame.outer) this.uncover(frame.outer, frame.path.at(-1) as string);
+    this.options.draw();
+    this.queue?.draw();
+    // Measuring makes the browser lay out the page, which a plain step should not wait for.
+    if (revealing || !hasMoved) [camera.width, camera.height] = [this.pane.clientWidth, this.pane.clientHeight];
+    const arranged = [store.variant, store.open, store.bodies.shown];
+    const isNew = arranged.some((part, index) => part !== this.arranged[index]);
+    const isFirst = !this.canvas;
+    if (isNew) this.rearrange(revealing);
+    else this.canvas?.redraw(this.options.overlayOn(this.canvas.drawing));
+    this.arranged = arranged;
+    // A body may come a moment after the move or the selection that needs it.
+    const target = revealing ? this.selected() : (hasMoved || (isNew && this.isBehind)) && this.action();
+    const isQuick = store.playing && store.stepMilliseconds < 3 * SHORTEST_ANIMATION_MILLISECONDS;
+    if (target && !isFirst) camera.reveal(target, isQuick || isNew);
+    camera.onMove();
+    if (hasMoved || isNew) this.isBehind = target === undefined;
+    const isOneStep = frame === before ? frame.cursor > cursor && frame.together().includes(cursor + 1) : hasMoved;
+    if (isOneStep && store.stepMilliseconds >= SHORTEST_ANIMATION_MILLISECONDS) this.canvas?.animate();
+    this.place = [frame, frame.cursor];
+    if (!revealing || target || !picked.run.outer) this.reveals = store.reveals;
   }
 
   zoom(direction: number): void {
@@ -106,100 +127,120 @@ export class GraphView implements Part {
 
   selectNeighbour(direction: number): void {
     const { store } = this;
+    const run = store.viewed;
     const leaves = (drawing: Drawing): Box[] =>
       drawing.boxes.flatMap((box) =>
         box.inside ? leaves(box.inside) : ["node", "input"].includes(box.kind) ? [box] : [],
       );
-    const boxes = leaves(this.drawing);
-    const selected = boxes.findIndex((box) => box.name === store.selection);
-    const current = boxes.findIndex((box) => box.members.includes(store.run.step.node ?? -1));
+    const boxes = leaves(this.drawingOf(run));
+    const selected = boxes.findIndex((box) => box.name === store.selectedIn(run));
+    const current = boxes.findIndex((box) => box.members.includes(run.fired ?? -1));
     store.update({ tab: "Node" });
-    store.select(boxes[clamp(selected >= 0 ? selected + direction : current, 0, boxes.length - 1)]?.name ?? null, true);
-  }
-
-  /** While the backward pass plays, a new breakpoint is for the node's gradient. */
-  toggleBreakpoint(node: string | null): void {
-    const { status, run } = this.store;
-    const number = run.nodeNamed.get(node ?? "");
-    if (!status || number === undefined) return;
-    const index = status.breakpoints.findIndex((point) => point.node === node);
-    const backward = run.now.progress[1] !== "pending" && run.backwardOf[number].length > 0;
-    if (index >= 0) this.store.command("remove_breakpoint", { index });
-    else this.store.command("toggle_breakpoint", { node, phase: backward ? "backward" : null });
+    store.select(
+      boxes[clamp(selected >= 0 ? selected + direction : current, 0, boxes.length - 1)]?.name ?? null,
+      true,
+      run,
+    );
   }
 
   /** Opens the groups around a node or weight, and draws the shape arithmetic if it is part of that. */
-  private uncover(name: string): void {
+  private uncover(run: Run, name: string): void {
     const { store } = this;
-    const { run } = store;
+    if (run.outer) this.uncover(run.outer, run.path.at(-1) as string);
     const { nodes, drawings } = run.scene;
     const tensor = run.tensorNamed.get(name) ?? -1;
     const named = run.nodeNamed.get(name) ?? run.writerOf[tensor] ?? -1;
     const node = nodes[named]?.backward ? nodes[named].origin : named;
     const holds = (box: Box) => (node >= 0 ? box.members.includes(node) : box.tensors.includes(tensor));
     const hasItsOwnBox = (drawing?: Drawing) => drawing && pathTo(drawing, holds).at(-1)?.members[0] === node;
-    if (node >= 0 && !hasItsOwnBox(this.drawing) && hasItsOwnBox(drawings.shapes)) store.variant = "shapes";
-    store.open = openAround(pathTo(this.drawing, holds), store.open);
+    if (node >= 0 && !hasItsOwnBox(this.drawingOf(run)) && hasItsOwnBox(drawings.shapes)) store.variant = "shapes";
+    store.open = openAround(pathTo(this.drawingOf(run), holds), store.open);
   }
 
   private rearrange(revealing: boolean): void {
-    const { store, camera, anchor, earlier } = this;
-    const before = this.canvas && this.landmark();
-    this.arranged = { drawing: this.drawing, open: store.open };
-    const projection = new Projection(store.run, arrange(this.drawing, store.open));
-    this.focus = new Focus(store, projection);
-    this.canvas = new Canvas(store, projection, this.focus, this.options.overlayOn(projection.drawing));
+    const { store, camera, earlier } = this;
+    const old = this.canvas?.drawing;
+    const before = old && this.landmark(old);
+    const drawing = arrange(this.drawing, store.open);
+    this.canvas = new Canvas(store, drawing, this.options.overlayOn(drawing));
     fill(this.surface, this.canvas.element);
-    camera.drawing = projection.drawing;
+    camera.drawing = drawing;
     this.minimap?.element.remove();
-    this.minimap = new Minimap(camera, projection.drawing);
+    this.minimap = new Minimap(camera, drawing);
     this.pane.append(this.minimap.element);
-    const { boxes } = projection.drawing;
+    const { boxes } = drawing;
+    const wasOpen = new Map(old?.boxes.map((box) => [box.key, box]));
+    // A body opens when its drawing has come, and that may be by a step into it.
+    const changed = boxes.find(
+      ({ kind, key, inside }) => kind === "node" && key && wasOpen.has(key) && !inside !== !wasOpen.get(key)?.inside,
+    );
+    const anchor = this.anchor ?? (changed && wasOpen.get(changed.key));
     const after = anchor ? boxes.find((box) => box.key === anchor.key)?.frame : undefined;
-    if (anchor && after) camera.keepInPlace(anchor.frame, after);
-    else if (earlier) camera.takeOver(earlier);
+    const keepsItsGroups =
+      this.arranged[0] === store.variant &&
+      String(old?.boxes.filter(isFrame).map(({ key }) => key)) === String(boxes.filter(isFrame).map(({ key }) => key));
+    if (anchor && after) {
+      if (changed?.inside) camera.makeRoomFor(after);
+      camera.keepInPlace(anchor.frame, after);
+    } else if (earlier || keepsItsGroups) camera.takeOver(earlier ?? camera);
     else {
-      const selected = revealing ? this.frameOf(this.focus.selected) : undefined;
-      camera.open(selected ?? this.frameOf(projection.boxOf[before ?? -1]) ?? this.action() ?? boxes[0]?.frame);
+      const landmark = this.frameOf(this.focusOn(store.run).projection.boxOf[before ?? -1]);
+      camera.open((revealing ? this.selected() : undefined) ?? landmark ?? this.action() ?? boxes[0]?.frame);
     }
     [this.anchor, this.earlier] = [undefined, undefined];
   }
 
-  /** The node nearest to the middle of the screen. */
-  private landmark(): number | undefined {
+  /** The node of the outermost graph that is nearest to the middle of the screen. */
+  private landmark({ boxes }: Drawing): number | undefined {
     const { x, y } = this.camera;
-    const distance = ({ frame, members }: Box) =>
-      members.length ? Math.hypot(frame[0] - x, frame[1] - y) : Number.MAX_VALUE;
-    const { boxes } = this.projection.drawing;
+    const distance = ({ frame, members, run }: Box) =>
+      members.length && !run.outer ? Math.hypot(frame[0] - x, frame[1] - y) : Number.MAX_VALUE;
     return boxes.reduce((best, box) => (distance(box) < distance(best) ? box : best), boxes[0])?.members[0];
   }
 
   private frameOf(box: number | undefined): Frame | undefined {
-    return this.projection.drawing.boxes[box ?? -1]?.frame;
+    return this.canvas?.drawing.boxes[box ?? -1]?.frame;
+  }
+
+  private selected(): Frame | undefined {
+    return this.frameOf(this.focusOn(this.store.viewed).selected);
   }
 
   /** Where this step happens. At the start of a run, that is the first node to fire. */
   private action(): Frame | undefined {
-    const { run } = this.store;
-    const { boxOf } = this.projection;
-    const touched = run.cursor < 0 ? [...this.focus.touched].map((tensor) => boxOf[run.writerOf[tensor]]) : [];
-    const ready = run.cursor === 0 ? boxOf[run.now.state.indexOf("ready")] : undefined;
-    return this.frameOf(touched.findLast((box) => box >= 0) ?? ready ?? this.focus.current);
+    const { frame: run } = this.store;
+    const focus = this.focusOn(run);
+    const { boxOf } = focus.projection;
+    const touched = run.cursor < 0 ? [...focus.touched].map((tensor) => boxOf[run.writerOf[tensor]]) : [];
+    const ready = run.cursor === Math.max(run.start, 0) ? boxOf[run.queue()[0]] : undefined;
+    return this.frameOf(touched.findLast((box) => box >= 0) ?? ready ?? focus.current);
   }
 
   private onClick(target: Element): void {
-    const box = this.projection.drawing.boxes[Number(target.closest("[data-box]")?.getAttribute("data-box") ?? -1)];
+    const index = Number(target.closest("[data-box]")?.getAttribute("data-box") ?? -1);
+    const box = this.canvas?.drawing.boxes[index];
     const { store } = this;
-    if (box?.key) {
+    const toggle = (key: string) => {
       const open = new Set(store.open);
-      if (!open.delete(box.key)) open.add(box.key);
-      this.anchor = box;
+      if (!open.delete(key)) open.add(key);
       store.update({ open });
-    } else if (box && target.matches(".wb-dot")) this.toggleBreakpoint(box.name);
-    else {
-      if (!box) store.update({ lit: null });
-      else if (!store.isOnItsOwnTab) store.update({ tab: "Node", sought: "" });
-      store.select(box?.name ?? null);
+    };
+    if (!box) {
+      store.update({ lit: null });
+      store.select(null);
+    } else if (target.matches(".wb-dot")) store.toggleBreakpoint(box.run, box.name);
+    else if (target.matches(".wb-fire"))
+      store.fire(box.run.scene.nodes[this.focusOn(box.run).projection.readyNodeOf(index)].name);
+    else if (box.key && box.kind !== "node") {
+      this.anchor = box;
+      toggle(box.key);
+    } else {
+      if (box.key && (box.inside ? target.matches(".wb-close") : !store.open.has(box.key))) toggle(box.key);
+      store.inspect(box.run, box.name);
     }
   }
+}
+
+function isFrame({ kind, run }: Box): boolean {
+  return kind === "frame" && !run.outer;
 }

@@ -8,9 +8,9 @@ import { List, nameCell } from "./list";
 
 const COLUMNS = {
   tensor: "In the order in which they were computed",
-  isolated: "The relative error that this node adds, when run on the reference's operands",
+  isolated: "The size of the error that this node adds, beside that of the tensor",
   sqnr: "The ratio of signal to the error that this node adds, in dB",
-  accumulated: "The relative error with each side on its own values",
+  accumulated: "The same, with each side on its own values",
 };
 type Column = keyof typeof COLUMNS;
 

@@ -8,7 +8,7 @@ export class CountersPanel implements Part {
   readonly element: HTMLElement;
   private readonly list = new List(
     (index) => this.row(index),
-    (index) => this.store.select(this.store.run.scene.nodes[this.rows[index].node].name, true),
+    (index) => this.store.select(this.store.viewed.scene.nodes[this.rows[index].node].name, true, this.store.viewed),
   );
   /** A heading per node, whose port is -1, and then a row per port. */
   private rows: { node: number; port: number }[] = [];
@@ -38,20 +38,21 @@ export class CountersPanel implements Part {
   }
 
   draw(): void {
-    const { run, selection } = this.store;
+    const run = this.store.viewed;
+    const selection = this.store.selectedIn(run);
     const backward = run.phase === "backward";
     if (backward !== this.backward) this.listPass(backward);
     const { followed } = this;
     const selected = selection !== followed.selection ? run.nodeNamed.get(selection ?? "") : undefined;
     if (selected !== undefined || run.cursor !== followed.cursor) {
-      followed.row = this.rowOfNode.get(selected ?? run.step.node ?? -1) ?? 0;
+      followed.row = this.rowOfNode.get(selected ?? run.fired ?? -1) ?? 0;
     }
     Object.assign(followed, { cursor: run.cursor, selection });
     this.list.draw(this.rows.length, followed.row);
   }
 
   private listPass(backward: boolean): void {
-    const { run } = this.store;
+    const run = this.store.viewed;
     this.backward = backward;
     this.rows = [];
     this.rowOfNode.clear();
@@ -63,10 +64,10 @@ export class CountersPanel implements Part {
   }
 
   private row(index: number): HTMLElement {
-    const { run } = this.store;
+    const run = this.store.viewed;
     const { node, port } = this.rows[index];
     const { name, op } = run.scene.nodes[node];
-    const current = node === run.step.node;
+    const current = node === run.fired;
     if (port < 0) {
       const state = run.now.state[node] === "blocked" ? "waiting" : run.now.state[node];
       const cells = [html("b", {}, op), nameCell(name), html("span", { class: `wb-tag wb-${state}` }, state)];

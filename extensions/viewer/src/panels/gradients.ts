@@ -37,7 +37,7 @@ export class GradientsPanel implements Part {
   }
 
   draw(): void {
-    const { run } = this.store;
+    const run = this.store.viewed;
     if (this.stepsSeen !== run.steps.length) this.measure();
     const bars = this.rows.map((row, index) => `M${index} 1v${-this.share(row)}h1V1z`);
     setAttributes(this.profile, { d: bars.join("") });
@@ -49,7 +49,7 @@ export class GradientsPanel implements Part {
   }
 
   private show(of: Of): void {
-    const { run } = this.store;
+    const run = this.store.viewed;
     const { nodes, tensors } = run.scene;
     this.rows = tensors
       .map((tensor, index) => ({ tensor, index, writer: run.writerOf[index] }))
@@ -79,7 +79,7 @@ export class GradientsPanel implements Part {
 
   /** The scale covers every recorded step, so that it holds still while they play. */
   private measure(): void {
-    const { run } = this.store;
+    const run = this.store.viewed;
     const listed = new Set(this.rows.map((row) => row.gradient));
     let [low, high] = [Number.POSITIVE_INFINITY, Number.NEGATIVE_INFINITY];
     for (const [index, step] of run.steps.entries()) {
@@ -102,7 +102,7 @@ export class GradientsPanel implements Part {
   }
 
   private share({ gradient }: Row): number {
-    const norm = this.store.run.latestNorm([gradient]);
+    const norm = this.store.viewed.latestNorm([gradient]);
     if (norm === null || norm === 0) return 0;
     const [low, high] = this.decades;
     return Number.isFinite(norm) ? Math.max((Math.log10(norm) - low) / (high - low), 0.02) : 1;
@@ -110,13 +110,14 @@ export class GradientsPanel implements Part {
 
   private pick(row: Row | undefined): void {
     const { store } = this;
-    const { tensors, nodes } = store.run.scene;
+    const { tensors, nodes } = store.viewed.scene;
     const primal = tensors[row?.gradient ?? -1]?.primal;
-    if (primal !== undefined) store.select(nodes[store.run.writerOf[primal]]?.name ?? tensors[primal].name, true);
+    if (primal !== undefined)
+      store.select(nodes[store.viewed.writerOf[primal]]?.name ?? tensors[primal].name, true, store.viewed);
   }
 
   private row(index: number): HTMLElement {
-    const { run } = this.store;
+    const run = this.store.viewed;
     const row = this.rows[index];
     const norm = run.latestNorm([row.gradient]);
     const current = this.stepOf.get(row.gradient) === run.cursor;

@@ -1,7 +1,8 @@
 // The selected node, or else the one that has just fired: why it fired or not, its tensors, attributes and kernels.
 import { visibleFindings } from "../banner";
 import { button, type Child, fill, html, setAttributes } from "../dom";
-import type { Part, Store } from "../store";
+import type { Run, Scope } from "../run";
+import type { Part, Picked, Store } from "../store";
 import { choices, nameCell } from "./list";
 import { Query } from "./query";
 import { TensorView } from "./tensor";
@@ -18,12 +19,18 @@ interface Details {
   name: string;
   why: string[];
   tensors: Listed[];
-  /** The tensors of the graph inside an If, a Loop, a Scan or a function. */
-  inner?: Listed[];
+  /** From a file, whose reasons were worked out for the end of the run. */
+  isAtTheEnd?: boolean;
   source?: string | null;
   formula?: string;
   attributes?: [string, string][];
   kernels?: { kernel: string; matches: boolean; reason: string }[];
+}
+
+interface Question {
+  scope: Scope;
+  name: string;
+  step: number;
 }
 
 type Side = "value" | "gradient";
@@ -35,78 +42,93 @@ export class Inspector implements Part {
   private readonly below = html("div");
   private readonly tensor: TensorView;
   readonly element: HTMLElement;
-  private readonly query: Query<Details>;
-  private details: Details | null = null;
-  private chosen = 0;
-  private side: Side | null = null;
+  private readonly query: Query<Details, Question>;
+  /** What is on screen, which stays under its own heading until the answer about the next thing has come. */
+  private shown: { run: Run; name: string; details: Details } | null = null;
+  private asked?: Run;
+  private failure = "";
   private drawn = "";
 
   constructor(private readonly store: Store) {
     this.tensor = new TensorView(store);
     this.element = html("div", { class: "wb-inspector" }, this.above, this.tensor.element, this.below);
-    const onAnswer = (details: Details) => {
-      if (details.name !== this.details?.name || !this.listed(details)) this.chosen = 0;
-      this.details = details;
+    const onAnswer = (details: Details, { name }: Question) => {
+      [this.shown, this.failure] = [{ run: this.asked as Run, name, details }, ""];
       store.update();
     };
-    this.query = new Query(store, "inspect", onAnswer, (message) => fill(this.above, message));
+    this.query = new Query(store, "inspect", onAnswer, (message) => {
+      this.shown = null;
+      this.failure = message;
+      store.update();
+    });
   }
 
   draw(): void {
-    const { run, selection, playing, speed } = this.store;
-    const fired = run.scene.nodes[run.step.node ?? -1];
-    const name = selection ?? (run.scene.nodes[fired?.origin] ?? fired)?.name;
+    const { viewed, picked, playing, speed } = this.store;
+    const fired = viewed.scene.nodes[viewed.fired ?? -1];
+    const name = picked?.name ?? (viewed.scene.nodes[fired?.origin] ?? fired)?.name;
     const hurried = playing && speed > FASTEST_FOLLOWED_SPEED;
-    if (name !== undefined && !hurried) this.query.want({ name, step: run.cursor });
-    const details = name === undefined ? null : this.details;
-    const listed = details ? this.listed(details) : undefined;
-    const within = details && this.chosen >= details.tensors.length ? details.name : null;
-    const side = listed?.gradient ? (this.side ?? (run.phase === "backward" ? "gradient" : "value")) : "value";
-    setAttributes(this.element, { "data-stale": hurried || (details !== null && details.name !== name) });
-    if (!hurried) this.tensor.show(listed?.name ?? null, side === "gradient", within);
-    const key = JSON.stringify([details, name === undefined, this.chosen, side, run.findings.length]);
+    if (name !== undefined && !hurried) {
+      this.asked = viewed;
+      this.query.want({ scope: viewed.scope, name, step: viewed.cursor });
+    }
+    const shown = name === undefined ? null : this.shown;
+    const isCurrent = shown?.name === name && shown?.run === viewed;
+    setAttributes(this.element, { "data-stale": hurried || (shown !== null && !isCurrent) });
+    if (shown && !isCurrent) return;
+    const subject: Picked | null = shown && (picked ?? { run: shown.run, name: shown.name });
+    const { tensors = [] } = shown?.details ?? {};
+    const listed = tensors.find((each) => each.name === subject?.tensor) ?? tensors[0];
+    const side = listed?.gradient ? (this.store.side ?? (viewed.phase === "backward" ? "gradient" : "value")) : "value";
+    if (!hurried) this.tensor.show(subject && listed ? { ...subject, tensor: listed.name } : null, side === "gradient");
+    const why = shown && this.reasons(shown.run, shown.details);
+    const key = JSON.stringify([
+      shown?.details,
+      viewed.scope,
+      why,
+      !name,
+      listed,
+      side,
+      viewed.findings.length,
+      this.failure,
+    ]);
     if (key === this.drawn) return;
     this.drawn = key;
-    const hint = name === undefined ? "Click a node to inspect it." : "Waiting for the kernel…";
-    fill(this.above, ...(details ? this.summary(details, side) : [html("p", { class: "wb-key" }, hint)]));
-    fill(this.below, ...(details ? this.particulars(details) : []));
+    const hint = name === undefined ? "Click a node to inspect it." : this.failure || "Waiting for the kernel…";
+    const summary = shown && why && this.summary(shown.run, { ...shown.details, why }, listed, side);
+    fill(this.above, ...(summary ?? [html("p", { class: "wb-key" }, hint)]));
+    fill(this.below, ...(shown ? this.particulars(shown.run, shown.details) : []));
   }
 
-  private listed({ tensors, inner = [] }: Details): Listed | undefined {
-    return [...tensors, ...inner][this.chosen];
+  private reasons(run: Run, { name, why, isAtTheEnd }: Details): string[] {
+    const node = run.nodeNamed.get(name);
+    if (node === undefined) return why;
+    if (!run.hasRun) return ["The body that it is in has not run."];
+    const inner = this.store.frame.trail.find(({ outer, link }) => outer === run && link?.node === node);
+    if (inner) return [`It is running, and stands in ${inner.titles.join(" › ")}.`];
+    const state = run.now.state[node];
+    if (!isAtTheEnd || run.cursor === run.last) return why;
+    return state === "done" ? why.slice(0, 1) : [`At this step it is ${state}.`];
   }
 
-  private innerChooser({ tensors, inner = [] }: Details): Child {
-    const onchange = () => {
-      this.chosen = tensors.length + chooser.selectedIndex - 1;
-      this.store.update();
-    };
-    const chooser = html(
-      "select",
-      { "aria-label": "A tensor inside", class: "wb-inner", onchange },
-      html("option", { selected: this.chosen < tensors.length, disabled: true }, "A tensor inside…"),
-      ...inner.map(({ role, name, type }, index) =>
-        html("option", { selected: this.chosen === tensors.length + index }, `${role} ${name}: ${type}`),
-      ),
-    );
-    return inner.length > 0 && chooser;
-  }
-
-  private summary(details: Details, side: Side): Child[] {
+  private summary(run: Run, details: Details, listed: Listed | undefined, side: Side): Child[] {
     const { title, name, why, formula, tensors } = details;
     const { store } = this;
-    const node = store.run.nodeNamed.get(name);
+    const node = run.nodeNamed.get(name);
     const runTo = () => {
-      const hasFired =
-        node !== undefined && store.run.now.state[node] === "done" && store.run.backwardOf[node].length > 0;
-      store.command("run_to", { node: name, phase: hasFired ? "backward" : null });
+      const isPast = run.outer
+        ? store.run.now.progress[1] !== "pending"
+        : node !== undefined && run.now.state[node] === "done" && run.backwardOf[node].length > 0;
+      store.command("run_to", { node: name, phase: isPast ? "backward" : null, inside: run.path });
     };
-    const row = ({ role, name: tensor, type }: Listed, index: number) => {
-      const onclick = () => {
-        this.chosen = index;
-        store.update();
+    const row = ({ role, name: tensor, type }: Listed) => {
+      const onclick = () => store.pick({ run: store.viewed, name, tensor, iteration: store.picked?.iteration });
+      const attributes = {
+        type: "button",
+        class: "wb-listed",
+        "aria-pressed": String(tensor === listed?.name),
+        onclick,
       };
-      const attributes = { type: "button", class: "wb-listed", "aria-pressed": String(index === this.chosen), onclick };
       return html(
         "button",
         attributes,
@@ -115,11 +137,8 @@ export class Inspector implements Part {
         html("span", { title: type }, type),
       );
     };
-    const choose = (other: Side) => {
-      this.side = other;
-      store.update();
-    };
     return [
+      run.outer && html("div", { class: "wb-scope wb-cut" }, html("bdi", {}, run.title)),
       html(
         "div",
         { class: "wb-subject" },
@@ -130,14 +149,15 @@ export class Inspector implements Part {
       ...why.map((text) => html("p", { class: "wb-why" }, text)),
       formula && html("p", { class: "wb-formula", title: "Its gradient rule" }, formula),
       html("div", { class: "wb-tensors" }, ...tensors.map(row)),
-      this.innerChooser(details),
-      this.listed(details)?.gradient && choices<Side>(["value", "gradient"], side, choose),
+      listed?.gradient && choices<Side>(["value", "gradient"], side, (other) => store.update({ side: other })),
     ];
   }
 
-  private particulars({ name, attributes, kernels, source }: Details): Child[] {
-    const node = this.store.run.nodeNamed.get(name);
-    const tracebacks = visibleFindings(this.store).filter((finding) => finding.node === node && finding.details);
+  private particulars(run: Run, { name, attributes, kernels, source }: Details): Child[] {
+    const node = run.nodeNamed.get(name);
+    const tracebacks = (run.outer ? run.findings : visibleFindings(this.store)).filter(
+      (finding) => finding.node === node && finding.details,
+    );
     const section = (title: string, rows: [Child, Child][] = []) =>
       rows.length > 0 &&
       html(

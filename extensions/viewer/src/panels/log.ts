@@ -6,7 +6,7 @@ import { List } from "./list";
 export class LogPanel implements Part {
   private readonly list = new List(
     (index) => this.row(index),
-    (index) => this.store.visit(this.lines[index].step),
+    (index) => this.store.visit(this.store.viewed, this.lines[index].step),
   );
   readonly element = html("div", { class: "wb-column wb-log" }, this.list.element);
   private readonly lines: { step: number; line: number }[] = [];
@@ -15,19 +15,19 @@ export class LogPanel implements Part {
   constructor(private readonly store: Store) {}
 
   draw(): void {
-    const { run } = this.store;
+    const run = this.store.viewed;
     for (let index = this.firstLines.length; index < run.steps.length; index++) {
       this.firstLines.push(this.lines.length);
-      for (let line = 0; line < run.steps[index].lines; line++)
-        this.lines.push({ step: run.scene.first + index, line });
+      const lines = run.scene.first + index < run.start ? 0 : run.steps[index].lines;
+      for (let line = 0; line < lines; line++) this.lines.push({ step: run.scene.first + index, line });
     }
     this.list.draw(this.lines.length, this.firstLines[run.cursor - run.scene.first]);
   }
 
   private row(index: number): HTMLElement {
-    const { run } = this.store;
+    const run = this.store.viewed;
     const { step, line } = this.lines[index];
-    const text = this.store.wordsAt(step)?.log[line] ?? "…";
+    const text = this.store.wordsAt(run, step)?.log[line] ?? "…";
     const attributes = {
       class: "wb-row",
       title: text,

@@ -1,8 +1,10 @@
 // The tabs beside the graph. Only the open one is drawn.
 import { fill, html, setAttributes } from "../dom";
+import type { Run } from "../run";
 import type { Part, Store, Tab } from "../store";
 import { ComparisonPanel } from "./comparison";
 import { CountersPanel } from "./counters";
+import { EditsPanel } from "./edits";
 import { GradientsPanel } from "./gradients";
 import { Inspector } from "./inspector";
 import { LogPanel } from "./log";
@@ -20,10 +22,13 @@ const PANELS: Record<Tab | "Find", new (store: Store) => Part> = {
   Gradients: GradientsPanel,
   Schedule: SchedulePanel,
   Log: LogPanel,
+  Edits: EditsPanel,
   Find: SearchPanel,
 };
 
-function offeredTabs({ ownTab, run }: Store): Tab[] {
+const ABOUT_ONE_RUN = ["Counters", "Gradients", "Schedule", "Log"];
+
+function offeredTabs({ ownTab, run, status }: Store): Tab[] {
   const { planned, placement } = run.scene;
   const hasRun = planned.forward !== undefined && !placement;
   const tabs = [
@@ -33,6 +38,7 @@ function offeredTabs({ ownTab, run }: Store): Tab[] {
     planned.backward !== undefined && "Gradients",
     hasRun && "Schedule",
     "Log",
+    status && "Edits",
   ] as const;
   return tabs.filter((tab): tab is Tab => Boolean(tab));
 }
@@ -40,8 +46,9 @@ function offeredTabs({ ownTab, run }: Store): Tab[] {
 export class Panels implements Part {
   readonly element: HTMLElement;
   private readonly body = html("div", { class: "wb-panel", role: "tabpanel" });
+  private readonly scope = html("div", { class: "wb-scope wb-cut" });
   private readonly tabs = new Map<string, HTMLElement>();
-  private open: { tab: string; part: Part } | null = null;
+  private open: { tab: string; run: Run | null; part: Part } | null = null;
 
   constructor(private readonly store: Store) {
     for (const tab of offeredTabs(store)) {
@@ -49,15 +56,24 @@ export class Panels implements Part {
       this.tabs.set(tab, html("button", { type: "button", role: "tab", onclick }, tab));
     }
     const list = html("div", { class: "wb-tabs", role: "tablist" }, ...this.tabs.values());
-    this.element = html("div", { class: "wb-side", "data-wide": store.ownTab !== undefined }, list, this.body);
+    this.element = html(
+      "div",
+      { class: "wb-side", "data-wide": store.ownTab !== undefined },
+      list,
+      this.scope,
+      this.body,
+    );
   }
 
   draw(): void {
     const { store } = this;
     const tab = store.sought ? "Find" : store.tab;
-    if (this.open?.tab !== tab) {
+    const run = ABOUT_ONE_RUN.includes(tab) ? store.viewed : null;
+    if (this.open?.tab !== tab || this.open.run !== run) {
       store.marked = null;
-      this.open = { tab, part: new PANELS[tab](store) };
+      this.open = { tab, run, part: new PANELS[tab](store) };
+      this.scope.hidden = !run?.outer;
+      fill(this.scope, html("bdi", {}, run?.title));
       fill(this.body, this.open.part.element);
       setAttributes(this.body, { "aria-label": tab });
       for (const [name, element] of this.tabs) setAttributes(element, { "aria-selected": String(name === tab) });

@@ -52,7 +52,7 @@ export class SearchPanel implements Part {
     const isExact = ({ name, kind }: Entry) => [name, kind].some((text) => plain(text) === plain(this.sought));
     const matches = this.entries.filter(({ text }) => words.every((word) => text.includes(word)));
     this.matches = [...matches.filter(isExact), ...matches.filter((match) => !isExact(match))];
-    store.marked = matches.length ? new Set(matches.map((match) => match.node)) : null;
+    store.marked = matches.length ? { run: store.run, nodes: new Set(matches.map((match) => match.node)) } : null;
     const some = `${matches.length} ${matches.length === 1 ? "match" : "matches"}. Enter goes to the next.`;
     fill(this.key, matches.length ? some : "No name, operator or shape matches.");
   }
