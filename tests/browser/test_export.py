@@ -7,27 +7,6 @@ from tests.support.examples import AWKWARD_NAMES, ONE_TO_FIFTY, awkwardly_named,
 from tests.support.viewer import attribute_of_all, expect_states, expect_values, node, open_tab, press
 
 
-@pytest.fixture
-def exported(lab, tmp_path):
-    """Opens an export with the network off. It must ask for nothing, and raise nothing."""
-    context = lab.page.context.browser.new_context(offline=True)
-    page, requests, errors = context.new_page(), [], []
-    page.on("request", lambda request: requests.append(request.url))
-    page.on("pageerror", lambda error: errors.append(error))
-    path = tmp_path / "export.html"
-
-    def open_export(subject, **options):
-        wb.export_html(subject, path, **options)
-        page.goto(path.as_uri())
-        expect(page.locator("[data-workbench-ready]")).to_be_visible()
-        return page.locator("[data-workbench-ready]")
-
-    yield open_export
-    context.close()
-    assert {url for url in requests if not url.startswith("data:")} == {path.as_uri()}
-    assert errors == []
-
-
 def test_it_plays_and_has_values_and_gradients(exported):
     viewer = exported(wb.run(without_its_source(), {"source": ONE_TO_FIFTY}, backward=True))
     node(viewer, "relu0").click()

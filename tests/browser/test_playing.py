@@ -148,22 +148,6 @@ def test_a_loop_s_values_are_read_per_iteration(notebook):
     expect_values(viewer, "value", ["4", "6"])
 
 
-def test_the_values_inside_an_onnx_loop_are_read_per_iteration(notebook):
-    viewer = notebook.show("""
-nodes = "on = Identity(go) twice = Add(h, h) next = Neg(twice)"
-body = "b (int64 i, bool go, float[2] h) => (bool on, float[2] next) {" + nodes + "}"
-graph = from_text(f'y = Loop <body = {body}> (n, "", x)', "(float[2] x) => (float[2] y) <int64 n = {3}>")
-wb.run(graph, [1, 3], backward=True)""")
-    viewer.locator("[data-node]").click()
-    viewer.get_by_label("A tensor inside").select_option(label="Add twice: 2 float32")
-    click_button(viewer, "value")
-    expect_values(viewer, "value", ["8", "24"])
-    viewer.get_by_label("iteration").fill("1")
-    expect_values(viewer, "value", ["-4", "-12"])
-    click_button(viewer, "gradient")
-    expect_values(viewer, "gradient", ["2", "2"])
-
-
 def test_the_schedule_shows_slack_and_marks_the_critical_path(notebook):
     viewer = notebook.show("wb.run(diamond())")
     open_tab(viewer, "Schedule")

@@ -122,3 +122,26 @@ def power(times=3):
             [times] new = Mul(old, x) }}>""",
         "(float[2] x) => (float[2] y)",
     )
+
+
+def decoder(times=3):
+    """A Loop "decode" that doubles its state, and holds an If "gate" that negates it once its sum is past 10."""
+    return from_text(
+        """[decode] last = Loop(n, "", x) <body = step (int64 i, bool go, float[2] old) => (bool go, float[2] new) {
+            [double] twice = Add(old, old)
+            [total] sum = ReduceSum<keepdims=0>(twice)
+            [large] flips = Greater(sum, ten)
+            [gate] new = If(flips) <
+                then_branch = yes () => (float[2] flipped) { [flip] flipped = Neg(twice) },
+                else_branch = no () => (float[2] kept) { [keep] kept = Identity(twice) }> }>
+        [square] y = Mul(last, last)""",
+        f"(float[2] x) => (float[2] y) <int64 n = {{{times}}}, float ten = {{10}}>",
+    )
+
+
+def branches(count=3):
+    """Each is wide and then narrow. They are written level by level, which takes the most memory."""
+    b = wb.Builder()
+    x, up = b.input("x", (1, 16)), b.parameter("up", np.ones((16, 256), "float32"))
+    wide = [b.MatMul(x, up, name=f"wide{at}") for at in range(count)]
+    return b.build(b.Sum(*(b.ReduceSum(each, name=f"narrow{at}") for at, each in enumerate(wide)), name="sum"))

@@ -1,5 +1,7 @@
 """Finding things in a viewer on a page."""
 
+import re
+
 from playwright.sync_api import expect
 
 
@@ -43,3 +45,25 @@ def expect_values(viewer, side, start):
     cells = viewer.locator(f'[data-showing="{side}"] td')
     for index, text in enumerate(start):
         expect(cells.nth(index)).to_have_text(text)
+
+
+def expect_place(viewer, trail, step):
+    """`trail` is as the toolbar gives it, and `step` counts from the start of that run."""
+    expect(viewer).to_have_attribute("data-inside", trail)
+    expect(viewer.locator(".wb-position")).to_have_text(re.compile(rf"step {step}\b"))
+
+
+def select(viewer, name):
+    """By its title, since the middle of an open body belongs to the nodes inside."""
+    press(viewer, "f")
+    node(viewer, name).locator(".wb-title").click()
+
+
+def type_into_cell(viewer, side, index, text):
+    viewer.locator(f'[data-showing="{side}"] td').nth(index).click()
+    viewer.get_by_label("New value").fill(text)
+    viewer.page.keyboard.press("Enter")
+
+
+def expect_queue(viewer, *names):
+    expect(viewer.locator("[data-queued]")).to_have_text(list(names))

@@ -16,6 +16,7 @@ interface Traits {
   address: Address | null;
   _height: number;
   _scene: DataView<ArrayBuffer>;
+  _edition: number;
   _latest: DataView<ArrayBuffer>;
   _status: DebuggerStatus | null;
 }
@@ -35,7 +36,7 @@ interface Model {
   on(event: string, listener: (reply: Reply) => void): void;
 }
 
-function kernelOf(model: Model): Kernel {
+function kernelOf(model: Model): Kernel & { isBehind(): boolean } {
   const waiting = new Map<string, (reply: Reply) => void>();
   const view = Math.random().toString(36); // Every view of a widget hears every reply.
   let asked = 0;
@@ -56,7 +57,9 @@ function kernelOf(model: Model): Kernel {
     waiting.get(reply.id)?.(reply);
     waiting.delete(reply.id);
   });
-  return {
+  let unanswered = 0;
+  const kernel: Kernel & { isBehind(): boolean } = {
+    isBehind: () => unanswered > 0,
     ask: <T>(kind: string, parameters: object) =>
       new Promise<T>((resolve, reject) => {
         const id = `${view} ${asked++}`;
@@ -64,14 +67,20 @@ function kernelOf(model: Model): Kernel {
         model.send({ id, kind, arguments: parameters });
       }),
     report(cursor) {
+      // A debugger must be where the page is before its next command comes, and a trait may be sent late.
+      if (model.get("_status")) {
+        unanswered++;
+        const settle = () => unanswered--;
+        kernel.ask("cursor", { step: cursor }).then(settle, settle);
+        return;
+      }
       unreported = () => {
         unreported = null;
         model.set("cursor", cursor);
         model.save_changes();
       };
       inARow = resting ? inARow + 1 : 0;
-      // A debugger must be where the page is before its next command comes.
-      if (inARow < STEPS_BEFORE_A_BURST || model.get("_status")) flush();
+      if (inARow < STEPS_BEFORE_A_BURST) flush();
     },
     select(address) {
       flush();
@@ -79,12 +88,14 @@ function kernelOf(model: Model): Kernel {
       model.save_changes();
     },
   };
+  return kernel;
 }
 
 async function draw(model: Model, el: HTMLElement): Promise<() => void> {
-  let scene = model.get("_scene");
+  let edition = model.get("_edition");
+  const kernel = kernelOf(model);
   let latest: Traits["_latest"] | undefined;
-  const store = new Store(new Run(await unpack<Scene>(scene)), kernelOf(model));
+  const store = new Store(new Run(await unpack<Scene>(model.get("_scene"))), kernel);
   const root = html("div", { class: "wb", style: `height: ${model.get("_height")}px` });
 
   let seen = { status: null as DebuggerStatus | null, address: "null", stop: "" };
@@ -92,15 +103,16 @@ async function draw(model: Model, el: HTMLElement): Promise<() => void> {
   async function follow(): Promise<void> {
     let { run } = store;
     // The kernel may go on while this waits, and these belong together.
-    const [packed, steps, status] = [model.get("_scene"), model.get("_latest"), model.get("_status")];
+    const [current, steps, status] = [model.get("_edition"), model.get("_latest"), model.get("_status")];
     const wanted = model.get("cursor");
-    if (scene !== packed) run = new Run(await unpack<Scene>(packed));
+    if (edition !== current) run = new Run(await unpack<Scene>(model.get("_scene")));
     if (latest !== steps && steps.byteLength && !run.extend(await unpack<Steps>(steps))) {
       run.extend(await store.kernel.ask<Steps>("steps", { start: run.last + 1 }));
     }
-    const cursor = model.get("_status") === status ? model.get("cursor") : wanted;
+    const theirs = model.get("_status") === status ? model.get("cursor") : wanted;
+    const cursor = kernel.isBehind() && run === store.run ? run.cursor : theirs;
     if (run !== store.run || status !== seen.status || cursor !== run.cursor) await store.follow(run, cursor, status);
-    [scene, latest] = [packed, steps];
+    [edition, latest] = [current, steps];
     const stop = status?.at ? JSON.stringify([status.at, store.frame.scope, store.frame.cursor]) : "";
     const address = JSON.stringify(model.get("address"));
     const isNew = address !== seen.address && address !== JSON.stringify(store.address);
@@ -112,7 +124,7 @@ async function draw(model: Model, el: HTMLElement): Promise<() => void> {
   // Unpacking takes a moment, and changes must be applied in the order in which they came.
   const complain = (error: Error) => store.update({ notice: error.message });
   store.following = follow().catch(complain);
-  for (const name of ["cursor", "address", "_scene", "_latest", "_status"]) {
+  for (const name of ["cursor", "address", "_edition", "_latest", "_status"]) {
     model.on(`change:${name}`, () => {
       store.following = store.following.then(follow).catch(complain);
     });

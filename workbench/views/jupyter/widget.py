@@ -71,6 +71,7 @@ class Viewer(WidgetThatLetsGo):
     )
     _height = traitlets.CInt().tag(sync=True)
     _scene = traitlets.Bytes().tag(sync=True)
+    _edition = traitlets.Int().tag(sync=True)  # Of the scene, which an edit inside a body may leave as it was.
     _latest = traitlets.Bytes().tag(sync=True)  # The steps that a Debugger took last.
     _status = traitlets.Dict(None, allow_none=True).tag(sync=True)
 
@@ -176,6 +177,7 @@ class Viewer(WidgetThatLetsGo):
                 self._kept = subject_of(self._debugger)
                 scene = Scene(self._subject)
                 self._drawing, self._scene, self._latest = scene.drawing, scene.content, b""
+                self._edition += 1
             elif subject.last < recording.head:
                 start, subject.last = subject.last + 1, recording.head
                 self._latest = packed(subject.steps(start))
@@ -192,7 +194,9 @@ class Viewer(WidgetThatLetsGo):
         reply: dict[str, Any]
         try:
             subject = self._subject
-            if kind in QUERIES:
+            if kind == "cursor":
+                self.cursor, reply = arguments["step"], {}
+            elif kind in QUERIES:
                 subject = subject_inside(subject, arguments.pop("scope", ()), self._debugger)
                 reply = {"answer": QUERIES[kind](subject, **arguments)}
             else:

@@ -9,7 +9,7 @@ type Point = [x: number, y: number];
 type Span = [from: number, length: number, wanted: number];
 
 export const FRAME_HEADER = 20;
-const BODY_HEADER = 30;
+export const BODY_HEADER = 30;
 const MOST_LEAN = 90;
 const ONE_RANK = 80;
 const SAMPLES_PER_CURVE = 6;
@@ -62,9 +62,9 @@ export function arrange(drawing: Drawing, open: Set<string>): Drawing {
       const gate = gates.get(`${index} ${kind} ${edge.tensor}`);
       if (gate) return middle(gate);
       const [before, after] = [drawing.boxes[index].frame, result.boxes[placed[index]].frame];
-      const share = (axis: number) => (point[axis] - before[axis]) / before[axis + 2];
-      const across = middle(after)[0] + point[0] - middle(before)[0];
-      return [across, after[1] + (after[3] === before[3] ? share(1) : Math.round(share(1))) * after[3]];
+      const [right, down] = [0, 1].map((axis) => (point[axis] - before[axis]) / before[axis + 2]);
+      if (!insides.has(index)) return [after[0] + right * after[2], after[1] + down * after[3]];
+      return [after[0] + clamp(right, 0.1, 0.9) * after[2], after[1] + (kind === "exit" ? after[3] : 0)];
     };
     const points = pairs(edge.points);
     const ends = [end(edge.source, "exit", points[0]), end(edge.target, "entry", points[points.length - 1])];
@@ -124,7 +124,11 @@ function reroute(edge: Edge, points: Point[], warp: (point: Point) => Point, sta
   const drop = points[points.length - 1][1] - points[0][1];
   if (drop > 0 && drop < ONE_RANK && !edge.long) {
     const bend = between(start, end);
-    return { points: [...start, start[0], bend[1], end[0], bend[1], ...end], label: labelAt(bend) };
+    const aside = clamp((start[0] - end[0]) / 4, -14, 12); // Where the curve runs flat, it would cross its label.
+    return {
+      points: [...start, start[0], bend[1], end[0], bend[1], ...end],
+      label: labelAt([bend[0], bend[1] + aside]),
+    };
   }
   // Stretching the curve itself, and not its control points, keeps it on the same side of every box.
   const original = samples(points);

@@ -1,10 +1,12 @@
 // One node, open or closed, or a closed group, input or output on screen.
 import { fill, setAttributes, setText, svg } from "../dom";
+import { clamp } from "../format";
 import { ICONS } from "../icons";
 import { type Overlay, paintedNodes } from "../overlay";
 import { BRANCHES } from "../run";
 import type { Box } from "../scene";
 import type { Store } from "../store";
+import { BODY_HEADER } from "./arrangement";
 import type { Focus } from "./focus";
 import { IterationControl } from "./frame";
 import type { Projection } from "./projection";
@@ -15,6 +17,7 @@ export class BoxView {
   private readonly mark = svg("path", { class: "wb-state" });
   private readonly note: SVGTextElement;
   private readonly iteration?: IterationControl;
+  private readonly head?: SVGGElement;
   private readonly pencil = svg("g", { class: "wb-pencil" });
   private readonly progress: SVGRectElement | false;
 
@@ -32,9 +35,43 @@ export class BoxView {
     if (isOpen) this.iteration = new IterationControl(store, this.box);
     const rx = isPill ? height / 2 : 6;
     setAttributes(this.mark, { transform: `translate(${width - 22} 6)` });
-    setAttributes(this.pencil, { transform: `translate(${width - 8} ${height - 10})` });
+    setAttributes(this.pencil, { transform: `translate(${width - 8} ${(isOpen ? BODY_HEADER : height) - 10})` });
     this.note = svg("text", { class: "wb-note", x: width + 7, y: 18 });
     this.progress = isGroup && svg("rect", { class: "wb-group-progress", x: 11, y: height - 9, height: 3, rx: 1.5 });
+    const head = [
+      isOpen && svg("rect", { class: "wb-body wb-head-of-body", width, height: BODY_HEADER, rx }),
+      opens && svg("path", { class: "wb-chevron", d: isOpen ? ICONS.open : ICONS.step, transform: "translate(6 6)" }),
+      svg(
+        "text",
+        { class: "wb-title", x: isPill ? width / 2 : opens ? 23 : 11, y: 18.5 },
+        title,
+        isOpen && svg("tspan", { class: "wb-name", dx: 8 }, lines[0]),
+      ),
+      this.iteration?.element,
+      isOpen &&
+        svg("rect", {
+          class: "wb-close",
+          x: 6,
+          width: 16,
+          height: BODY_HEADER,
+          role: "button",
+          "aria-label": `Close ${name}`,
+        }),
+      !isPill && this.mark,
+      kind === "node" &&
+        store.status &&
+        svg(
+          "rect",
+          { class: "wb-fire", x: width - 25, y: 3, width: 22, height: 22, rx: 4 },
+          svg("title", {}, "Fire it now"),
+        ),
+      this.note,
+      kind === "node" &&
+        store.status &&
+        svg("circle", { class: "wb-dot", cx: -1, cy: 14, r: 6, role: "button", "aria-label": `Breakpoint at ${name}` }),
+      this.pencil,
+    ];
+    if (isOpen) this.head = svg("g", {}, ...head);
     this.element = svg(
       "g",
       {
@@ -48,35 +85,19 @@ export class BoxView {
       svg("rect", { class: "wb-halo", x: -4, y: -4, width: width + 8, height: height + 8, rx: rx + 4 }),
       opens && !isOpen && svg("rect", { class: "wb-body wb-behind", x: 3, y: 3, width, height, rx }),
       svg("rect", { class: "wb-body", width, height, rx }),
-      isOpen && svg("rect", { class: "wb-body wb-head-of-body", width, height: 30, rx }),
-      opens && svg("path", { class: "wb-chevron", d: isOpen ? ICONS.open : ICONS.step, transform: "translate(4 6)" }),
-      svg(
-        "text",
-        { class: "wb-title", x: isPill ? width / 2 : opens ? 21 : 11, y: 18.5 },
-        title,
-        isOpen && svg("tspan", { class: "wb-name", dx: 8 }, lines[0]),
-      ),
       ...(isOpen ? [] : lines).map((line, row) =>
         svg("text", { class: row ? "wb-weight" : "wb-name", x: 11, y: 34 + 14 * row }, line),
       ),
-      this.iteration?.element,
-      isOpen &&
-        svg("rect", { class: "wb-close", x: 6, width: 16, height: 30, role: "button", "aria-label": `Close ${name}` }),
-      !isPill && this.mark,
-      kind === "node" &&
-        store.status &&
-        svg(
-          "rect",
-          { class: "wb-fire", x: width - 25, y: 3, width: 22, height: 22, rx: 4 },
-          svg("title", {}, "Fire it now"),
-        ),
-      this.pencil,
       this.progress,
-      this.note,
-      kind === "node" &&
-        store.status &&
-        svg("circle", { class: "wb-dot", cx: -1, cy: 14, r: 6, role: "button", "aria-label": `Breakpoint at ${name}` }),
+      ...(this.head ? [this.head] : head),
     );
+  }
+
+  /** The head of an open body stays on screen for as long as the body is, below those of the bodies around it. */
+  pin(top: number): void {
+    const { frame, run } = this.box;
+    const down = clamp(top + BODY_HEADER * run.path.length - frame[1], 0, frame[3] - BODY_HEADER);
+    if (this.head) setAttributes(this.head, { transform: `translate(0 ${down})` });
   }
 
   draw(focus: Focus, overlay: Overlay | null): void {

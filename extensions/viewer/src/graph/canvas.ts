@@ -20,10 +20,11 @@ const NEARBY_PIXELS = 5000;
 interface View {
   element: Element;
   draw(focus: Focus, overlay: Overlay | null): void;
+  pin?(top: number): void;
 }
 
 export class Canvas {
-  private readonly layers = { frames: svg("g"), edges: svg("g"), boxes: svg("g") };
+  private readonly layers = { frames: svg("g"), edges: svg("g"), boxes: svg("g"), bodies: svg("g") };
   readonly element = svg("g", {}, ...Object.values(this.layers));
   private readonly boxes = new Map<number, View>();
   private readonly edges = new Map<number, EdgeView>();
@@ -79,8 +80,12 @@ export class Canvas {
       (index, projection) =>
         ["frame", "branch"].includes(boxes[index].kind) || isGate(boxes[index])
           ? [new FrameView(boxes[index], index), layers.frames]
-          : [new BoxView(store, projection, index), layers.boxes],
+          : [
+              new BoxView(store, projection, index),
+              boxes[index].kind === "node" && boxes[index].inside ? layers.bodies : layers.boxes,
+            ],
     );
+    for (const view of this.boxes.values()) view.pin?.(y);
     const edges = this.nearby.edges.filter((index) => overlap(edgeFrames[index], area)).slice(0, MOST_EDGES);
     this.keep(this.edges, edges, this.drawing.edges, (index, projection) => [
       new EdgeView(store, projection, index),
