@@ -45,6 +45,15 @@ def model(limit):
 samples = list(np.random.default_rng(0).normal(size=(600, 64)))
 wb.scan(model(45), samples, wb.with_precision(model(60), "float16"), progress=False)""",
     "placement": "from tests.planning.test_heft import COSTS, TRANSFERS\nwb.heft(COSTS, TRANSFERS)",
+    "inside": """
+debugger = wb.debug(decoder(), [1, 2])
+debugger.run_to("large", iteration=1)
+debugger.set_value("twice", [4, 0.5])
+debugger.break_at("gate")
+view = wb.show(debugger, height=660)
+view.address = ["decode", "double"]
+view""",
+    "schedule": "wb.run(branches(4), workers=3)",
     "memory": "wb.plan_memory(cnn(), backward=True)",
 }
 
@@ -85,13 +94,22 @@ def film(lab: Lab) -> None:
     frames[-1].save(FOLDER / "playing.png", save_all=True, append_images=frames[:-1], duration=durations)
 
 
+def still(lab: Lab, name: str, code: str) -> None:
+    viewer = lab.show(code)
+    if name == "schedule":
+        open_tab(viewer, "Schedule")
+        viewer.get_by_label("Another order").select_option("memory")
+        press(viewer, "ArrowLeft")
+    photograph(viewer, 2500).save(FOLDER / f"{name}.png", optimize=True)
+
+
 def main() -> None:
     FOLDER.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as folder, jupyterlab(Path(folder)) as lab:
         lab.new_notebook()
         film(lab)
         for name, code in STILLS.items():
-            photograph(lab.show(code), 2500).save(FOLDER / f"{name}.png", optimize=True)
+            still(lab, name, code)
 
 
 if __name__ == "__main__":

@@ -161,3 +161,17 @@ def test_the_schedule_has_memory_beside_another_order_and_a_lane_for_each_worker
     open_tab(viewer, "Schedule")
     press(viewer, "ArrowLeft")
     expect(viewer.locator('[data-doing="1"]')).to_contain_text('the next node, "add", waits for "c", on worker 0')
+
+    viewer = notebook.show("""
+import json
+ran = zip("a b d c add".split(), [7, 7, 8, 7, 8], [0, 100, 150, 1000, 1200], [100, 900, 50, 100, 100])
+events = [
+    dict(cat="Node", name=f"{name}_kernel_time", tid=tid, ts=ts, dur=dur, args={"op_name": diamond().node(name).op})
+    for name, tid, ts, dur in ran
+]
+with open("profile.json", "w") as file: json.dump(events, file)
+wb.run(diamond(), order="profile.json")""")
+    open_tab(viewer, "Schedule")
+    press(viewer, "ArrowLeft")
+    expect(viewer.locator('[data-doing="0"]')).to_have_text('thread 0 runs "c", for 100 µs.')
+    expect(viewer.locator('[data-doing="1"]')).to_contain_text('"add", waits for "c", on thread 0')

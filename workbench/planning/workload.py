@@ -18,13 +18,14 @@ from workbench.graph.order import reachable
 from workbench.ops.core import registry
 from workbench.runtime.engine import Engine, Rerun
 from workbench.runtime.executor import Executor, Outcome, recorded_outcome
-from workbench.runtime.frames import Frame, Shared
+from workbench.runtime.frames import Frame, Shared, Supply
 from workbench.runtime.job import Job
 from workbench.runtime.program import program_of
 from workbench.runtime.run import run_job
 from workbench.scheduler.orders import Order
 from workbench.scheduler.state import Firing
 from workbench.text import count, quoted
+from workbench.trace.file.records import Unsaved
 from workbench.trace.recording import Recording
 from workbench.trace.store import Store
 from workbench.trace.summary import passes
@@ -101,9 +102,7 @@ class Workload:
         steps = {(firing.node, firing.iteration): step for step, firing in enumerate(old.firings) if firing}
         new = Recording(plan, old.sources, old.scope, old.salt, old.generated, old.files)
         new.order = order
-        shared = Shared(Store(plan.limits, plan.graph), lambda trace, phase: ())
-        executor = Executor(plan, program_of(plan.graph).fallback, old.sources)
-        Engine(Frame(shared, executor, new, lambda firing, _: recorded_outcome(old, steps[firing[:2]]))).finished()
+        self._recorded(new, lambda firing, _: recorded_outcome(old, steps[firing[:2]]))
         return Workload(Trace(new, new.head))
 
     @property
@@ -133,7 +132,18 @@ class Workload:
 
     def execute(self, work: Work, operands: Sequence[Any]) -> Outcome:
         """Runs a firing again as a plain run does, on these operands."""
-        return self._rerun(work.firing, operands)
+        if (body := work.node.body) is None or not isinstance(work.node.attributes.get("rule"), Unsaved):
+            return self._rerun(work.firing, operands)
+        # A saved trace has no gradient rules, but it has the small graph that each one wrote.
+        sources = {**body.weights, **dict(zip(body.inputs, operands, strict=True))}
+        run = self._recorded(Recording(program_of(body).executor(sources, self.plan.limits).plan, sources))
+        return Outcome([run.load((name, 0)) if (name, 0) in run.values else None for name in body.output_tensors])
+
+    def _recorded(self, recording: Recording, supply: Supply | None = None) -> Recording:
+        plan = recording.plan
+        shared = Shared(Store(plan.limits, plan.graph), lambda trace, phase: ())
+        executor = Executor(plan, program_of(plan.graph).fallback, recording.sources)
+        return Engine(Frame(shared, executor, recording, supply)).finished()
 
 
 def _each_once(values: Sequence[Value | None]) -> tuple[Value, ...]:

@@ -264,7 +264,8 @@ export class Run {
         if (!this.editedAt.has(tensor)) this.editedAt.set(tensor, this.last);
       }
       if (step.node !== undefined && step.seconds !== undefined) {
-        this.seconds[step.node] = (this.seconds[step.node] ?? 0) + step.seconds;
+        const isMeasured = this.scene.order.measured && step.phase === "forward";
+        this.seconds[step.node] = (this.seconds[step.node] ?? 0) + (isMeasured && step.span ? step.span[2] - step.span[1] : step.seconds);
       }
     }
     this.ended = ended;
