@@ -165,10 +165,8 @@ def test_the_schedule_has_memory_beside_another_order_and_a_lane_for_each_worker
     viewer = notebook.show("""
 import json
 ran = zip("a b d c add".split(), [7, 7, 8, 7, 8], [0, 100, 150, 1000, 1200], [100, 900, 50, 100, 100])
-events = [
-    dict(cat="Node", name=f"{name}_kernel_time", tid=tid, ts=ts, dur=dur, args={"op_name": diamond().node(name).op})
-    for name, tid, ts, dur in ran
-]
+args = {node.name: {"op_name": node.op, "node_index": at} for at, node in enumerate(diamond().nodes)}
+events = [dict(cat="Node", name=f"{n}_kernel_time", tid=tid, ts=ts, dur=dur, args=args[n]) for n, tid, ts, dur in ran]
 with open("profile.json", "w") as file: json.dump(events, file)
 wb.run(diamond(), order="profile.json")""")
     open_tab(viewer, "Schedule")

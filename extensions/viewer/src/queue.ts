@@ -18,7 +18,9 @@ export class Queue implements Part {
     const [next, first] = [run.stepAt(run.cursor + 1)?.node, ready[0]];
     const isStuck = run.now.progress.includes("stalled") && next === undefined && run.ended;
     const turn = next !== undefined && next !== first && `Here ${nodes[next].name} was fired out of turn.`;
-    const reason = isStuck ? "None of them fires: the order broke off." : turn || (ready.length > 1 && `First, as ${order.reason}.`);
+    const reason = isStuck
+      ? "None of them fires: the order broke off."
+      : turn || (ready.length > 1 && `First, as ${order.reason}.`);
     const key = JSON.stringify([run.key, ready.slice(0, MOST_SHOWN), ready.length, reason]);
     if (key === this.drawn) return;
     this.drawn = key;
@@ -31,7 +33,8 @@ export class Queue implements Part {
     });
     const more = ready.length > MOST_SHOWN && `and ${ready.length - MOST_SHOWN} more`;
     const words = chips.length > 0 && reason && html("span", { class: "wb-reason", title: reason }, reason);
-    const rest = chips.length > 1 && html("span", { class: "wb-behind-it" }, !isStuck && "Then", ...chips.slice(1), more);
+    const rest =
+      chips.length > 1 && html("span", { class: "wb-behind-it" }, !isStuck && "Then", ...chips.slice(1), more);
     const head = chips[0] ?? html("span", { class: "wb-muted" }, "none");
     fill(this.element, html("b", {}, "Ready"), head, ...(isStuck ? [rest, words] : [words, rest]));
   }

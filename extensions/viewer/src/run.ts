@@ -265,7 +265,8 @@ export class Run {
       }
       if (step.node !== undefined && step.seconds !== undefined) {
         const isMeasured = this.scene.order.measured && step.phase === "forward";
-        this.seconds[step.node] = (this.seconds[step.node] ?? 0) + (isMeasured && step.span ? step.span[2] - step.span[1] : step.seconds);
+        this.seconds[step.node] =
+          (this.seconds[step.node] ?? 0) + (isMeasured && step.span ? step.span[2] - step.span[1] : step.seconds);
       }
     }
     this.ended = ended;
