@@ -1,6 +1,7 @@
 """The debugger inside the bodies of If, Loop, Scan and functions, and taking edits back."""
 
 import numpy as np
+import onnx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -94,6 +95,7 @@ def test_stepping_back_goes_through_the_iterations_and_out():
     [
         ({"node": "times"}, [[0, 0], [0, 1], [1, 0], [1, 1]]),
         ({"node": "times", "inside": ["outer", "inner"], "iteration": 1}, [[0, 1], [1, 1]]),
+        ({"node": "times", "inside": "inner", "iteration": 1}, [[0, 1], [1, 1]]),
         ({"node": "inner", "inside": "outer", "iteration": 1}, [[1]]),
         ({"node": "outer", "iteration": 1}, [[1]]),
         ({"inside": "outer", "phase": "backward"}, [[1], [0]]),
@@ -112,9 +114,11 @@ def test_a_breakpoint_takes_a_place_and_an_iteration(point, stops):
 @pytest.mark.parametrize(
     ("point", "words"),
     [
-        ({"node": "times", "inside": "outer"}, 'inside Loop "inner"'),
+        ({"node": "times", "inside": "outer"}, r"at inside=\['outer', 'inner'\]"),
         ({"node": "times", "inside": "last"}, "has no graph inside"),
         ({"node": "last", "iteration": 2}, "is in no loop"),
+        ({"node": "outer", "iteration": 1, "when": "nonfinite"}, "is in no loop"),
+        ({"inside": ["inner", "outer"]}, "from the outside in"),
         ({"op": "Neg", "inside": ()}, "no operator"),
         ({"node": "times", "iteration": -1}, "whole number"),
     ],
@@ -216,3 +220,119 @@ def test_any_walk_with_all_edits_undone_ends_like_a_plain_run(moves):
     debugger.resume()
     assert debugger.trace.findings == [] and debugger.trace.edited == ()
     assert (debugger.value("y").tolist(), debugger.trace.grad("x").tolist()) == ([2**5, 3**5], [5 * 2**4, 5 * 3**4])
+
+
+def two_states():
+    return wb.load(
+        onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 18, "f" : 1]>
+        g (double x) => (double y) { [first] a = Sin(x) [call] b = f.F(a, x) [last] y = Mul(b, a) }
+        <domain: "f", opset_import: ["" : 18]> F (p, q) => (r) {
+            n = Constant<value_int=2>()  one = Constant<value_int=1>()
+            [loop] s, t = Loop(n, "", p, q) <body = l (int64 i, bool go, double old, double same)
+                => (bool go, double new, double same) {
+                early = Less(i, one)
+                [if] m = If(early) <then_branch = a () => (double u) { [u] u = Sin(old) },
+                    else_branch = b () => (double v) { [v] v = Mul(old, q) }>
+                [new] new = Mul(m, old) }>
+            [sum] r = Add(s, t) }""")
+    )
+
+
+def two_states_by_hand(x, edits):
+    """With a complex x, the imaginary part carries the derivative, which an edit lets through."""
+
+    def edited(name, value):
+        return edits[name] + 1j * value.imag if name in edits else value
+
+    a = edited("a", np.sin(x))
+    old, same = edited("call › p", a), x
+    for loop in "call › loop › ", "call › loop[1] › ":
+        old, same = edited(loop + "old", old), edited(loop + "same", same)
+        m = edited(loop + "if › v", old * x) if "1" in loop else edited(loop + "if › u", np.sin(old))
+        old = edited(loop + "new", edited(loop + "m", m) * old)
+    return edited("b", edited("call › r", edited("call › s", old) + edited("call › t", same))) * a
+
+
+@settings(max_examples=60)
+@given(st.lists(st.tuples(st.integers(0, 20), st.integers(0, 9), st.sampled_from("eeeurc")), max_size=6))
+def test_results_and_gradients_are_those_of_the_edits_that_are_listed(moves):
+    debugger, values = wb.debug(two_states(), {"x": 0.5}, backward=True), {}
+    for steps, which, move in moves:
+        debugger.seek(0)
+        for _ in range(steps):
+            debugger.step_into()
+        trace = debugger.stack[-1].trace if debugger.stack else debugger.trace
+        own = {*trace.graph.writer, *(trace.graph.inputs if "u" not in trace.graph.writer else ())}
+        names = sorted(own & {"a", "b", "p", "r", "s", "t", "same", "m", "u", "v", "new"})
+        if move == "e" and not (debugger.stack and trace.plan.backward):
+            debugger.set_value(name := names[which % len(names)], value := ord(name[0]) / 100)
+            values[name] = value
+        elif move == "c" and debugger.edits:
+            debugger.clear_edits(str(debugger.edits[0]))
+        elif move in "ur":
+            debugger.undo() if move == "u" else debugger.redo()
+    debugger.resume()
+    y = two_states_by_hand(0.5 + 1e-20j, {str(edit): values[edit.name] for edit in debugger.edits})
+    np.testing.assert_allclose([debugger.value("y"), debugger.trace.grad("x")], [y.real, y.imag * 1e20])
+    assert len(debugger.trace.edited) == len(debugger.edits)
+
+
+def test_an_edit_of_a_loops_result_keeps_the_edits_inside_it():
+    debugger = wb.debug(power(), X, backward=True)
+    debugger.run_to("times", iteration=1)
+    debugger.set_value("old", [1, 1])
+    debugger.resume()
+    before = debugger.trace.grad("x")
+    debugger.set_value(debugger.trace.graph.node("repeat").outputs[0], [0, 0])
+    debugger.resume()
+    assert len(debugger.edits) == 2 and debugger.trace.grad("x").tolist() == before.tolist()
+
+
+def test_an_iteration_is_that_of_the_loop_around_an_if():
+    debugger = wb.debug(two_states(), {"x": 0.5})
+    with pytest.raises(wb.WorkbenchError, match="is in no loop"):
+        debugger.break_at("sum", iteration=1)
+    debugger.run_to("loop", iteration=0)
+    assert where(debugger)[0] == [("call", 0), ("loop", 0)]
+    debugger.run_to("v", iteration=1)
+    assert where(debugger) == ([("call", 0), ("loop", 1), ("if", 0)], "v")
+
+
+def test_a_command_that_is_refused_leaves_the_debugger_where_it_was():
+    debugger = wb.debug(nested(), X)
+    debugger.run_to("copy", iteration=1)
+    for command, words in [
+        (lambda: debugger.run_to("copy", iteration=0), "is past"),
+        (lambda: debugger.step("last"), "outside this body"),
+        (lambda: debugger.value("old", iteration=0), "stands in iteration 1"),
+    ]:
+        with pytest.raises(wb.WorkbenchError, match=words):
+            command()
+        assert where(debugger) == ([("outer", 1)], "copy")
+    assert debugger.value("old", iteration=1).tolist() == [8, 27]
+    debugger.clear_edits()
+    assert not debugger.undo()
+
+
+def test_a_failure_inside_is_shown_at_once_and_an_edit_of_the_result_gets_past_it():
+    graph = from_text("""n = Constant<value_int=3>()
+        [loop] y = Loop(n, "", x) <body = a (int64 i, bool go, float[2] old) => (bool go, float[2] new) {
+            [pick] one = Gather(old, i) new = Add(old, one) }>""")
+    debugger = wb.debug(graph, X)
+    debugger.run_to("pick", iteration=2)
+    debugger.step()
+    assert 'Gather "pick" raised' in repr(debugger)
+    debugger.set_value("y", [1, 1])
+    debugger.resume()
+    assert (debugger.trace.findings, debugger.value("y").tolist()) == ([], [1, 1])
+
+
+def test_an_edit_in_an_inner_loop_of_the_builder_undoes_no_earlier_iteration():
+    b = wb.Builder()
+    row = b.stack(b.Neg(b.pop(b.pop(b.input("x", (2, 2))), name="e"), name="neg"), 2, name="row")
+    debugger = wb.debug(b.build(y=b.stack(row, 2)), {"x": [[1, 2], [3, 4]]})
+    debugger.run_to("neg", iteration=1)
+    debugger.set_value("e", 9, iteration=0)
+    assert where(debugger)[0] == [("e.loop", 1)]
+    debugger.resume()
+    assert debugger.trace.outputs["y"].tolist() == [[-1, -2], [-9, -4]]

@@ -66,6 +66,15 @@ def test_another_ready_node_can_be_fired_also_after_stepping_back():
     assert (before.order()[:3], debugger.trace.order()[:3]) == (["r", "l", "l1"], ["r", "r1", "l"])
 
 
+def test_a_node_that_was_chosen_by_hand_heads_the_queue(tmp_path):
+    debugger = wb.debug(tree(), X)
+    debugger.step("r")
+    debugger.trace.save(tmp_path / "t.wbtrace")
+    debugger.step_back()
+    assert (debugger.next_node, debugger.ready, debugger.why("l").behind) == ("r", ["r", "l"], ("r",))
+    assert wb.open_trace(tmp_path / "t.wbtrace").ready(0) == ["r", "l"]
+
+
 def test_workers_run_side_by_side():
     slots = wb.run(tree(), X, workers=2).schedule()
     assert [(slot.node, slot.worker, slot.start, slot.finish) for slot in slots] == [
@@ -173,6 +182,21 @@ def test_the_backward_pass_is_replayed_too():
     assert (finding.kind, finding.node, finding.phase) == ("stall", backward[1], "backward")
 
 
+def test_a_gradient_may_not_fire_before_the_forward_value_that_it_reads():
+    graph = from_text("[a] a = Exp(x) [y] y = Exp(a) [z] z = Neg(x)", "(float[2] x) => (float[2] y, float[2] z)")
+    backward = wb.run(graph, X, backward="y").order("backward")
+    assert wb.run(graph, X, backward="y", order=["a", "y", *backward, "z"]).ok
+    (finding,) = wb.run(graph, X, backward="y", order=["x", "a", *backward, "y", "z"]).findings
+    assert (finding.node, finding.phase) == (backward[0], "backward")
+    assert 'at place 3 of the order: input 0, "y", has C 0:0 + R 2:1 > P 0:0' in finding.message
+
+
+@pytest.mark.parametrize(("forward", "node"), [("a c b d add", "c"), ("a b c d", "add"), ("a b c d add", "a")])
+def test_a_fault_of_the_forward_order_is_not_blamed_on_the_backward_one(forward, node):
+    order = [*forward.split(), *wb.run(diamond(), X, backward=True).order("backward"), *["a"] * (node == "a")]
+    assert [finding.node for finding in wb.run(diamond(), X, backward=True, order=order).findings] == [node]
+
+
 def test_a_loop_must_be_listed_as_often_as_it_fires():
     right = wb.run(running_sum()).order()
     assert wb.run(running_sum(), order=right).ok
@@ -217,6 +241,9 @@ def test_a_wrong_order_is_a_clear_error(order, words):
         b"['a', 'd', 'b', 'c', 'add']\n",
         b'step;node;ms\n1;"a";0,5\n2;"d";1\n3;"b";1\n4;"c";1\n5;"add";1\n;;\n',
         b"1. a\n2. d\n3. b\n4. c\n5. add\n",
+        b"a -> d -> b -> c -> add",
+        b"a: 1 ms\nd: 2 ms\nb: 1 ms\nc: 1 ms\nadd: 3 ms",
+        b"| node | op |\n|---|---|\n|a|Relu|\n|d|Tanh|\n|b|Exp|\n|c|Neg|\n|add|Add|",
     ],
 )
 def test_a_list_as_people_save_it(content, tmp_path):
@@ -230,6 +257,7 @@ def test_a_list_as_people_save_it(content, tmp_path):
         (b"1,a\n2,dd\n", 'no node "dd"'),
         (b"aa\nd\n", 'no node "aa"'),
         (b"1,a,b\n2,d,c", "Keep one column"),
+        (b"a,b\nc,dd\nadd", 'no node "dd"'),
         (b"[{", "no whole"),
     ],
 )
@@ -258,7 +286,7 @@ def profile(path, inputs, folder, *, parallel=False, optimised=False):
     return session.end_profiling()
 
 
-def test_a_profile_of_nodes_that_have_no_names_and_of_bodies_and_functions(tmp_path):
+def test_a_profile_of_nodes_that_have_no_names_and_of_bodies(tmp_path):
     text = """<ir_version: 10, opset_import: ["" : 18, "f" : 1]> g (float[2] x) => (float[2] y) {
         n = Constant<value_int=3>()  a = Relu(x)  b = Neg(x)  c = Relu(b)
         l = Loop(n, "", a) <body = s (int64 i, bool go, float[2] old) => (bool on, float[2] new) {
@@ -267,6 +295,34 @@ def test_a_profile_of_nodes_that_have_no_names_and_of_bodies_and_functions(tmp_p
     onnx.save(onnx.parser.parse_model(text), path := tmp_path / "m.onnx")
     trace = wb.run(graph := wb.load(path), X, order=profile(path, {"x": np.float32([1, 2])}, tmp_path))
     assert trace.findings == [] and sorted(trace.order()) == sorted(graph.by_name)
+
+
+def profiled(nodes, folder, dtype="float", **options):
+    text = f"""<ir_version: 10, opset_import: ["" : 18, "f" : 1]> g ({dtype}[2] x) => ({dtype}[2] y) {{ {nodes} }}
+        <domain: "f", opset_import: ["" : 18]> F (p) => (r) {{ t = Sin(p) [last] r = Neg(t) }}"""
+    onnx.save(onnx.parser.parse_model(text), path := folder / "m.onnx")
+    inputs = {"x": np.ones(2, "float32" if dtype == "float" else dtype)}
+    return wb.run(wb.load(path), inputs, backward=True, order=profile(path, inputs, folder, **options))
+
+
+@pytest.mark.parametrize(
+    ("nodes", "dtype"),
+    [
+        ("a = Sin(x) b = f.F(a) c = Sin(b) d = f.F(c) y = Add(d, a)", "float"),
+        ("y = f.F(x)", "float"),
+        ("a = Mish(x) b = HardSwish(a) y = Neg(b)", "float"),
+        ("a = Sin(x) b = Exp(a) c = Relu(b) y = Add(a, c)", "float16"),
+        ("h = Cast<to=10>(x) a = Sin(h) y = Cast<to=1>(a)", "float"),
+    ],
+)
+def test_a_profile_of_what_onnxruntime_rewrites_even_with_optimisation_off(nodes, dtype, tmp_path):
+    trace = profiled(nodes, tmp_path, dtype)
+    assert (trace.findings, [slot.node for slot in trace.schedule()]) == ([], list(trace.graph.by_name))
+
+
+def test_a_node_that_a_profile_lacks_may_have_been_optimised_away(tmp_path):
+    (finding,) = profiled("a = Neg(x) [same] b = Identity(a) y = Sin(b)", tmp_path, optimised=True).findings
+    assert finding.node == "same" and "ORT_DISABLE_ALL" in finding.message
 
 
 @pytest.mark.models

@@ -4,6 +4,7 @@ A *stream* gets a new value on every iteration. Every other tensor is *steady*: 
 read.
 """
 
+import re
 from typing import NamedTuple, TypeAlias
 
 from workbench.graph.graph import Graph, Shape
@@ -41,6 +42,12 @@ class Address(NamedTuple):
     def trail(self) -> "list[Address]":
         """The runs that it lies in, from the outside in, and then itself."""
         return [*self.scope.trail, self] if self.scope else [self]
+
+
+def differentiated_iteration(gradient: Node) -> int:
+    """Which firing of its forward node a gradient belongs to. In a loop its name says so, as in "add.grad[2]"."""
+    mark = re.search(r"\.grad\[(\d+)\]\w*$", gradient.name)
+    return int(mark[1]) if mark else 0
 
 
 def stream_tensors(graph: Graph) -> set[str]:

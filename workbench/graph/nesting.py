@@ -24,6 +24,11 @@ def bodies_of(node: Node) -> list[Graph]:
     return graphs_in(node.attributes.values()) if node.attributes else []
 
 
+def is_onnx_loop(node: Node) -> bool:
+    """Whether one firing runs its body many times."""
+    return node.op in ("Loop", "Scan") and not node.calls_function
+
+
 def captures_of(attributes: Iterable[object]) -> tuple[str, ...]:
     """The outer tensors that the graphs among a node's attributes read."""
     return tuple(dict.fromkeys(name for body in graphs_in(attributes) for name in body.captured))

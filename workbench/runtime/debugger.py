@@ -94,7 +94,8 @@ class Debugger(Displayable):
 
     def value(self, name: str, iteration: int | None = None) -> Any:
         """The array of a tensor of the current frame, or else of the nearest frame around it that has one so named."""
-        return _trace(self._frame_with(name)).value(name, iteration)
+        place = self._frame_with(name)
+        return _trace(place).value(name, _own_iteration(place, name, iteration))
 
     def why(self, node: str) -> Why:
         """Why a node has or has not fired: when it did, what it is ready behind, or what it waits for."""
@@ -210,10 +211,12 @@ class Debugger(Displayable):
     def clear_edits(self, *edits: Address | str) -> None:
         """Take back these items of `edits`, or those of the tensors so named, or all of them if none is given."""
         now = self._history[-1]
-        if unknown := [edit for edit in edits if not any(edit in (at, at.name) for at in now)]:
+        if unknown := [edit for edit in edits if not any(edit in (at, at.name, str(at)) for at in now)]:
             raise WorkbenchError(f"There is no edit of {unknown[0]!r}. See debugger.edits.")
         with self._command():
-            self._change_edits({at: now[at] for at in now if edits and at not in edits and at.name not in edits})
+            left = {at: now[at] for at in now if edits and {at, at.name, str(at)}.isdisjoint(edits)}
+            if len(left) < len(now):
+                self._change_edits(left)
 
     def undo(self) -> bool:
         """Take back the latest change to the edits. What depends on it waits again. Returns False if there is none."""
@@ -246,6 +249,7 @@ class Debugger(Displayable):
     def __repr__(self) -> str:
         scope, following = self._place.recording.scope, self._walker.firing(self._place)
         inside = f"\nInside: {' › '.join(map(repr, self.stack))}" if scope else ""
+        inside += "".join(f"\n{finding}" for frame in self.stack for finding in frame.trace.findings)
         return repr(self.trace) + inside + (f"\nNext: {following.node.title}" if following else "")
 
     @contextmanager
@@ -331,13 +335,18 @@ class Debugger(Displayable):
 
     def _choose(self, name: str) -> None:
         """Makes this node the one that fires next."""
-        self._move(self._settled(self._place))
-        trace, due = _trace(self._place), self._walker.firing(self._place)
+        place = self._settled(self._place)
+        trace, due, home = _trace(place), self._walker.firing(place), self._frame_with(name)
+        if len(home.trail) < len(place.trail) and name not in trace.plan.full_graph.by_name:
+            raise WorkbenchError(
+                f"{_trace(home).plan.full_graph.node(name).title} is outside this body. Step out first."
+            )
         node = trace.plan.full_graph.node(name)
-        if due and due.node is node:
-            return
         if node.name not in trace.ready():
             raise WorkbenchError(f"{node.title} cannot fire now. {trace.why(node.name)}")
+        self._move(place)
+        if due and due.node is node:
+            return
         engine = self._walker.engine
         if self._place.step < self._place.recording.head or engine.stack[-1].recording is not self._place.recording:
             self._restart(self._history[-1])  # The steps that lie ahead took another turn.
@@ -410,6 +419,19 @@ def _trace(place: Place) -> Trace:
 
 def _event_at(place: Place) -> Event:
     return next(event for event in place.recording.events(place.step) if isinstance(event, Fired | Failed))
+
+
+def _own_iteration(place: Place, name: str, iteration: int | None) -> int | None:
+    """In a body, a tensor has one value for each run, and only that of the current run is at hand."""
+    scope, plan = place.recording.scope, place.recording.plan
+    if scope is None or iteration is None or plan.full_graph.tensor(name) in plan.streams:
+        return iteration
+    if iteration not in (scope.iteration, -1):
+        raise WorkbenchError(
+            f"The debugger stands in iteration {scope.iteration} of {quoted(scope.name)}, and not in {iteration!r}. "
+            "Step there, or read it afterwards with trace.inside(node, iteration)."
+        )
+    return None
 
 
 def _may_change_shape(trace: Trace, name: str) -> bool:

@@ -17,7 +17,7 @@ from workbench.graph.node import GRADIENT_DOMAIN, OWN_DOMAIN
 from workbench.graph.values import loaded
 from workbench.runtime.allocator import reuse_freed_memory
 from workbench.runtime.bodies import Bodies
-from workbench.runtime.executor import Executor, Outcome
+from workbench.runtime.executor import Executor, Outcome, node_with_bodies
 from workbench.runtime.frames import Frame, Observer, Shared, Supply, operands
 from workbench.runtime.job import Job
 from workbench.runtime.program import program_of
@@ -100,11 +100,13 @@ class Engine:
         frame = self.stack[-1]
         started = _start(frame, firing)
         self.torn = True
+        if firing is not frame.upcoming:
+            frame.recording.choices[frame.recording.head] = firing.node.name
         if isinstance(started, Bodies):
             self._waiting.append(started)
             self._resume_bodies()
         else:
-            frame.record(firing, started)
+            frame.record(firing, _unless_set_by_hand(frame, firing, started))
             if frame.upcoming is None and self._waiting:
                 self.stack.pop()
                 self._resume_bodies()
@@ -119,7 +121,8 @@ class Engine:
                     self.stack.append(inner)
                     return
                 continue
-            self._waiting.pop().frame.record(bodies.firing, bodies.outcome)
+            self._waiting.pop()
+            bodies.frame.record(bodies.firing, _unless_set_by_hand(bodies.frame, bodies.firing, bodies.outcome))
             if self.upcoming or not self._waiting:
                 return
             self.stack.pop()
@@ -151,12 +154,11 @@ def _start(frame: Frame, firing: Firing) -> Outcome | Bodies:
         return Outcome(None, finding=Finding("kernel", "error", message, node.origin or node.name))
     if frame.supply and (outcome := frame.supply(firing, frame.recording)):
         return outcome
-    values, runs = operands(frame.recording, firing), None
-    if frame.edits and firing.node.domain == GRADIENT_DOMAIN:
-        values, runs = _as_if_unedited(frame, firing, values)
-    return frame.executor.execute(firing, values, frame.recording.salt, frame.edits) or Bodies(
-        frame, firing, values, runs
-    )
+    values = operands(frame.recording, firing)
+    if frame.edits and firing.node.domain == GRADIENT_DOMAIN and not node_with_bodies(firing.node):
+        values = _as_if_unedited(frame, firing, values)
+    outcome = frame.executor.execute(firing, values, frame.recording.salt, frame.edits)
+    return outcome or Bodies(frame, firing, values, None)
 
 
 def _to_its_end(frame: Frame, firing: Firing, values: Sequence[Any]) -> Outcome:
@@ -169,20 +171,35 @@ def _to_its_end(frame: Frame, firing: Firing, values: Sequence[Any]) -> Outcome:
 
 
 def _without_a_kernel(frame: Frame, firing: Firing) -> Outcome | None:
-    """For a loop that is too long, a Stack that is still collecting, and a node whose results are all set by hand."""
-    node, writes = firing.node, [value for value in firing.writes if value]
+    """For a loop that is too long, a Stack that is still collecting, and a node whose results are all set by hand.
+
+    A body runs even then, as there may be edits inside it, and its gradient goes through those.
+    """
+    node = firing.node
     if loop_role(node):
         first = firing.reads[0] and frame.recording.values[firing.reads[0]]
         firings = own_firings(node, getattr(first, "shape", None)) or 0
         if firings > frame.plan.limits.firings:
             return Outcome(None, finding=past_the_limit(node, firings, frame.plan.limits))
-    if all(value in frame.edits for value in writes) if writes else node.is_own("Stack"):
+    is_collecting = node.is_own("Stack") and not any(firing.writes)
+    if is_collecting or (_is_set_by_hand(frame, firing) and not node_with_bodies(node)):
         return Outcome([None] * len(firing.writes))
     return None
 
 
-def _as_if_unedited(frame: Frame, firing: Firing, values: list[Any]) -> tuple[list[Any], Sequence[Recording] | None]:
-    """For the gradient of a node whose result was set by hand: what that node would have given, and run inside.
+def _is_set_by_hand(frame: Frame, firing: Firing) -> bool:
+    return any(firing.writes) and all(value in frame.edits for value in firing.writes if value)
+
+
+def _unless_set_by_hand(frame: Frame, firing: Firing, outcome: Outcome) -> Outcome:
+    """Setting all its results gets the run past a node whose body fails."""
+    if outcome.results is None and node_with_bodies(firing.node) and _is_set_by_hand(frame, firing):
+        return Outcome([None] * len(firing.writes), inside=outcome.inside)
+    return outcome
+
+
+def _as_if_unedited(frame: Frame, firing: Firing, values: list[Any]) -> list[Any]:
+    """For the gradient of a node whose result was set by hand: what that node would have given.
 
     Some rules are written in a node's result and some in its operands, and an edit must not tell them apart.
     """
@@ -193,8 +210,8 @@ def _as_if_unedited(frame: Frame, firing: Firing, values: list[Any]) -> tuple[li
             outcome = _to_its_end(frame, forward, operands(recording, forward))
             own: dict[Value | None, Any] = dict(zip(forward.writes, outcome.results or (), strict=False))
             pairs = zip(firing.reads, values, strict=True)
-            return [_where_finite(own[at], value) if at and at in own else value for at, value in pairs], outcome.inside
-    return values, None
+            return [_where_finite(own[at], value) if at and at in own else value for at, value in pairs]
+    return values
 
 
 def _where_finite(own: Any, edited: Any) -> Any:

@@ -171,7 +171,8 @@ class Frame:
                 self.recording.end = self.recording.head
                 break
             self._start("backward")
-        if firing and self.recording.order.policy in ("function", "list"):
+        order = self.recording.order
+        if firing and (order.policy in ("function", "list") or order.workers > 1):
             self.recording.choices[self.recording.head] = firing.node.name
         return firing
 

@@ -27,7 +27,7 @@ def order_for(plan: Plan, given: Any) -> Order:
     if callable(given):
         return Order("function", function=given)
     if isinstance(given, str | os.PathLike):
-        listed, measured = read_order(graph, given)
+        listed, measured = read_order(graph, plan.graph, given)
     elif isinstance(given, Iterable) and not isinstance(given, Set | Mapping):
         listed, measured = listed_order(graph, given), {}
     else:

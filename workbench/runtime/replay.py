@@ -1,13 +1,15 @@
 """Starting a run again without losing its work: after an edit, a new kernel, another choice, or an interrupt."""
 
-from collections.abc import Collection, Iterator, Mapping, Set
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
+from functools import cache
+from typing import TypeAlias
 
 from workbench.autodiff.unrolling import Unrolled
 from workbench.diagnosis import diagnose
 from workbench.graph.dtypes import Array
 from workbench.graph.graph import Graph
-from workbench.graph.loops import Address, Value
-from workbench.graph.nesting import all_nodes, bodies_of
+from workbench.graph.loops import Address, Value, differentiated_iteration
+from workbench.graph.nesting import all_nodes, bodies_of, is_onnx_loop
 from workbench.graph.node import GRADIENT_DOMAIN, Node
 from workbench.graph.order import reachable
 from workbench.ops.core import registry
@@ -19,6 +21,9 @@ from workbench.runtime.places import Place, Walker
 from workbench.scheduler.state import Firing
 from workbench.trace.plan import Plan
 from workbench.trace.recording import Recording
+
+_Spot: TypeAlias = Value | tuple[Node, int] | str
+"""In one run: a value, one firing of a node, or by its name all the firings of a node."""
 
 
 def replayed(
@@ -33,8 +38,9 @@ def replayed(
     levels, walker = place.trail, Walker(Engine.of(job, diagnose))
     here = Place(walker.engine.recording, 0)
     for level, deeper in zip(levels, [*levels[1:], None], strict=True):
-        stale: set[Value | str | None] = {*_touched(job.graph, level.recording, changed)}
-        stale.update(redefined or () if level.outer is None else ())
+        plan, scope = level.recording.plan, level.recording.scope
+        stale: set[_Spot | None] = {spot for address in changed for spot in _spots(job.graph, plan, scope, address)}
+        stale.update(redefined or () if scope is None else ())
         _take_again(walker.engine, here.recording, level, stale, retries=redefined is not None)
         here = here._replace(step=here.recording.head)
         holder = old.firing(level) if deeper else None
@@ -52,7 +58,7 @@ def replayed(
     return walker, here
 
 
-def _take_again(engine: Engine, new: Recording, old: Place, stale: set[Value | str | None], *, retries: bool) -> None:
+def _take_again(engine: Engine, new: Recording, old: Place, stale: set[_Spot | None], *, retries: bool) -> None:
     recording, roots = old.recording, set(stale)
     steps = dict(_survivors(recording, old.step, stale))
 
@@ -89,27 +95,32 @@ def _ready(engine: Engine, place: Place, earlier: Firing) -> Firing | None:
     return again if again and again.iteration == earlier.iteration else None
 
 
-def _survivors(recording: Recording, step: int, stale: set[Value | str | None]) -> Iterator[tuple[Value, int]]:
+def _survivors(recording: Recording, step: int, stale: set[_Spot | None]) -> Iterator[tuple[Value, int]]:
     """The firings that read nothing stale, each with its step. What the others wrote becomes stale."""
     for number, firing in enumerate(recording.firings[1 : step + 1], 1):
         assert firing is not None
-        if firing.node.name in stale or not stale.isdisjoint(firing.reads):
+        if not stale.isdisjoint([firing.node.name, (firing.node, firing.iteration), *firing.reads]):
             stale.update([*filter(None, firing.writes), *([firing.node.name] if firing.node.is_own("Stack") else [])])
         else:
             yield (firing.node.name, firing.iteration), number
 
 
-def _touched(graph: Graph, recording: Recording, changed: Collection[Address]) -> Iterator[Value | str]:
-    """As one run sees them: the changed values that are its own, and the nodes that the others lie inside."""
-    for address in changed:
-        for link in address.trail:
-            if link.scope == recording.scope:
-                if link is address:
-                    yield address.value
-                elif _is_forward(graph, address):
-                    yield link.name
-                else:
-                    yield from (node.name for node in _gradients_of(recording.plan, link.name))
+def _spots(graph: Graph, plan: Plan, scope: Address | None, address: Address) -> list[_Spot]:
+    """An address as one run sees it: a value of its own, the firings that it lies inside, or nothing."""
+    link = next((link for link in address.trail if link.scope == scope), None)
+    if link is None or link is address:
+        return [address.value] if link else []
+    holder = plan.graph.by_name.get(link.name)
+    if holder is None:  # It is in the other branch of an If.
+        return []
+    turns: Sequence[int] = [link.iteration]
+    if is_onnx_loop(holder):  # Any other node runs its body once in each firing.
+        instances = Unrolled(plan.shapes, plan.limits).instances if plan.streams else ()
+        turns = [each.iteration or 0 for each in instances if each.node is holder] or [0]
+    if _is_forward(graph, address):
+        return [(holder, turn) for turn in turns]
+    gradients = (node for node in plan.passes.get("backward", ()) if node.domain == GRADIENT_DOMAIN)
+    return [(node, 0) for node in gradients if node.origin == holder.name and differentiated_iteration(node) in turns]
 
 
 def redefined_nodes(plan: Plan, revision: registry.Revision) -> set[str]:
@@ -129,35 +140,28 @@ def edits_that_stand(
     edits: Mapping[Address, Array], place: Place, changed: Address | None = None, redefined: Set[str] = frozenset()
 ) -> dict[Address, Array]:
     """An edit goes when something further up changes. `changed` lies in one of the runs that `place` is in."""
-    graph, outdated = place.trail[0].recording.plan.graph, set[Address]()
-    is_forward = changed is None or _is_forward(graph, changed)
-    for recording in (level.recording for level in place.trail) if edits else ():
-        touched = set(_touched(graph, recording, [changed] if changed else []))
-        nodes = {*(each for each in touched if isinstance(each, str)), *(() if recording.scope else redefined)}
-        following = _dependents(recording.plan, {each for each in touched if not isinstance(each, str)}, nodes)
-        ours = next((link for link in changed.trail if link.scope == recording.scope), None) if changed else None
-        for address in edits if touched or nodes else ():
-            link = next((link for link in address.trail if link.scope == recording.scope), None)
-            if link is None or address == changed:
-                continue
-            forward = _is_forward(graph, address)
-            if is_forward and not forward and changed:  # Nearly every gradient follows from a forward value.
-                is_behind = link is not address or link.value in following or recording.plan.backward is None
-            elif link is address:
-                is_behind = link.value in following
-            elif ours and ours is not changed and ours.name == link.name:  # In the same loop.
-                is_behind = forward == is_forward and (link.iteration - ours.iteration) * (1 if forward else -1) > 0
-            else:
-                holders = (
-                    [recording.plan.graph.node(link.name)] if forward else _gradients_of(recording.plan, link.name)
-                )
-                is_behind = any((name, 0) in following for node in holders for name in node.outputs)
-            outdated.update([address] if is_behind else [])
-    return {address: array for address, array in edits.items() if address not in outdated}
+    plans = {level.recording.scope: level.recording.plan for level in place.trail}
+    graph = plans[None].graph
 
+    @cache
+    def following(scope: Address | None) -> set[_Spot]:
+        return _dependents(plans[scope], _spots(graph, plans[scope], scope, changed) if changed else redefined)
 
-def _gradients_of(plan: Plan, node: str) -> list[Node]:
-    return [each for each in plan.passes.get("backward", ()) if each.origin == node and each.domain == GRADIENT_DOMAIN]
+    def follows(edit: Address) -> bool:
+        """The two are compared in the innermost run that holds both."""
+        if changed is None:
+            return not following(None).isdisjoint(_spots(graph, plans[None], None, edit))
+        pairs = zip(changed.trail, edit.trail, strict=False)
+        ours, theirs = next((a, b) for a, b in pairs if a != b or a is changed or b is edit)
+        is_forward = _is_forward(graph, changed)
+        in_one_node = ours is not changed and theirs is not edit and ours.name == theirs.name
+        if is_forward != _is_forward(graph, edit) and (ours.scope or in_one_node):
+            return is_forward  # Nearly every gradient in a body follows from each of its values.
+        if in_one_node:
+            return is_forward == (theirs.iteration > ours.iteration)
+        return not following(ours.scope).isdisjoint(_spots(graph, plans[ours.scope], ours.scope, edit))
+
+    return {edit: array for edit, array in edits.items() if edit == changed or not follows(edit)}
 
 
 def _is_forward(graph: Graph, address: Address) -> bool:
@@ -166,17 +170,20 @@ def _is_forward(graph: Graph, address: Address) -> bool:
         graphs = [
             body for outer in graphs if link.name in outer.by_name for body in bodies_of(outer.by_name[link.name])
         ]
-    return any(address.name in each.writer or address.name in each.readers for each in graphs)
+    return any(address.name in names for each in graphs for names in (each.writer, each.readers, each.sources))
 
 
-def _dependents(plan: Plan, values: Set[Value], nodes: Set[str]) -> set[Value]:
-    """The values that follow from these values and nodes. The graph tells, as the run may not have come to them yet."""
-    firings = [(each.node, each.reads, each.writes) for each in Unrolled(plan.shapes, plan.limits).instances]
+def _dependents(plan: Plan, spots: Iterable[_Spot]) -> set[_Spot]:
+    """These, and all that follows from them. The graph tells, as the run may not have come to it yet."""
+    instances = Unrolled(plan.shapes, plan.limits).instances
+    firings = [(each.node, each.iteration or 0, each.reads, each.writes) for each in instances]
     for node in plan.passes.get("backward", ()):
         reads = [(name, node.picks.get(at, 0)) for at, name in enumerate(node.reads)]
-        firings.append((node, reads, [(name, 0) for name in node.outputs]))
-    following: dict[Value | None, list[Value]] = {}
-    for node, read, written in firings:
-        for value in [None] if node.name in nodes else filter(None, read):
-            following.setdefault(value, []).extend(filter(None, written))
-    return set(reachable([*values, *following.get(None, ())], lambda value: following.get(value, ())))
+        firings.append((node, 0, reads, [(name, 0) for name in node.outputs]))
+    after: dict[_Spot, list[_Spot]] = {}
+    for node, iteration, read, written in firings:
+        after[node, iteration] = [*filter(None, written)]
+        causes: list[_Spot] = [node.name, *filter(None, read)]
+        for cause in causes:
+            after.setdefault(cause, []).append((node, iteration))
+    return set(reachable(spots, lambda spot: after.get(spot, ())))

@@ -77,7 +77,7 @@ def spans(firings: Sequence[Firing], order: Order) -> list[tuple[int, float, flo
     found: list[tuple[int, float, float]] = []
     if order.measured and any(firing.node.name in order.measured for firing in firings):
         worker, now = 0, max(finish for _, _, finish in order.measured.values())
-        for firing in reversed(firings):  # A Constant is not measured, and takes no time before its reader.
+        for firing in reversed(firings):  # What was not measured, such as a Constant, takes no time.
             found.append(order.measured.get(firing.node.name, (worker, now, now)))
             worker, now, _ = found[-1]
         return found[::-1]

@@ -8,8 +8,10 @@ import heapq
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import Any, TypeAlias
 
+from workbench import events
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding, Phase
 from workbench.graph.graph import Graph, Shape
@@ -26,13 +28,15 @@ POLICIES = {
     "memory": "it is next in the order that needs the least memory",
 }
 _REASONS = {**POLICIES, "function": "your function chose it", "list": "it is next in the given order"}
+_Objection: TypeAlias = tuple[Finding, Port | None]
 
 
 @dataclass(frozen=True)
 class Order:
     """policy: one of POLICIES, "function" or "list". ranks: for "critical-path" and "memory", the lowest goes first.
 
-    listed: the node names of a "list". measured: from a profile, the thread and the seconds of each of those.
+    listed: the node names of a "list", with "" for an entry that is passed over.
+    measured: from a profile, the thread and the seconds of each node.
     """
 
     policy: str = "file"
@@ -52,6 +56,14 @@ class Order:
         """Why the first of the ready nodes is first."""
         return _REASONS[self.policy]
 
+    @cached_property
+    def places(self) -> Mapping[str, Sequence[int]]:
+        """Where each node is listed, from 1."""
+        places: dict[str, list[int]] = {}
+        for place, name in enumerate(self.listed, 1):
+            places.setdefault(name, []).append(place)
+        return places
+
     def rank(self, node: str, ready_at: int) -> int:
         """Of two ready nodes the lower goes first, or else the first in the file. `ready_at` is a step."""
         return {"depth-first": -ready_at, "breadth-first": ready_at}.get(self.policy, self.ranks.get(node, 0))
@@ -65,8 +77,8 @@ class Ordered(Scheduler):
 
     def __init__(self, graph: Graph, shapes: Mapping[str, Shape | None], fed: Collection[str], order: Order) -> None:
         super().__init__(graph, shapes, fed)
-        self.objection: tuple[Finding, Port | None] | None = None
-        self._graph, self._order = graph, order
+        self.objection: _Objection | None = None
+        self._order = order
         self._steps = 0
         self._queue: list[tuple[int, int, int]] = []  # A heap of (rank, position, which firing of that node).
         self._next_tick: list[tuple[int, int, int]] = []  # Those that became ready within this tick.
@@ -77,9 +89,8 @@ class Ordered(Scheduler):
         super().start(nodes)
         self.objection, self._free_workers, self._queue = None, 0, []
         tasks = {node.name: self.tasks[node] for node in nodes}
-        listed = [tasks[name] for name in self._order.listed if name in tasks]
         phase: Phase = "forward" if nodes[:1] == self._nodes[:1] else "backward"
-        self._follower = _Follower(listed, list(tasks.values()), phase) if listed else None
+        self._follower = None if tasks.keys().isdisjoint(self._order.listed) else _Follower(self._order, tasks, phase)
 
     def next_firing(self) -> Firing | None:
         if self._follower:
@@ -129,80 +140,101 @@ def _chosen(function: Callable[[list[Node]], Any], ready: Sequence[Node]) -> Nod
 class _Follower:
     """Takes one pass through another runtime's firings, under the counter rule."""
 
-    def __init__(self, listed: Sequence[Task], tasks: Sequence[Task], phase: Phase) -> None:
-        self._tasks, self._phase, self._named = tasks, phase, set(listed)
+    def __init__(self, order: Order, tasks: Mapping[str, Task], phase: Phase) -> None:
+        self._tasks, self._phase, self._is_a_profile = tasks, phase, bool(order.measured)
+        self._places = order.places
         self._entries: list[tuple[Task, int, int]] = []  # A task, which firing of it, and its place in the list.
         self._at = 0
         self._stuck: set[Task] = set()  # Those that no order could fire.
         turns: Counter[Task] = Counter()
-        for place, task in enumerate(listed, 1):
+        for place, task in ((place, tasks[name]) for place, name in enumerate(order.listed, 1) if name in tasks):
             writers = dict.fromkeys(port.channel.writer for port in task.ports)
             for each in [*(w for w in writers if w and self._is_implied(w) and not turns[w]), task]:
                 self._entries.append((each, turns[each], place))
                 turns[each] += 1
-        self._entries += [(task, 0, len(listed)) for task in tasks if self._is_implied(task) and not turns[task]]
+        unread = (task for task in tasks.values() if self._is_implied(task) and not turns[task])
+        self._entries += [(task, 0, len(order.listed)) for task in unread]
 
     def _is_implied(self, task: Task) -> bool:
         """Runtimes hold a Constant as they hold a weight, and do not list it."""
-        return task.node.op == "Constant" and not task.ports and task not in self._named
+        node = task.node
+        return node.op == "Constant" and node.name in self._tasks and node.name not in self._places
 
-    def next(self) -> tuple[Task | None, tuple[Finding, Port | None] | None]:
+    def next(self) -> tuple[Task | None, _Objection | None]:
         while self._at < len(self._entries):
             task, turn, place = self._entries[self._at]
             if task.firings <= turn:
                 if task.status is Status.READY:
-                    return task, None
+                    objection = self._ahead_of_the_forward_pass(task, place) if self._phase == "backward" else None
+                    return None if objection else task, objection
                 if task.status is Status.DONE:
                     return None, self._too_often(task, place)
                 if task.status is Status.WAITING and not self._is_stuck(task):
-                    return None, self._too_early(task, place)
+                    return None, self._starved(task, place)
             self._at += 1
-        left = next((task for task in self._tasks if task.status is Status.READY), None)
+        left = next((task for task in self._tasks.values() if task.status is Status.READY), None)
         return None, self._never(left) if left else None
 
     def _is_stuck(self, task: Task) -> bool:
-        """Whether it waits behind a failure, a missing input or a cycle, which is no fault of the order."""
+        """Whether it waits behind a failure, a missing input, a cycle or the other pass: no fault of this entry."""
         chain: dict[Task | None, None] = {}
         link: Task | None = task
         while link and link.status is Status.WAITING and link not in chain and link not in self._stuck:
             chain[link] = None
             link = next(port for port in link.ports if port.starved).channel.writer
-        if link and link.status is Status.READY:
+        if link and link.status is Status.READY and link.node.name in self._tasks:
             return False
         self._stuck.update(filter(None, chain))
         return True
 
-    def _too_early(self, task: Task, place: int) -> tuple[Finding, Port | None]:
+    def _ahead_of_the_forward_pass(self, task: Task, place: int) -> _Objection | None:
+        """Here that pass has ended, but the other runtime may have mixed the two."""
+        for port in task.ports:
+            writer = port.channel.writer
+            if writer is None or writer.node.name in self._tasks:
+                continue
+            if (due := max(self._places.get(writer.node.name, ())[: writer.firings], default=0)) > place:
+                counter = port.counter._replace(produced=0, produced_tokens=0)
+                return self._too_early(port, counter, place, writer, due)
+        return None
+
+    def _starved(self, task: Task, place: int) -> _Objection:
         port = next(port for port in task.ports if port.starved)
         writer, tensor = port.channel.writer, quoted(port.channel.tensor)
         assert writer is not None
-        later = (at for each, turn, at in self._entries[self._at :] if each is writer and turn == writer.firings)
-        if (due := next(later, None)) is None:
-            harm = f" So {task.node.title}, at place {place:,}, reads {tensor} before it exists: {port.counter}."
-            return self._never(writer, harm)
+        later = iter(self._places.get(writer.node.name, ())[writer.firings :])
+        if due := next(later, None):
+            return self._too_early(port, port.counter, place, writer, due)
+        harm = f" So {task.node.title}, at place {place:,}, reads {tensor} before it exists: {port.counter}."
+        return self._never(writer, harm)
+
+    def _too_early(self, port: Port, counter: events.Counter, place: int, writer: Task, due: int) -> _Objection:
         return self._objection(
-            task,
+            port.task,
             port,
-            f"fires before its input exists, at place {place:,} of the order: input {port.input}, {tensor}, has "
-            f"{port.counter}. Its writer, {writer.node.title}, comes only at place {due:,}.",
+            f"fires before its input exists, at place {place:,} of the order: input {port.input}, "
+            f"{quoted(port.channel.tensor)}, has {counter}. Its writer, {writer.node.title}, comes only at place "
+            f"{due:,}.",
         )
 
-    def _too_often(self, task: Task, place: int) -> tuple[Finding, Port | None]:
+    def _too_often(self, task: Task, place: int) -> _Objection:
         port = next(iter(task.ports), None)
         spent = f": input {port.input}, {quoted(port.channel.tensor)}, has {port.counter}" if port else ""
         text = f"fires {times(task.firings + 1)}, at place {place:,} of the order, and has nothing left to do{spent}."
         return self._objection(task, port, text)
 
-    def _never(self, task: Task, harm: str = "") -> tuple[Finding, Port | None]:
+    def _never(self, task: Task, harm: str = "") -> _Objection:
         port = next(iter(task.ports), None)
         state = f" Its input {port.input}, {quoted(port.channel.tensor)}, has {port.counter}." if port else ""
         lack = (
             f"again: the order has it only {times(task.firings)}" if task.firings else "in this order, which lacks it"
         )
-        return self._objection(task, port, f"never fires {lack}.{state}{harm}")
+        doubt = " Without ORT_DISABLE_ALL, onnxruntime may have optimised it away." if self._is_a_profile else ""
+        return self._objection(task, port, f"never fires {lack}.{state}{harm}{doubt}")
 
-    def _objection(self, task: Task, port: Port | None, text: str) -> tuple[Finding, Port | None]:
+    def _objection(self, task: Task, port: Port | None, text: str) -> _Objection:
         node, tensor = task.node, port.channel.tensor if port else None
-        waiting = tuple(each.node.name for each in self._tasks if each.status is Status.WAITING and each is not task)
+        others = (each for each in self._tasks.values() if each is not task)
+        waiting = tuple(each.node.name for each in others if each.status is Status.WAITING)
         message = f"{node.title} {text}{node.made_at}"
         return Finding("stall", "error", message, node.name, tensor, self._phase, waiting=waiting), port

@@ -78,7 +78,7 @@ class Recording:
 
     @cached_property
     def choices(self) -> dict[int, str]:
-        """Step → the node that the user's function or list chose to fire after it."""
+        """Step → the node that fires after it, where a policy alone does not tell: the user's choice, say."""
         return {}
 
     # Writing.

@@ -44,18 +44,21 @@ def why(recording: Recording, node: Node, step: int, findings: list[Finding]) ->
 
 
 def ready_queue(recording: Recording, step: int) -> list[str]:
-    table, order, plan = change_table(recording), recording.order, recording.plan
-    phase: Phase = "forward" if table.at("backward", "progress", step) == "pending" else "backward"
-    ready = [node.name for node in plan.passes[phase] if table.at(node.name, "state", step) == "ready"]
-    since = {name: table.changes(name, "state", step)[-1].step for name in ready}
-    tick_began, places = _start_of_the_tick(recording, step), dict[str, list[int]]()
-    for place, name in enumerate(order.listed):
-        places.setdefault(name, []).append(place)
+    """In the run's order, behind the node that is known to have been chosen."""
+    return sorted(_by_the_order(recording, step), key=lambda name: name != recording.choices.get(step))
 
-    def turn(name: str) -> tuple[bool, bool, float]:
-        due = places.get(name, ())[table.at(name, "fired", step) :]
-        rank = due[0] if due else math.inf if places else order.rank(name, since[name])
-        return since[name] > tick_began and not places, name != recording.choices.get(step), rank
+
+def _by_the_order(recording: Recording, step: int) -> list[str]:
+    table, order = change_table(recording), recording.order
+    phase: Phase = "forward" if table.at("backward", "progress", step) == "pending" else "backward"
+    ready = [node.name for node in recording.plan.passes[phase] if table.at(node.name, "state", step) == "ready"]
+    tick_began = _start_of_the_tick(recording, step)
+
+    def turn(name: str) -> tuple[bool, float]:
+        if order.listed:
+            return False, min(order.places.get(name, ())[table.at(name, "fired", step) :], default=math.inf)
+        since = table.changes(name, "state", step)[-1].step
+        return since > tick_began, order.rank(name, since)
 
     return sorted(ready, key=turn)
 
@@ -143,7 +146,8 @@ class _Inquiry:
             return "but the given order broke off before it."
         if ahead:
             return f"behind {names(ahead)}."
-        return "and fires next." if order.policy == "file" else f"and fires next, as {order.reason}."
+        is_its_turn = order.policy == "function" or _by_the_order(self._recording, self._step)[:1] == [node.name]
+        return f"and fires next, as {order.reason}." if is_its_turn and order.policy != "file" else "and fires next."
 
     def _starved(self, node: Node) -> list[Counter]:
         if self._state(node) in ("ready", "done", "failed"):

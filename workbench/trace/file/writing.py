@@ -91,7 +91,7 @@ class _Writer:
             },
             "differentiated": {at: later for at, later in recording.differentiated.items() if later <= step},
         }
-        if not recording.order.is_plain:
+        if recording.choices or not recording.order.is_plain:
             choices = {at: name for at, name in recording.choices.items() if at <= step}
             content |= {"order": replace(recording.order, function=None), "choices": choices}
         self._json(f"runs/{number}.json", content)
