@@ -140,12 +140,17 @@ def test_weights_that_differ_by_a_folded_node_are_no_fault():
     assert differing(comparison) == ["last"]
 
 
+def test_outputs_with_other_names_are_paired_by_position():
+    ours = from_text("a = Sin(x)  b = Cos(x)", "(float[2] x) => (float[2] a, float[2] b)")
+    assert wb.compare(ours, from_text("c = Sin(x)  d = Cos(x)", "(float[2] x) => (float[2] c, float[2] d)")).ok
+    swapped = wb.compare(ours, from_text("c = Cos(x)  d = Sin(x)", "(float[2] x) => (float[2] c, float[2] d)"))
+    assert (swapped.status, swapped.culprit, "outputs are swapped" in repr(swapped)) == ("differs", None, True)
+
+
 def test_outputs_that_cannot_be_told_apart_are_not_ok():
     ours = from_text("a = Sin(x)  b = Cos(x)", "(float[2] x) => (float[2] a, float[2] b)")
-    theirs = from_text("c = Neg(x)  d = Log(x)", "(float[2] x) => (float[2] c, float[2] d)")
-    comparison = wb.compare(ours, theirs)
-    assert comparison.status == "inconclusive"
-    assert "could not be matched" in comparison.problems[-1]
+    theirs = from_text("c = Neg(x)  d = Log(x)  e = Neg(d)", "(float[2] x) => (float[2] c, float[2] d, float[1] e)")
+    assert not wb.compare(ours, theirs).ok
 
 
 def test_through_casts():

@@ -131,7 +131,7 @@ def test_a_function():
     graph = from_text("[sin] a = Sin(x)  [cos] b = Cos(x)", "(float[2] x) => (float[2] a, float[2] b)")
     assert wb.compare(graph, lambda inputs: (np.sin(inputs["x"]), np.cos(inputs["x"]))).ok
     assert wb.compare(lambda inputs: {"q": np.cos(inputs["x"]), "p": np.sin(inputs["x"], out=inputs["x"])}, graph).ok
-    assert wb.compare(graph, lambda inputs: (np.cos(inputs["x"]), np.sin(inputs["x"]))).culprit == "sin"
+    assert wb.compare(graph, lambda inputs: (np.cos(inputs["x"]), np.sin(inputs["x"]))).status == "differs"
     failed = wb.compare(graph, lambda inputs: inputs["z"])
     assert (failed.status, failed.problems) == ("inconclusive", ("The reference raised KeyError: 'z'.",))
 

@@ -390,3 +390,9 @@ def test_a_dropped_comparison_frees_its_tensors_at_once(reference):
         assert recording() is None
     finally:
         gc.enable()
+
+
+def test_as_many_classes_as_tokens_are_not_taken_for_padding():
+    graph = from_text("y = Sin(x)", "(float[1,4] x, int64[1,tokens] attention_mask) => (float[1,4] y)")
+    inputs = {"x": np.ones((1, 4), np.float32), "attention_mask": [[1, 1, 1, 0]]}
+    assert not wb.compare(graph, np.sin(inputs["x"]) + np.float32([0, 0, 0, 5]), inputs).ok

@@ -389,8 +389,9 @@ class _Restart:
     def _by_our_results(self, least: float | None = None) -> Iterator[tuple[Address, Pair]]:
         offers = ((address, [*self._offers(address)]) for address in self._open)
         for address, pairs in itertools.islice((each for each in offers if each[1]), _MOST_TRIED):
+            following = next((pair.address for pair in pairs if pair.address not in self._walk.taken), None)
             for pair in (pair for pair in pairs if least is None or self._as_it_was(address, pair).sqnr > least):
-                if outcome := self._trial(address, pair, is_next=pair.address == pairs[0].address):
+                if outcome := self._trial(address, pair, is_next=pair.address == following):
                     yield outcome[0], pair
 
     def _by_our_operands(self) -> Iterator[tuple[Address, Pair]]:
@@ -412,12 +413,12 @@ class _Restart:
                     yield address, Pair(other, "structure")
 
     def _offers(self, address: Address) -> Iterator[Pair]:
-        """Its namesake, the reference's tensors in their order, and last what we had before, in case we add a step."""
+        """What we had before, in case we add a step; its namesake; and the reference's tensors in their order."""
         walk, shape = self._walk, self._walk.subject.shape(address)
         reads = (read for step in walk.region_of(address) for read in step.reads)
         before = [walk.pairs[read].address for read in reads if read in walk.pairs]
         seen: list[Array] = []
-        for others, most in ((sorted(self._offered, key=lambda at: at != address), _MOST_OFFERED - 2), (before, 2)):
+        for others, most in ((before, 2), (sorted(self._offered, key=lambda at: at != address), _MOST_OFFERED - 2)):
             for other, theirs in ((at, walk.reference.shape(at)) for at in others):
                 options = [] if shape is None or theirs is None else [*itertools.islice(layouts(theirs, shape), 2)]
                 if options and most and not any(same_elements(walk.twins.value(other), each) for each in seen):

@@ -89,7 +89,8 @@ class _Locating:
         else:
             is_live = self._reference.trace is None and bool(self._reference.steps)
             culprit = nodes[-1].name if nodes else None
-            blame = causes.headline(nodes, module if is_live else None, charge.gist)
+            gist = "the inputs differ" if first and first.kind == "input" else charge.gist
+            blame = causes.headline(nodes, module if is_live else None, gist)
         outermost = [*dict.fromkeys(filter(None, map(self._outermost, steps)))]
         operands = {read for step in steps for read in step.reads if read in self._subject.tensors and not read.scope}
         values = {read.name: self._alignment.isolation.operand(read) for read in operands}

@@ -111,8 +111,9 @@ class Evidence:
         reference, last = self._reference, steps[-1]
         weighted = [step for step in steps if _weights_of(reference, [step])]
         operand = reference.value(last.reads[0]) if last.reads else None
-        if len(weighted) == 1 and next(self._differing_weights(), None):
-            return weighted
+        stale = {name for _, name, _, _ in self._differing_weights()}
+        if stale and not any("batch_norm" in step.op for step in steps):  # That would be folded into our weights.
+            return [step for step in steps if stale & {at.name for at in _weights_of(reference, [step])}] or steps
         if len(weighted) == 1 and last not in weighted and is_function_of(theirs, operand):  # An activation.
             return [last] if is_function_of(ours, operand) else steps[:-1]
         # A BatchNormalization only rescales, so it can hold no fault that does more than that.
@@ -237,6 +238,7 @@ def rearranged(reference: Run, pairs: Iterable[Pair]) -> Iterator[str]:
     for address, layout in ((pair.address, pair.layout) for pair in pairs):
         if layout and (layout.axes or layout.before != layout.after):
             shapes = f"from {shape_text(reference.shape(address))} to {shape_text(layout.after)}"
+            shapes = "from channels last" if reference.shape(address) == layout.after else shapes
             verb = "Transposed" if layout.axes else "Reshaped"
             fitted.setdefault(verb, []).append(f"{quoted(reference.label(address))} {shapes}")
     for verb, examples in fitted.items():

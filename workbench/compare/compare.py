@@ -118,6 +118,8 @@ def compare_runs(subject: Trace, reference: Run, inputs: Mapping[str, Any], tole
         note = f"Only the outputs were compared, as {reference.title} gives others when every tensor is asked for."
         reference = replace(reference, tensors=kept | ends, notes=[*reference.notes, note])
         gauge = rules.Gauge(gauge.subject, reference, tolerance, inputs)
+    if swapped := _swapped(gauge):
+        return _with_outputs_swapped(gauge, swapped)
     alignment = align(gauge)
     comparison = conclude(alignment, measure_all(alignment))
     if reference.naming == "dump" and _shape_is_the_fault(alignment, comparison.culprit):
@@ -282,18 +284,37 @@ def _data_set(folder: Path, graph: Graph) -> Iterator[tuple[str, Any]]:
             yield from dict(read_tensors(folder, declared, role)).items()
 
 
+def _output_agrees(gauge: rules.Gauge, label: str, theirs: Any) -> bool:
+    ours, theirs = as_tensor(gauge.subject.output(label)), as_tensor(theirs)
+    grain = rules.grain_of(ours) and rules.coarsest([gauge.ours.coarsest, gauge.theirs.coarsest])
+    return not why_not_comparable(ours, theirs) and not gauge.flaw(gauge.subject.outputs[label], ours, theirs, grain)
+
+
 def _is_misleading(gauge: rules.Gauge) -> bool:
     """Whether we agree with what the reference delivers, and not with what it gives when it is looked into."""
-    subject, reference = gauge.subject, gauge.reference
+    reference = gauge.reference
+    labels = [label for label in reference.delivered if label in gauge.subject.outputs]
+    is_off = not all(_output_agrees(gauge, label, reference.value(reference.outputs[label])) for label in labels)
+    return is_off and all(_output_agrees(gauge, label, reference.delivered[label]) for label in labels)
 
-    def agrees(label: str, theirs: Any) -> bool:
-        ours, theirs, address = as_tensor(subject.output(label)), as_tensor(theirs), subject.outputs[label]
-        grain = rules.grain_of(ours) and rules.coarsest([gauge.ours.coarsest, gauge.theirs.coarsest])
-        return not why_not_comparable(ours, theirs) and not gauge.flaw(address, ours, theirs, grain)
 
-    labels = [label for label in reference.delivered if label in subject.outputs]
-    is_off = not all(agrees(label, reference.value(reference.outputs[label])) for label in labels)
-    return is_off and all(agrees(label, reference.delivered[label]) for label in labels)
+def _swapped(gauge: rules.Gauge) -> dict[str, str]:
+    """Each output that is off → the one in whose place the reference has it, if that accounts for all of them."""
+    theirs = gauge.reference.output
+    labels = [label for label in gauge.subject.outputs if label in gauge.reference.outputs]
+    off = [label for label in labels if len(labels) > 1 and not _output_agrees(gauge, label, theirs(label))]
+    places = {label: next((each for each in off if _output_agrees(gauge, label, theirs(each))), "") for label in off}
+    return places if sorted(places.values()) == sorted(off) else {}
+
+
+def _with_outputs_swapped(gauge: rules.Gauge, places: Mapping[str, str]) -> Comparison:
+    reference = gauge.reference
+    outputs = {label: reference.outputs[places.get(label, label)] for label in reference.outputs}
+    unswapped = replace(reference, outputs=outputs, delivered={}, naming="own")
+    comparison = compare_runs(gauge.trace, unswapped, gauge.inputs, gauge.tolerance)
+    label, place = next(iter(places.items()))
+    problem = f"The output {quoted(label)} is what the reference gives in the place of {quoted(place)}."
+    return replace(comparison, status="differs", problems=(problem, *comparison.problems), _blame="outputs are swapped")
 
 
 def _shape_is_the_fault(alignment: Alignment, culprit: str | None) -> bool:

@@ -181,6 +181,13 @@ class _Measuring:
             status, note = status if self._isolation.has_changed(address) else "agrees", ROUNDING
         elif pair.is_sure or status != "agrees":
             status = "differs"
+        if (
+            is_output
+            and not note
+            and gauge.padding is not None
+            and accumulated != measure(*arrays_of(gauge, address, pair), narrowed=rules.is_narrow(grain))
+        ):
+            note = "padded positions are left out"
         return Row(
             **self._place(step.node if step else None, address),
             status=status,

@@ -202,12 +202,28 @@ class Gauge:
             return measure(real, theirs, narrowed=is_narrow(grain))
         return error
 
+    @cached_property
+    def _by_token(self) -> set[tuple[int, ...] | None]:
+        """The shapes of the outputs that have an entry per token. There may be as many classes as tokens by chance."""
+        graph, found = self.trace.graph, set[tuple[int, ...] | None]()
+        declared = {name: each.shape or () for name, each in graph.declared.items()}
+        masks = (declared.get(name, ()) for name in graph.inputs if "mask" in name.lower())
+        tokens = {shape[1] for shape in masks if len(shape) == 2 and isinstance(shape[1], str)}
+        for label, address in self.subject.outputs.items():
+            shape, sizes = self.subject.shape(address), declared.get(label, ())[1:]
+            is_fixed = tokens and sizes and all(isinstance(size, int) for size in sizes)
+            if not tokens.isdisjoint(sizes) or (len(shape or ()) > 2 and not is_fixed):
+                found.add(shape)
+        return found
+
     def unpadded(self, ours: Array, theirs: Array, is_output: bool) -> Array:
         """Ours, with their values at the padded positions. A mask keeps its own, as those are what it is for."""
         padding = self.padding
         if padding is None or ours.shape != theirs.shape or ours.shape[:1] != padding.shape[:1]:
             return ours
         if padding.shape[1] not in ours.shape[1:] or (ours.size == padding.size and not is_output):
+            return ours
+        if is_output and ours.shape not in self._by_token:
             return ours
         axis = ours.shape.index(padding.shape[1], 1)
         shape = [size if at in (0, axis) else 1 for at, size in enumerate(ours.shape)]

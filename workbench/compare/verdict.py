@@ -99,12 +99,12 @@ def _totals(comparison: "Comparison") -> Iterator[str]:
     if outputs := [row for row in rows if row.phase == "forward" and row.tensor in labels and not row.inside]:
         row = max(outputs, key=lambda row: row.accumulated.relative)
         which = f"The {'worst ' if len(labels) > 1 else ''}output {quoted(labels[row.tensor])}"
-        error = row.accumulated
+        error, excuse = row.accumulated, f", and {row.note}" if row.note and row.status != "differs" else ""
         unbounded = (
             "has another shape" if error.index is None else f"has {_value(error.value)} for {_value(error.expected)}"
         )
         size = f"has {_size(error)}" if math.isfinite(error.relative) else unbounded
-        yield f"{which} {size if error.relative else 'is equal'}."
+        yield f"{which} {size if error.relative else 'is equal'}{excuse}."
     statuses = Counter[str](row.status for row in rows)
     words = {
         "agrees": "within tolerance",

@@ -117,7 +117,7 @@ def run_beside(trace: Trace, subject: Trace) -> Run:
         cut = {name for name in middle if not (is_numbered and name[-1:].isdigit())}
         return {name: one.outputs.get(name) for name in one.graph.outputs if name not in cut}
 
-    labels = paired_outputs(ends(subject, graph), ends(trace, ours), ordered=False)
+    labels = paired_outputs(ends(subject, graph), ends(trace, ours), ordered=True)
     run.outputs = {labels.get(label, label): address for label, address in run.outputs.items()}
     for label, name in zip(ours.outputs, ours.output_tensors, strict=True):
         if label not in run.outputs and name in graph.writer:
