@@ -224,7 +224,7 @@ class _Request:
         """The subject's tensors become a graph that only hands them on."""
         if not (is_session(subject) or callable(subject)) or _is_runtime(reference):
             raise WorkbenchError(
-                "compare needs a model: a graph, a trace, the path of one, a module, a session or a function. "
+                "compare needs a model, and beside a runtime's name that is a graph, a trace or the path of one. "
                 f"It was given {type(subject).__name__} and {type(reference).__name__}."
             )
         runners = [runner_for(side, Graph(outputs=("result",)), self.limits) for side in (subject, reference)]

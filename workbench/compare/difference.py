@@ -197,6 +197,8 @@ def relation(ours: Array, theirs: Array, tolerance: float) -> str:
     if ours.size != theirs.size or ours.size < 2 or any(each.dtype.kind in "OUScb" for each in (ours, theirs)):
         return ""
     ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
+    if not (np.isfinite(ours).all() and ours.any()):  # Anything times 0 or Inf would fit.
+        return ""
     least = max(measure(ours, theirs).sqnr, 10) + 20
 
     def fits(candidate: Array) -> bool:

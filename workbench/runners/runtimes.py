@@ -146,6 +146,8 @@ class RuntimeRunner(Runner):
         wanted = [name for name in reversed([*part.writer]) if _can_be_returned(trace.value(name))]
         for name in part.writer.keys() - wanted:
             run.reasons[part.writer[name].name] = f"{self.title} cannot hand {trace.value(name).dtype} to NumPy"
+        if self._setup.runtime == "openvino":  # It narrows int64, and a Slice's open end then has another number.
+            wanted = [name for name in wanted if part.writer[name].reads]
         if not wanted:
             return True
         fed = {name: trace.value(name) for name in part.inputs}

@@ -118,7 +118,7 @@ class ModuleRunner(Runner):
         parameters = self._parameters()
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         if named.keys() <= parameters.keys() or (takes_any and next(iter(parameters)) in named):
-            return (), dict(named)
+            return (), {name: named[name] for name in (*parameters, *named) if name in named}  # In the export's order.
         return tuple(named.values()), {}
 
     def _as_array(self, value: Any, is_input: bool) -> Any:
