@@ -305,6 +305,7 @@ def test_a_command_that_is_refused_leaves_the_debugger_where_it_was():
         (lambda: debugger.run_to("copy", iteration=0), "is past"),
         (lambda: debugger.step("last"), "outside this body"),
         (lambda: debugger.value("old", iteration=0), "stands in iteration 1"),
+        (lambda: debugger.set_value("old", [1, 1], iteration=0), "stands in iteration 1"),
     ]:
         with pytest.raises(wb.WorkbenchError, match=words):
             command()
@@ -336,3 +337,19 @@ def test_an_edit_in_an_inner_loop_of_the_builder_undoes_no_earlier_iteration():
     assert where(debugger)[0] == [("e.loop", 1)]
     debugger.resume()
     assert debugger.trace.outputs["y"].tolist() == [[-1, -2], [-9, -4]]
+
+
+def test_an_if_in_a_loop_of_the_builder_keeps_its_iterations_when_a_result_is_edited():
+    branches = from_text(
+        """y = If(c) <then_branch = a () => (float up) { [up] up = Constant<value_float=1.0>() },
+            else_branch = b () => (float down) { down = Constant<value_float=-1.0>() }>""",
+        "(bool c) => (float y)",
+    ).nodes[0]
+    b = wb.Builder()
+    sign = b.If(b.pop(b.input("x", (3,))) > 0, **branches.attributes, name="sign")
+    debugger = wb.debug(b.build(y=b.stack(sign, 3)), {"x": [1, -1, 1]})
+    debugger.run_to("up", iteration=2)
+    debugger.set_value("up", 7)
+    debugger.set_value("sign", 5, iteration=0)
+    debugger.resume()
+    assert debugger.trace.outputs["y"].tolist() == [5, -1, 7]

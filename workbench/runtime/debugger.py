@@ -206,7 +206,8 @@ class Debugger(Displayable):
         the difference had been added after it.
         """
         with self._command():
-            self._set_value(self._frame_with(tensor), tensor, array, iteration)
+            place = self._frame_with(tensor)
+            self._set_value(place, tensor, array, _own_iteration(place, tensor, iteration))
 
     def clear_edits(self, *edits: Address | str) -> None:
         """Take back these items of `edits`, or those of the tensors so named, or all of them if none is given."""
