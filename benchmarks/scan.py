@@ -26,7 +26,7 @@ from workbench.runtime.job import Job
 from workbench.runtime.run import run_for_outputs
 
 TOKENS = 8
-TIMED, SHARED, FEW, MANY = 100, 3000, 2000, 20_000
+TIMED, SHARED, FEW, MANY = 100, 2500, 2000, 20_000
 FIRST_LAYER = "/encoder/layer.0/output/LayerNorm/Add_1"
 
 
@@ -48,7 +48,7 @@ def time_per_sample(graph: wb.Graph) -> list[Ratio]:
         lambda: [run_for_outputs(Job.of(graph, x, False, None, None, DEFAULT_LIMITS)) and 0 for x in samples(TIMED)],
         lambda: [session.run(None, x) and 0 for x in samples(TIMED)],
     ]
-    ours, engine, runtime = (each / TIMED for each in best_of_each(works, 4))
+    ours, engine, runtime = (each / TIMED for each in best_of_each(works, 3))
     loops = sorted([(engine, "a loop over our outputs-only run"), (runtime, "a loop over onnxruntime")])
     return [Ratio("A sample, in CPU time", ours, peer, theirs, 1.15) for theirs, peer in loops]
 

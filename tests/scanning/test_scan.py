@@ -11,6 +11,8 @@ import pytest
 from click.testing import CliRunner
 
 import workbench as wb
+from tests.support import control, examples
+from tests.support.faults import faults_at
 from tests.support.scanning import clipped, mixed, sample, through, two_faults
 from workbench.cli import main
 from workbench.scanning import examiner, tally
@@ -46,6 +48,36 @@ def test_a_sample_fails_exactly_if_its_run_does():
         expected = [at for at, each in enumerate(samples) if not wb.run(graph, each).ok]
         result = scan(graph, samples)
         assert (result.failing, result.count, result.inconclusive) == (expected, len(samples), {}), graph.name
+
+
+def spoiled(inputs):
+    """The inputs, and then with one element of one of them out of the ordinary."""
+    yield inputs
+    for name in (name for name, array in inputs.items() if array.dtype.kind == "f" and array.size):
+        for value in (np.nan, np.inf, -np.inf, 1e30):
+            (changed := np.array(inputs[name])).put(0, value)
+            yield {**inputs, name: changed}
+
+
+@pytest.mark.parametrize("case", [*(name for name in control.CASES if name != "while"), "rnn", "running_sum"])
+def test_so_it_is_with_bodies_and_loops(case):
+    graph = wb.load(control.parsed(control.CASES[case][0])) if case in control.CASES else getattr(examples, case)()
+    samples = [*spoiled(control.CASES[case][1] if case in control.CASES else wb.run(graph).inputs)]
+    expected = [at for at, each in enumerate(samples) if not wb.run(graph, each).ok]
+    assert scan(graph, samples).failing == scan(graph, samples, graph).failing == expected
+
+
+@pytest.mark.parametrize("healthy", [examples.mlp(), examples.cnn()], ids=["mlp", "cnn"])
+def test_planted_faults_get_the_verdict_and_the_culprit_of_compare(healthy):
+    random, given = np.random.default_rng(0), wb.run(healthy).inputs
+    samples = [{name: (each * size).astype(each.dtype) for name, each in given.items()} for size in (1, 0, -1e-3)]
+    nodes = [node for node in healthy.nodes if "Pool" not in node.op and node.op != "Conv"]  # Those need their pads.
+    for _, graph in (fault for node in nodes for fault in faults_at(healthy, node, random)):
+        comparisons = dict(enumerate(wb.compare(graph, healthy, each) for each in samples))
+        result = scan(graph, samples, healthy)
+        assert result.failing == [at for at, each in comparisons.items() if not (each.ok and each.trace.ok)]
+        blamed = {at: node for node, positions in result.causes.items() for at in positions}
+        assert all(blamed[at] == each.culprit for at, each in comparisons.items() if each.status == "differs")
 
 
 def test_a_fault_in_an_input_goes_by_its_name():
@@ -198,7 +230,7 @@ def test_an_interrupt_returns_what_is_done_which_is_not_ok():
         (("no such folder",), {}, "no file or folder"),
         (([], {"y": np.ones(2)}), {}, '"stored"'),
         (([], "onnxrutime"), {}, "onnxruntime"),
-        (([],), {"client": "tcp://127.0.0.1:1"}, "Client"),
+        (([],), {"client": "an address"}, "Client"),
         (([],), {"workers": 0}, "workers"),
         (([],), {"tolerance": 0.1}, "reference"),
     ],
