@@ -26,7 +26,7 @@ from workbench.runtime.job import Job
 from workbench.runtime.run import run_for_outputs
 
 TOKENS = 8
-TIMED, SHARED, FEW, MANY = 100, 2500, 2000, 20_000
+TIMED, SHARED, FEW, MANY = 100, 1800, 2000, 20_000
 FIRST_LAYER = "/encoder/layer.0/output/LayerNorm/Add_1"
 
 

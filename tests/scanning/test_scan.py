@@ -71,7 +71,7 @@ def test_so_it_is_with_bodies_and_loops(case):
 def test_planted_faults_get_the_verdict_and_the_culprit_of_compare(healthy):
     random, given = np.random.default_rng(0), wb.run(healthy).inputs
     samples = [{name: (each * size).astype(each.dtype) for name, each in given.items()} for size in (1, 0, -1e-3)]
-    nodes = [node for node in healthy.nodes if "Pool" not in node.op and node.op != "Conv"]  # Those need their pads.
+    nodes = [node for node in healthy.nodes if "pads" in node.attributes or node.op not in ("Conv", "MaxPool")]
     for _, graph in (fault for node in nodes for fault in faults_at(healthy, node, random)):
         comparisons = dict(enumerate(wb.compare(graph, healthy, each) for each in samples))
         result = scan(graph, samples, healthy)

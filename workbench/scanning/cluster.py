@@ -22,7 +22,7 @@ def on_a_cluster(samples: Samples, examiner: Examiner, client: Any) -> Examined:
         raise WorkbenchError("The Dask client is closed or asynchronous. Open one with Client(address).")
     pool = _Cluster(client)
     try:
-        client.register_plugin(_Delivery(Parcel(examiner)), name=pool.name)
+        client.register_plugin(_Delivery(Parcel.of(examiner)), name=pool.name)
         yield from _in_partitions(samples, examiner, pool) if samples.partitions else in_chunks(iter(samples), pool)
     except CancelledError as error:
         raise WorkbenchError("The cluster has cancelled the work, or can no longer be reached.") from error

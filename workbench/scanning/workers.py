@@ -49,11 +49,15 @@ class CannotSend(WorkbenchError):
 class Parcel:
     """An examiner with the user's operators, as it goes to each worker once."""
 
-    def __init__(self, examiner: Examiner) -> None:
+    def __init__(self, content: bytes) -> None:
+        self.content = content
+
+    @staticmethod
+    def of(examiner: Examiner) -> "Parcel":
         graphs = [each for each in (examiner.graph, examiner.reference) if isinstance(each, Graph)]
         operators = {key: operator for graph in graphs for key, operator in program_of(graph).registered.items()}
         try:
-            self.content: bytes = cloudpickle.dumps((examiner, operators), protocol=5)
+            return Parcel(cloudpickle.dumps((examiner, operators), protocol=5))
         except Exception as error:  # An object refuses in any way that it likes.
             raise CannotSend(
                 f"The reference or a registered operator cannot be sent to a worker: pickling {raised(error)}."
@@ -121,7 +125,7 @@ def on_this_machine(samples: Samples, examiner: Examiner, workers: int | None) -
         return
     stream = itertools.chain([following], stream)
     try:
-        parcel = Parcel(examiner)
+        parcel = Parcel.of(examiner)
         if (size := workers or _workers_that_fit(parcel)) > 1:
             with closing(_Processes(parcel, size)) as pool:
                 yield from in_chunks(stream, pool)
@@ -186,7 +190,13 @@ class _Processes:
     def _started(self) -> Any:
         threads = dict.fromkeys(_THREAD_COUNTS, str(max(1, loky.cpu_count() // self.size)))
         environment = {**threads, "TMPDIR": self._folder.name}
-        return loky.ProcessPoolExecutor(self.size, initializer=_receive, initargs=(self._parcel,), env=environment)
+        # A worker starts only once the one before has read its arguments. In this order, it reads before it imports.
+        return loky.ProcessPoolExecutor(
+            self.size,
+            initializer=lambda content, receive: receive(content),
+            initargs=(self._parcel.content, _receive),
+            env=environment,
+        )
 
     def submit(self, chunk: list[Sample]) -> Any:
         try:
@@ -206,11 +216,11 @@ class _Processes:
 _received: list[Parcel] = []
 
 
-def _receive(parcel: Parcel) -> None:
+def _receive(content: bytes) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # An interrupt is for the parent to act on.
     # It would replace a worker that has grown by 300 MB, which one trace can do.
     loky.process_executor._MAX_MEMORY_LEAK_SIZE = float("inf")
-    _received.append(parcel)
+    _received.append(Parcel(content))
 
 
 def _examine(chunk: list[Sample]) -> Answer:
