@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
@@ -67,7 +68,10 @@ class _Locating:
         self._graph = alignment.gauge.trace.graph
         self._address = measured.addresses.get(measured.first) if measured.first else None
         rows = measured.addresses.items()
-        self._agreeing = [at for row, at in rows if row.isolated and row.status in ("agrees", "inherited")]
+        idle = _idle(alignment)
+        self._pinned = alignment.isolation.pinned - idle
+        agreeing = (at for row, at in rows if row.isolated and row.status in ("agrees", "inherited"))
+        self._agreeing = [at for at in agreeing if at not in idle]
         self._cleared = cleared(self._subject, self._agreeing, self._pairs)
         theirs = self._reference.maker.get(self._pairs[self._address].address) if self._address else None
         self._their_operands = theirs.reads if theirs else ()
@@ -107,12 +111,12 @@ class _Locating:
         )
 
     def _region(self) -> list[Step]:
-        subject, pinned = self._subject, self._alignment.isolation.pinned
+        subject, pinned = self._subject, self._pinned
         last = subject.maker.get(self._address) if self._address else None if self._measured.first else self._failed()
 
         def parents(step: Step) -> list[Step]:
             is_reordered = step.moves or facts(step).elementwise
-            if step is not last and not pinned.isdisjoint(step.writes) and not is_reordered:
+            if step is not last and not pinned.isdisjoint(step.writes[:1]) and not is_reordered:
                 return []
             reads = step.reads[:1] if self._has_a_known_shape(step) else step.reads
             return [subject.maker[read] for read in reads if read in subject.maker and self._is_suspect(read)]
@@ -125,7 +129,7 @@ class _Locating:
         if pair is None and address in subject.stored:
             theirs = (self._reference.value(at) for at in self._their_operands if at in self._reference.tensors)
             return address not in self._cleared and not any(np.array_equal(subject.value(address), t) for t in theirs)
-        if pair is None or address not in self._alignment.isolation.pinned:
+        if pair is None or address not in self._pinned:
             return address not in self._cleared or may_reorder
         # A twin shows that the elements are right, and not that they are in the order that the next step needs.
         is_doubtful = pair.matched_by == "values" and pair.address not in self._their_operands
@@ -167,6 +171,37 @@ class _Locating:
         size, whole = (len(subject.varying(each)) for each in (steps, region(subject, self._address)))
         least = _WIDE // 2 if self._reference.steps and self._reference.naming == "own" else 1  # Their steps tell more.
         return size == whole > least or size > max(_WIDE, whole / 2) or causes.is_stand_in(subject)
+
+
+def _idle(alignment: Alignment) -> set[Address]:
+    """The tensors that have a twin only because another operand changed nothing, as a rotation by 0 or a mask of zeros.
+
+    The twin is that of what they came from, so it does not show that the other operand is right.
+    """
+    subject, reference, pairs = alignment.gauge.subject, alignment.gauge.reference, alignment.pairs
+
+    @cache
+    def original(address: Address) -> Address:
+        """Of the reference's tensor, before it was rearranged or cut. A concatenation makes a new one."""
+        while (step := reference.maker.get(address)) and step.moves and step.reads and facts(step).moves != "all":
+            address = step.reads[0]
+        return address
+
+    idle = set[Address]()
+    # For each tensor: the originals of the nearest twins before it, and whether it has met another tensor since.
+    behind: dict[Address, dict[Address, bool]] = {}
+    for step in subject.varying(subject.steps):
+        varying = [read for read in dict.fromkeys(step.reads) if read not in subject.stored]
+        meets, before = len(varying) > 1 and not step.moves, dict[Address, bool]()
+        for twin, has_met in (item for read in varying for item in behind.get(read, {}).items()):
+            before[twin] = before.get(twin, False) or has_met or meets
+        for address in step.writes:
+            pair = pairs.get(address)
+            if pair and pair.matched_by == "values" and before.get(original(pair.address)):
+                idle.add(address)
+            is_twin = pair and pair.grain and address not in idle
+            behind[address] = {original(pair.address): False} if pair and is_twin else dict([*before.items()][-8:])
+    return idle
 
 
 def _doubts(alignment: Alignment, measured: Measurement) -> Iterator[str]:

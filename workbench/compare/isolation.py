@@ -123,10 +123,13 @@ def region(run: Run, address: Address, *bounds: Container[Address]) -> list[Step
 
 def cleared(run: Run, agreeing: Sequence[Address], paired: Container[Address]) -> set[Address]:
     """A tensor that agrees clears what it was computed from, unless it would agree as well if that were wrong."""
+    agreed = set(agreeing)
 
     def operands(address: Address) -> list[Address]:
         if (step := run.maker.get(address)) is None:
             return []
+        if address != step.writes[0] and not step.moves and step.writes[0] not in agreed:
+            return []  # A further result, such as an attention's cache, needs only some of the operands.
         size, unread = math.prod(run.shape(address) or ()), facts(step).shape_only
         reads = [read for position, read in enumerate(step.reads) if read not in paired and position not in unread]
         if step.moves or size == 1:  # A slice says nothing of the rest, and one number little of many.
