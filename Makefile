@@ -68,7 +68,7 @@ INSTALLED := pyproject.toml extensions/jupyterlab/labextension/sources.sha256
 # The version of PyTorch is fixed at its lower bound, since it is the oracle and its exporter writes the test models.
 .venv/models: .venv/dev
 	$(BIN)/python scripts/lower_bounds.py torch > .venv/torch.txt
-	$(BIN)/pip install --quiet --requirement .venv/torch.txt transformers onnxslim openvino aidge-core aidge-onnx aidge-backend-cpu
+	$(BIN)/pip install --quiet --requirement .venv/torch.txt transformers onnxruntime-genai==0.18.0 onnxslim openvino aidge-core aidge-onnx aidge-backend-cpu
 	touch $@
 
 %/node_modules: %/package.json | system

@@ -19,6 +19,8 @@ from workbench.errors import WorkbenchError, WorkbenchWarning
 from workbench.findings import Finding
 from workbench.formats.onnx.load import load
 from workbench.formats.onnx.save import save
+from workbench.generation.divergence import GenerationComparison
+from workbench.generation.lockstep import compare_generation
 from workbench.gradcheck.check import GradientCheck, check_gradients
 from workbench.graph.builder import Builder
 from workbench.graph.collector import few_collections as _few_collections
@@ -61,6 +63,7 @@ __all__ = [
     "Debugger",
     "Dims",
     "Finding",
+    "GenerationComparison",
     "GradientCheck",
     "Gradients",
     "Graph",
@@ -78,6 +81,7 @@ __all__ = [
     "assert_agrees",
     "check_gradients",
     "compare",
+    "compare_generation",
     "debug",
     "differentiate",
     "events",

@@ -23,6 +23,13 @@ def scan_view(scan: Any) -> Any:
     return Spread(scan)
 
 
+def generation_plot(result: Any) -> Any:
+    """The verdict on a generation with its plot, as a notebook shows them."""
+    from workbench.views.plots.steps import with_verdict
+
+    return with_verdict(result)
+
+
 class Displayable:
     """Appears as the viewer when it ends a notebook cell."""
 

@@ -1,11 +1,14 @@
 """Real models for the tests marked `models`. They are downloaded or exported once, into the user's cache."""
 
+import importlib.util
 import os
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 
 import numpy as np
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, snapshot_download
 
 CACHE = Path.home() / ".cache" / "nn-workbench-tests"
 
@@ -61,6 +64,20 @@ def t5_encoder_path():
     ids = np.ones((2, 16), np.int64)
     inputs = {"input_ids": ids, "attention_mask": ids.copy()}
     return _exported("flan-t5-small-encoder", module, inputs, {0: "batch_size", 1: "sequence_length"})
+
+
+def genai_folder(repository, precision="fp32"):
+    """A model of the hub as the builder of onnxruntime-genai writes it."""
+    folder = CACHE / f"{repository.partition('/')[2]}-genai-{precision}"
+    if not folder.exists():
+        source = snapshot_download(repository, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+        builder = Path(importlib.util.find_spec("onnxruntime_genai").origin).parent / "models" / "builder.py"
+        partial = CACHE / f"{folder.name}.{os.getpid()}.partial"
+        options = ["-i", source, "-o", partial, "-c", partial / "cache", "-p", precision, "-e", "cpu"]
+        command = [sys.executable, builder, *options, "--extra_options", "hf_token=false"]
+        subprocess.run(command, check=True, capture_output=True, env=os.environ | {"ORT_DISABLE_TELEMETRY": "1"})
+        partial.replace(folder)
+    return folder
 
 
 def _logits_only(model, names):

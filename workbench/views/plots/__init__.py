@@ -10,5 +10,6 @@ from workbench.views.plots.curves import gradient_flow, loss
 from workbench.views.plots.distributions import histograms
 from workbench.views.plots.importance import saliency
 from workbench.views.plots.maps import heatmap
+from workbench.views.plots.steps import generation
 
-__all__ = ["gradient_flow", "heatmap", "histograms", "loss", "saliency"]
+__all__ = ["generation", "gradient_flow", "heatmap", "histograms", "loss", "saliency"]

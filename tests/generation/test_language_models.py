@@ -1,0 +1,92 @@
+"""Against live transformers modules: real exports, and faults planted in a tiny Llama."""
+
+import numpy as np
+import pytest
+
+import workbench as wb
+from tests.support import decoders
+from tests.support.models import genai_folder
+
+pytestmark = pytest.mark.models
+
+SMOL, WHISPER = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai/whisper-tiny"
+
+
+def test_smollm2_agrees_with_its_module_for_32_steps():
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    module, tokenizer = AutoModelForCausalLM.from_pretrained(SMOL), AutoTokenizer.from_pretrained(SMOL)
+    result = wb.compare_generation(genai_folder(SMOL), module, tokenizer("The capital of France is"), 32)
+    assert result.ok and result.divergence.shape == (32,) and result.divergence.max() < 1e-8, result
+    assert str(module.dtype) == "torch.bfloat16" and "A copy ran in float32" in repr(result)
+    assert tokenizer.decode(result.tokens).startswith("The capital of France is Paris.")
+
+
+def test_every_tensor_of_smollm2_is_compared_with_onnxruntime():
+    graph, ids = wb.load(genai_folder(SMOL) / "model.onnx"), np.int64([[504, 3575, 282]])
+    empty = {name: np.zeros((1, 3, 0, 64)) for name in graph.inputs if "past" in name}
+    comparison = wb.compare(graph, "onnxruntime", {"input_ids": ids, "attention_mask": np.ones_like(ids), **empty})
+    assert comparison.ok and not comparison.skipped, comparison
+    assert len(graph.outputs) == 61 and {row.tensor for row in comparison.rows} >= set(graph.outputs)
+
+
+def test_the_decoder_of_whisper_agrees_with_its_module():
+    from transformers import WhisperForConditionalGeneration
+
+    module = WhisperForConditionalGeneration.from_pretrained(WHISPER)
+    sound = {"input_features": 0.3 * np.random.default_rng(0).standard_normal((1, 80, 3000), np.float32)}
+    result = wb.compare_generation(genai_folder(WHISPER), module, [50258, 50259, 50359, 50363], 16, inputs=sound)
+    assert result.ok and result.divergence.max() < 1e-8, result
+
+
+def tiny_module():
+    """The model of tests/support/decoders.py, which has no feed-forward layers. It is left in training mode."""
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(
+        vocab_size=decoders.WORDS,
+        hidden_size=decoders.WIDTH,
+        intermediate_size=8,
+        num_hidden_layers=decoders.LAYERS,
+        num_attention_heads=decoders.HEADS,
+        num_key_value_heads=decoders.KEY_HEADS,
+        head_dim=decoders.SIZE,
+        rms_norm_eps=1e-5,
+        attention_dropout=0.5,
+        rope_parameters={"rope_type": "default", "rope_theta": 100.0},
+    )
+    module, weights = LlamaForCausalLM(config), decoders.plain().weights
+    module.model.norm, module.model.embed_tokens.weight.data = torch.nn.Identity(), torch.tensor(weights["embedding"])
+    module.lm_head.weight.data = torch.tensor(weights["head"].T)
+    for at, layer in enumerate(module.model.layers):
+        layer.mlp.down_proj.weight.data.zero_()
+        for letter in "qkvo":
+            getattr(layer.self_attn, f"{letter}_proj").weight.data = torch.tensor(weights[f"w{letter}{at}"].T)
+    return module
+
+
+@pytest.mark.parametrize("make", [decoders.plain, decoders.fused])
+@pytest.mark.parametrize(
+    ("fault", "step", "nodes"),
+    [
+        (None, None, set()),
+        ("rotary table", 16, {"pick_cos1", "attention1"}),
+        ("positions", 1, {"positions"}),
+        ("mask", 0, {"hide"}),
+        ("cache of keys", 0, {"spoil"}),
+    ],
+)
+def test_a_fault_is_found_against_the_module(make, fault, step, nodes):
+    module = tiny_module()
+    result = wb.compare_generation(make(fault), module, decoders.PROMPT, 18)
+    assert (result.ok, result.step) == (fault is None, step), result
+    assert all(each.training for each in module.modules())
+    if fault:
+        blamed = {result.comparison.culprit, *result.comparison.suspects}
+        assert blamed & nodes and not blamed & {"embed", "add0", "o1", "lm_head"}, result
+
+
+def test_a_module_with_no_head_is_inconclusive():
+    result = wb.compare_generation(decoders.plain(), tiny_module().model, decoders.PROMPT, 2)
+    assert result.status == "inconclusive" and "with its head" in repr(result)
