@@ -78,8 +78,11 @@ def t5() -> tuple[Any, ...]:
 
 def greedy(layers: list[Any], score: Callable[[list[Any]], float], target: float, most: int) -> list[Any]:
     kept: list[Any] = []
-    while score(kept, remember=True) < target and len(kept) < most:
-        kept.append(max((each for each in layers if each not in kept), key=lambda each: score([*kept, each])))
+    while (now := score(kept, remember=True)) < target and len(kept) < most:
+        scores = {each: score([*kept, each]) for each in layers if each not in kept}
+        if max(scores.values()) <= now:
+            break
+        kept.append(max(scores, key=scores.get))
     return kept
 
 
@@ -103,7 +106,7 @@ def measure(name: str) -> list[tuple[object, ...]]:
         return trials.score(kept, remember=remember).value
 
     # A session for each trial would take hours on the larger models, so there greedy gets our trials. It is stopped
-    # once it has kept more layers than we do.
+    # once it has kept more layers than we do, or no layer gains anything.
     start, score = time.process_time(), with_a_session if name == "minilm" else in_pieces
     kept = greedy(mixture.layers, score, target, len(result.layers) + 1)
     elapsed = seconds(time.process_time() - start)
