@@ -155,6 +155,8 @@ class _Walk:
             return self.pair(address, value, given.address, given.matched_by, given.layout)
         if self._outputs.get(address) in reference.tensors:
             return self._named(address, self._outputs[address])
+        if rules.is_quantised(reference.precision) and address in self.gauge.ours.unscaled:
+            return None
         if self._names_are_sure and address in reference.tensors:
             return self._named(address, address)
         is_output = address in self.subject.outputs.values()

@@ -8,13 +8,13 @@ from functools import cache
 
 import numpy as np
 
-from workbench.compare import causes
+from workbench.compare import causes, quantisation
 from workbench.compare.alignment import Alignment
 from workbench.compare.comparison import Comparison, Row, Status
 from workbench.compare.end_to_end import Charge, EndToEnd
 from workbench.compare.isolation import cleared, facts, region
 from workbench.compare.measuring import Measurement
-from workbench.compare.tolerance import grain_of
+from workbench.compare.tolerance import grain_of, is_quantised
 from workbench.graph.loops import Address
 from workbench.graph.node import GRADIENT_DOMAIN, Node
 from workbench.graph.order import reachable
@@ -56,7 +56,28 @@ def conclude(
         files=(*trace.files, *(reference.trace.files if reference.trace else ())),
         _arrays=measured.arrays,
     )
-    return _Locating(alignment, measured).added_to(comparison, charge) if measured.first or faults else comparison
+    if not (measured.first or faults):
+        return comparison
+    if quantisation.has_lost_precision(alignment.gauge) and not (stop or reference.failure):
+        comparison = replace(comparison, notes=(*comparison.notes, quantisation.POINTER))
+        differing = [(at, row) for row, at in measured.addresses.items() if row.status == "differs"]
+        noisy = {row for at, row in differing if _is_noise(alignment, measured, at, row, charge)}
+        if len(noisy) == len(differing) and (noisy or is_quantised(alignment.gauge.coarsest)):
+            return replace(comparison, _blame="the errors look like quantisation's, so no node is the culprit")
+        for row in noisy:  # So that the real fault comes first.
+            measured = measured.with_row(row, replace(row, status="inherited", note="quantisation accounts for it"))
+        comparison = replace(comparison, rows=measured.rows, _arrays=measured.arrays)
+    return _Locating(alignment, measured).added_to(comparison, charge)
+
+
+def _is_noise(alignment: Alignment, measured: Measurement, address: Address, row: Row, charge: Charge) -> bool:
+    """An error that a later node only magnifies is noise too. One that an attribute or a factor explains is not."""
+    if charge.address == address:
+        return bool(charge.gist) and is_quantised(alignment.gauge.coarsest)
+    if not quantisation.is_noise(alignment, address, row):
+        return False
+    steps = region(alignment.gauge.subject, address, alignment.pairs)
+    return not causes.Evidence(alignment, steps, address, [], row).shows_a_change
 
 
 class _Locating:

@@ -56,6 +56,16 @@ class Evidence:
         module = ".".join(_shared_start(paths)) if paths and len(paths) == len(nodes) else None
         return module, nodes[0].source if len(sources) == 1 or (module and len(set(modules)) == 1) else None
 
+    @property
+    def shows_a_change(self) -> bool:
+        """Whether the two regions do something else, and not only the same with less precision."""
+        if self._address and relation(*self._alignment.isolated(self._address), 0.1):
+            return True
+        pairs = itertools.product(_computing_nodes(self._steps), _computing_nodes(self._theirs))
+        return any(
+            any(_changed_attributes(*pair)) for pair in pairs if pair[0].op.removeprefix("QLinear") == pair[1].op
+        )
+
     def sentences(self, measured: Measurement) -> Iterator[str]:
         row, address = self._row, self._address
         if row is None or address is None:

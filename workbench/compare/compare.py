@@ -21,6 +21,7 @@ from workbench.compare.golden.entries import looks_golden, parse_golden
 from workbench.compare.golden.retraining import compare_golden
 from workbench.compare.measuring import measure_all
 from workbench.compare.mixing import with_mixed_rows
+from workbench.compare.quantisation import are_two_quantisations, dequantised
 from workbench.errors import WorkbenchError
 from workbench.formats.files import user_path
 from workbench.formats.onnx.load import load
@@ -120,6 +121,8 @@ def compare_runs(subject: Trace, reference: Run, inputs: Mapping[str, Any], tole
         gauge = rules.Gauge(gauge.subject, reference, tolerance, inputs)
     if swapped := _swapped(gauge):
         return _with_outputs_swapped(gauge, swapped)
+    if are_two_quantisations(gauge):
+        gauge = rules.Gauge(gauge.subject, dequantised(gauge), tolerance, inputs)
     alignment = align(gauge)
     comparison = conclude(alignment, measure_all(alignment))
     if reference.naming == "dump" and _shape_is_the_fault(alignment, comparison.culprit):

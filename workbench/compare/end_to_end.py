@@ -162,7 +162,11 @@ class EndToEnd:
                 [floor, *(rows[at].accumulated.relative for at in operands)]
             )
 
-        most = max((at for at, row in rows.items() if not _is_within(row)), key=growth, default=None)
+        most = max(
+            (at for at, row in rows.items() if not _is_within(row) and at not in self._subject.stored),
+            key=growth,
+            default=None,
+        )
         return most if most and growth(most) >= _AMPLIFIED else None
 
     @np.errstate(all="ignore")

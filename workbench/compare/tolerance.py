@@ -76,7 +76,7 @@ def quantises(op: str) -> bool:
 
 
 @cache
-def _reads_quantised(op: str) -> bool:
+def reads_quantised(op: str) -> bool:
     starts = ("Dequantize", "QLinear", "QGemm", "QAttention", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
     return op.startswith(starts) or any(part in op for part in ("Integer", "NBits", "BlockQuantized", "Bnb4"))
 
@@ -104,7 +104,7 @@ class Precision:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._own = cache(lambda address: grain_of(run.value(address)) if address in run.tensors else None)
-        self._has_quantised = any(_reads_quantised(step.op) for step in run.steps)
+        self._has_quantised = any(reads_quantised(step.op) for step in run.steps)
 
     @cached_property
     def coarsest(self) -> DType | None:
@@ -120,7 +120,7 @@ class Precision:
         def operands(each: Address) -> list[Address]:
             reads = maker[each].reads
             found.extend(map(self._own, reads))
-            if _reads_quantised(maker[each].op) and any(not self._own(r) and r not in exact for r in reads[:2]):
+            if reads_quantised(maker[each].op) and any(not self._own(r) and r not in exact for r in reads[:2]):
                 found.append(QUANTISED)
             return [read for read in reads if read in maker and read not in exact]
 
@@ -132,7 +132,7 @@ class Precision:
         """An operator that reads such a tensor takes its scale and its zero point as the next two operands."""
         run, scales = self._run, dict[Address, Scale]()
         for step in reversed(run.steps) if self._has_quantised else ():
-            if _reads_quantised(step.op):
+            if reads_quantised(step.op):
                 for read, *pair in zip(step.reads, step.reads[1:], step.reads[2:], strict=False):
                     size, zero = (run.value(each) if each in run.weights else np.zeros(0) for each in pair)
                     if size.size == zero.size == 1 and is_float(size.dtype) and zero.dtype.char in "bB":
@@ -142,6 +142,17 @@ class Precision:
         # One that comes of floats, or that only becomes floats again, is compared as those.
         ends = {at for at in scales if all("Dequantize" in step.op for step in run.readers[at])}
         return {at: scales[at] for at in scales.keys() - ends if at in run.maker and "Quantize" not in run.maker[at].op}
+
+    @cached_property
+    def unscaled(self) -> set[Address]:
+        """Integers, scales and sums of integers on their way to a float. Another quantisation has no such tensors."""
+        run, found = self._run, set[Address]()
+        for step in run.steps:
+            varying = [read for read in step.reads if read not in run.stored]
+            is_on_the_way = len(varying) == 1 and varying[0] in found and not reads_quantised(step.op)
+            if is_on_the_way or quantises(step.op) or step.op.endswith("Integer"):
+                found.update(at for at in step.writes if at not in self.scales and at not in run.outputs.values())
+        return found
 
     def as_floats(self, address: Address, value: Any) -> Any:
         scale = self.scales.get(address)
@@ -178,6 +189,10 @@ class Gauge:
         self.subject, self.trace, self.reference, self.tolerance = subject, subject.trace, reference, tolerance
         self.ours, self.theirs = Precision(subject), Precision(reference)
         self.inputs, self.padding = inputs, padding_in(inputs)
+
+    @property
+    def coarsest(self) -> DType | None:
+        return coarsest([self.ours.coarsest, self.theirs.coarsest])
 
     def comparable(self, address: Address, ours: Any, pair: Pair) -> tuple[Any, Any]:
         """A value of one of our tensors and its counterpart, in one layout. Integers become floats to meet floats."""
