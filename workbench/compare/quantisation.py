@@ -43,7 +43,7 @@ def is_noise(alignment: Alignment, address: Address, row: Row) -> bool:
 
 
 def _is_rounded(weight: Any, other: Run) -> bool:
-    """False for an 8-bit weight that follows none of its shape in the other model. Rounding keeps the order of values."""
+    """False for an 8-bit weight unlike all of its shape in the other model. Rounding keeps the order of values."""
     if getattr(weight, "ndim", 0) < 2 or weight.dtype.char not in "bB":
         return True
 

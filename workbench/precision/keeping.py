@@ -37,7 +37,7 @@ from workbench.text import count, listing, names, quoted
 
 _TARGETS = {"float16": 40.0, "bfloat16": 26.0}  # An error of 1% and of 5%, as in a comparison.
 _TARGET_IF_QUANTISED = 20.0
-_SECONDS_BEFORE_A_PROGRESS_BAR = 1
+_SECONDS_BEFORE_A_BAR = 1
 _LOST = 3.0  # In dB.
 _LEAST_PER_CHANNEL = 16
 
@@ -278,13 +278,12 @@ def _sets_of(data: Any, graph: Graph, argument: str) -> list[Any]:
 
 @contextmanager
 def _progress() -> Iterator[Callable[[str, int, int], None]]:
-    with tqdm(
-        total=1, unit="trial", delay=_SECONDS_BEFORE_A_PROGRESS_BAR, leave=False, disable=None, miniters=0
-    ) as bar:
+    layout = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}]"  # The stages differ in speed, so no rate is shown.
+    with tqdm(total=1, bar_format=layout, delay=_SECONDS_BEFORE_A_BAR, leave=False, disable=None, miniters=0) as bar:
 
         def show(stage: str, done: int, total: int) -> None:
             bar.set_description(stage, refresh=False)
-            bar.total, bar.n = total, done
+            bar.total, bar.n, bar.last_print_n = total, done, done
             if widget := getattr(bar, "container", None):  # In a notebook, the bar has a total of its own.
                 widget.children[1].max = total
             bar.update(0)

@@ -18,6 +18,7 @@ from workbench.views.numbering import Json
 from workbench.views.playback import wordings
 from workbench.views.scene import Scene, as_text
 from workbench.views.subjects.comparison import ComparisonSubject
+from workbench.views.subjects.gains import MendingSubject
 from workbench.views.subjects.run import Subject
 from workbench.views.timetable import live_bytes, schedule
 
@@ -112,6 +113,7 @@ QUERIES: dict[str, Callable[..., Json]] = {
         body,
         Subject.steps,
         ComparisonSubject.difference,
+        MendingSubject.trial,
     )
 }
 

@@ -13,6 +13,12 @@ export function formatSeconds(seconds: number): string {
   return seconds >= 1e-3 ? `${formatNumber(seconds * 1e3)} ms` : `${formatNumber(seconds * 1e6)} µs`;
 }
 
+export function formatGain(gain: Portable, unit: string): string {
+  const value = Number(gain);
+  const text = unit && Number.isFinite(value) ? value.toFixed(2) : formatNumber(value);
+  return `${value > 0 ? "+" : ""}${text} ${unit}`.trim();
+}
+
 export function formatPair([elements, tokens]: Pair): string {
   return `${elements}:${tokens}`;
 }

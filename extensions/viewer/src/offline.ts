@@ -92,6 +92,7 @@ class RunInFile {
           absent: "This file does not hold that. A notebook can show it.",
         },
       measures: ({ kind: measure }: { kind: string }) => answers.measures[measure],
+      trial: () => Promise.reject(new Error("Only a notebook can measure another choice.")),
       difference: ({ row }: { row: number }) => this.difference(row),
       tensor: (question: TensorQuestion) => this.tensor(question),
     };

@@ -1,11 +1,19 @@
 // Colouring the nodes by a quantity, with a legend. A node gets its colour when it has fired.
 import { type Child, html } from "./dom";
-import { clamp, formatBytes, formatNumber, formatSeconds } from "./format";
+import { clamp, formatBytes, formatGain, formatNumber, formatSeconds } from "./format";
 import type { Run } from "./run";
 import type { Box, Portable, Scene } from "./scene";
 
 export type Colouring =
-  "state" | "time" | "memory" | "value range" | "gradient norm" | "isolated error" | "accumulated error" | "backend";
+  | "state"
+  | "time"
+  | "memory"
+  | "value range"
+  | "gradient norm"
+  | "isolated error"
+  | "accumulated error"
+  | "backend"
+  | "gain";
 
 export interface Overlay {
   paint(nodes: number[]): { colour: string; text: string } | null;
@@ -27,7 +35,8 @@ export function backendColour(lane: number): string {
   return BACKEND_COLOURS[lane % BACKEND_COLOURS.length];
 }
 
-export function colourings({ planned, placement, comparison }: Scene): Colouring[] {
+export function colourings({ planned, placement, comparison, mending }: Scene): Colouring[] {
+  if (mending) return ["gain", "state"];
   if (placement) return ["backend", "state"];
   if (planned.forward === undefined) return ["state"];
   const ofRuns: Colouring[] = ["state", "time", "memory", "value range"];
@@ -51,6 +60,8 @@ export function overlayOf(run: Run, colouring: Colouring, measured: Values, boxe
       return null;
     case "backend":
       return backends(run);
+    case "gain":
+      return gains(run);
     case "time":
       return scaled(run.seconds, hasFired, sum, formatSeconds);
     case "memory":
@@ -126,6 +137,28 @@ function logScale(boxes: Box[], ...[values, isKnown, combine, format]: Scale): O
       }),
       format(most),
       values.some((value) => !Number.isFinite(Number(value))) && swatch(NONFINITE, "NaN or Inf"),
+    ],
+  };
+}
+
+/** On a linear scale, since few layers matter. A group shows its best layer. */
+function gains(run: Run): Overlay {
+  const { layers = [], unit = "" } = run.scene.mending ?? {};
+  const values = new Map(layers.map(({ node, gain }) => [node, Number(gain)]));
+  const most = [...values.values()].filter(Number.isFinite).reduce((a, b) => Math.max(a, b), 0);
+  return {
+    paint(nodes) {
+      const known = nodes.flatMap((node) => values.get(node) ?? []);
+      const best = known.reduce((a, b) => Math.max(a, b), known[0]);
+      const share = Math.round(100 * (clamp(best / most, 0, 1) || 0));
+      return known.length
+        ? { colour: `color-mix(in oklab, ${HIGH} ${share}%, ${LOW})`, text: formatGain(best, unit) }
+        : null;
+    },
+    legend: () => [
+      "0",
+      html("i", { class: "wb-ramp", style: `background: linear-gradient(90deg in oklab, ${LOW}, ${HIGH})` }),
+      formatGain(most, unit),
     ],
   };
 }

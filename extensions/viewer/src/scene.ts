@@ -1,5 +1,6 @@
 // What Python sends: see workbench/views/scene.py. Nodes, ports and tensors are referred to by number; -1 is none.
 
+import type { Mending } from "./panels/precision";
 import type { Run } from "./run";
 
 export type Phase = "dims" | "forward" | "backward";
@@ -26,6 +27,7 @@ export interface Scene {
   placement?: Placement;
   arena?: Arena;
   comparison?: Comparison;
+  mending?: Mending;
 }
 
 export interface SceneNode {

@@ -23,7 +23,8 @@ export interface Picked {
   element?: number[];
 }
 
-export type Tab = "Compare" | "Placement" | "Memory" | "Node" | "Counters" | "Gradients" | "Schedule" | "Log" | "Edits";
+export type Tab =
+  "Compare" | "Placement" | "Memory" | "Precision" | "Node" | "Counters" | "Gradients" | "Schedule" | "Log" | "Edits";
 export type Variant = keyof Scene["drawings"];
 
 export interface Part {
@@ -86,7 +87,8 @@ export class Store {
 
   /** The panel that is the point of what is shown, if that is more than a run. */
   get ownTab(): Tab | undefined {
-    const { comparison, placement, arena } = this.run.scene;
+    const { comparison, placement, arena, mending } = this.run.scene;
+    if (mending) return "Precision";
     return comparison ? "Compare" : placement ? "Placement" : arena && "Memory";
   }
 

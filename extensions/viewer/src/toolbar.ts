@@ -61,7 +61,7 @@ export class Toolbar implements Part {
     const words = begins
       ? `This is the start of ${run.link?.backward ? "the backward pass through " : ""}${run.titles.join(" › ")}. Nothing has fired in it yet.`
       : this.store.wordsAt(run, run.cursor)?.text;
-    const isVerdict = run.scene.comparison && run.cursor === run.last; // The banner has what there is to say.
+    const isVerdict = (run.scene.comparison || run.scene.mending) && run.cursor === run.last; // The banner has what there is to say.
     const text = notice || [status?.stopped, !isVerdict && words].filter(Boolean).join(" ");
     setText(this.sentence, text);
     setAttributes(this.sentence, {

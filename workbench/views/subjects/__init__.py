@@ -6,9 +6,11 @@ from workbench.errors import WorkbenchError
 from workbench.graph.graph import Graph
 from workbench.planning.memory.arena import MemoryPlan
 from workbench.planning.placement.placing import Placement
+from workbench.precision.mending import Mending
 from workbench.runtime.debugger import Debugger
 from workbench.trace.trace import Trace
 from workbench.views.subjects.comparison import ComparisonSubject
+from workbench.views.subjects.gains import MendingSubject
 from workbench.views.subjects.memory import MemorySubject
 from workbench.views.subjects.placement import PlacementSubject
 from workbench.views.subjects.run import Subject, without_a_run
@@ -31,5 +33,7 @@ def subject_of(obj: object) -> Subject:
             return MemorySubject(obj)
         case Comparison():
             return ComparisonSubject(obj)
-    kinds = "a graph, dims, a trace, a debugger, a comparison, a placement or a memory plan"
+        case Mending():
+            return MendingSubject(obj)
+    kinds = "a graph, dims, a trace, a debugger, a comparison, a mending, a placement or a memory plan"
     raise WorkbenchError(f"The viewer shows {kinds}, not {type(obj).__name__}.")

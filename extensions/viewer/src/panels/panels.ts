@@ -10,6 +10,7 @@ import { Inspector } from "./inspector";
 import { LogPanel } from "./log";
 import { MemoryPanel } from "./memory";
 import { PlacementPanel } from "./placement";
+import { PrecisionPanel } from "./precision";
 import { SchedulePanel } from "./schedule";
 import { SearchPanel } from "./search";
 
@@ -17,6 +18,7 @@ const PANELS: Record<Tab | "Find", new (store: Store) => Part> = {
   Compare: ComparisonPanel,
   Placement: PlacementPanel,
   Memory: MemoryPanel,
+  Precision: PrecisionPanel,
   Node: Inspector,
   Counters: CountersPanel,
   Gradients: GradientsPanel,
