@@ -190,7 +190,7 @@ class Evidence:
             yield f"Its weight {quoted(name)} differs from the reference's{whose}{where}: {both}.{how}"
 
     def _differing_weights(self) -> Iterator[tuple[str, str, Any, Any]]:
-        """Each of ours that equals none of theirs of its size, with the nearest: both names, and both arrays."""
+        """Each of ours that equals none of theirs of its size, with its namesake or the nearest: names and arrays."""
         theirs = {at.name: self._reference.value(at) for at in _weights_of(self._reference, self._theirs)}
         for address in _weights_of(self._subject, self._steps):
             weight = self._subject.value(address)
@@ -199,6 +199,7 @@ class Evidence:
                 name, expected = max(fitted, key=lambda each: measure(weight, each[1]).sqnr)
                 grain = rules.coarsest(map(rules.grain_of, (weight, expected)))
                 if measure(weight, expected).relative > rules.relative_tolerance(grain):
+                    name, expected = next((each for each in fitted if each[0] == address.name), (name, expected))
                     yield address.name, name, weight, expected
 
 

@@ -137,7 +137,7 @@ class _Lockstep:
             chunk = given[len(rows)] if len(rows) < len(given) else logits[:, -1:].astype(float).argmax(-1)
             at = _Moment((*at.chunks, chunk), ours, theirs)
         step, comparison = self._found or (None, None)
-        status: Status = "differs" if comparison else "inconclusive" if self._doubts else "agrees"
+        status: Status = "differs" if comparison else "inconclusive" if self._doubts or len(rows) < steps else "agrees"
         errors, divergence, agreement = np.array(rows).reshape(-1, 3).T
         return GenerationComparison(
             subject=quoted(self._ours.later.graph.name),

@@ -123,7 +123,7 @@ def _mish_gradient(g: Backward) -> Any:
     return g.dy * (curve + g.x * (1 - curve * curve) * g.Sigmoid(g.x))
 
 
-def _swish(x: Array, alpha: float = 1.0) -> Any:
+def swish(x: Array, alpha: float = 1.0) -> Any:
     return x * sigmoid(x * alpha)
 
 
@@ -133,7 +133,7 @@ def _swish_gradient(g: Backward) -> Any:
     return g.dy * gate * (1 + scaled * (1 - gate))
 
 
-def _gelu(x: Array, approximate: str = "none") -> Any:
+def gelu(x: Array, approximate: str = "none") -> Any:
     curve = np.tanh(_GELU_SCALE * (x + _GELU_CUBIC * x * x * x)) if approximate == "tanh" else erf(x * math.sqrt(0.5))
     curve += 1
     curve *= 0.5
@@ -152,22 +152,22 @@ def _gelu_gradient(g: Backward) -> Any:
 
 
 _activation("Mish", lambda x: x * np.tanh(softplus(x)), _mish_gradient, rounds_against_one=True)
-_activation("Swish", _swish, _swish_gradient)
+_activation("Swish", swish, _swish_gradient)
 _activation(
     "Gelu",
-    _gelu,
+    gelu,
     _gelu_gradient,
     check=lambda call: check_choice(call, "approximate", "none", "tanh"),
     rounds_against_one=True,
 )
 _activation(
     "SwiGLU",
-    lambda a, b, alpha=1.0: _swish(a, alpha) * b,
+    lambda a, b, alpha=1.0: swish(a, alpha) * b,
     lambda g: (_swish_gradient(g) * g.inputs[1], g.dy * g.Swish(g.x, **g.call.attributes)),
 )
 _activation(
     "GeGLU",
-    lambda a, b, approximate="none": _gelu(a, approximate) * b,
+    lambda a, b, approximate="none": gelu(a, approximate) * b,
     lambda g: (_gelu_gradient(g) * g.inputs[1], g.dy * g.Gelu(g.x, **g.call.attributes)),
     rounds_against_one=True,
 )

@@ -20,12 +20,12 @@ from workbench.ops.special import pieces
 from workbench.text import shape_text
 
 
-def _heads_apart(x: Array, heads: int) -> Array:
+def heads_apart(x: Array, heads: int) -> Array:
     """batch × heads × sequence × head size, from that or from batch × sequence × hidden."""
     return x if x.ndim == 4 else x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
 
 
-def _heads_as(x: Array, rank: int) -> Array:
+def heads_as(x: Array, rank: int) -> Array:
     return x if rank == 4 else x.swapaxes(1, 2).reshape(len(x), x.shape[2], x.shape[1] * x.shape[3])
 
 
@@ -34,7 +34,7 @@ def _part(x: Array, piece: Sequence[slice]) -> Array:
     return x[tuple(slice(None) if size == 1 else cut for size, cut in zip(x.shape, piece, strict=False))]
 
 
-class _Attention:
+class Attending:
     """The operands, as batch × key heads × the query heads that share one × sequence × size.
 
     The scores grow with queries × keys, so they exist for one piece of the queries at a time.
@@ -43,11 +43,11 @@ class _Attention:
     def __init__(self, *operands: Any, **attributes: Any) -> None:
         q, k, v, mask, past_key, past_value, self.lengths = filled_up(operands, 7)
         self.attributes, self.rank = attributes, q.ndim
-        k, v = (_heads_apart(x, attributes.get("kv_num_heads", 0)) for x in (k, v))
+        k, v = (heads_apart(x, attributes.get("kv_num_heads", 0)) for x in (k, v))
         self.past, self.key_heads = 0 if past_key is None else past_key.shape[2], k.shape[1]
         self.k = self.grouped(k if past_key is None else np.concatenate((past_key, k), 2))
         self.v = self.grouped(v if past_value is None else np.concatenate((past_value, v), 2))
-        self.q = self.grouped(_heads_apart(q, attributes.get("q_num_heads", 0)))
+        self.q = self.grouped(heads_apart(q, attributes.get("q_num_heads", 0)))
         self.mask = None if mask is None else self.grouped(mask.reshape((1,) * (4 - mask.ndim) + mask.shape))
         self.keys = self.k.shape[3]
         self.scale = attributes.get("scale", 1 / math.sqrt(max(1, self.q.shape[4])))
@@ -93,24 +93,24 @@ class _Attention:
         return bias
 
 
-def _ungrouped(x: Array) -> Array:
+def ungrouped(x: Array) -> Array:
     return x.reshape(len(x), x.shape[1] * x.shape[2], *x.shape[3:])
 
 
 def _attention(*operands: Any, call: Call, **attributes: Any) -> Any:
-    run, shows = _Attention(*operands, **attributes), any(call.node.outputs[3:])
+    run, shows = Attending(*operands, **attributes), any(call.node.outputs[3:])
     y, shown = (np.empty((*run.q.shape[:4], size), run.q.dtype) for size in (run.v.shape[4], run.keys * shows))
     for piece, _, v, stages in run.pieces():
         y[piece] = stages[3] @ v
         if shows:
             shown[piece] = stages[run.shown]
-    return _heads_as(_ungrouped(y), run.rank), *map(_ungrouped, (run.k, run.v, shown))
+    return heads_as(ungrouped(y), run.rank), *map(ungrouped, (run.k, run.v, shown))
 
 
-def _attention_gradient(dys: Sequence[Any], *operands: Any, **attributes: Any) -> list[Any]:
-    run = _Attention(*operands, **attributes)
+def attention_gradient(dys: Sequence[Any], *operands: Any, **attributes: Any) -> list[Any]:
+    run = Attending(*operands, **attributes)
     heads = run.q.shape[1] * run.q.shape[2]
-    dy, d_keys, d_values, d_shown = (None if d is None else run.grouped(_heads_apart(d, heads)) for d in dys)
+    dy, d_keys, d_values, d_shown = (None if d is None else run.grouped(heads_apart(d, heads)) for d in dys)
     dq, dk, dv = (np.zeros(x.shape, x.dtype) for x in (run.q, run.k, run.v))
     d_mask = None if run.mask is None else np.zeros(run.mask.shape, run.q.dtype)
     dy = np.zeros((*run.q.shape[:4], run.v.shape[4]), run.q.dtype) if dy is None else dy
@@ -125,8 +125,8 @@ def _attention_gradient(dys: Sequence[Any], *operands: Any, **attributes: Any) -
         if d_mask is not None:
             part = _part(d_mask, piece)
             part += sum_to(d_biased[..., : part.shape[-1]] if attributes.get("pads_mask", 1) else d_biased, part.shape)
-    dk, dv = (_ungrouped(d if direct is None else d + direct) for d, direct in ((dk, d_keys), (dv, d_values)))
-    new = [_heads_as(d, run.rank) for d in (_ungrouped(dq), dk[:, :, run.past :], dv[:, :, run.past :])]
+    dk, dv = (ungrouped(d if direct is None else d + direct) for d, direct in ((dk, d_keys), (dv, d_values)))
+    new = [heads_as(d, run.rank) for d in (ungrouped(dq), dk[:, :, run.past :], dv[:, :, run.past :])]
     d_mask = None if d_mask is None else d_mask.reshape(operands[3].shape)
     return [*new, d_mask, dk[:, :, : run.past], dv[:, :, : run.past]]
 
@@ -178,7 +178,7 @@ define(
     _attention,
     check=_check_attention,
     axes=lambda call: layout_links(call, _attention_layout(call)),
-    gradient=by_kernel("Attention", _attention_gradient, *range(6)),
+    gradient=by_kernel("Attention", attention_gradient, *range(6)),
 )
 
 
@@ -189,7 +189,7 @@ def _pairs(x: Array, half: int, interleaved: int) -> tuple[Array, Array]:
     )
 
 
-def _rotate(
+def rotate(
     x: Array,
     cos: Array,
     sin: Array,
@@ -200,15 +200,15 @@ def _rotate(
 ) -> Array:
     cos, sin = ((table if position_ids is None else table[position_ids])[:, None] for table in (cos, sin))
     result = x.copy()
-    first, second = _pairs(_heads_apart(result, num_heads), cos.shape[-1], interleaved)
+    first, second = _pairs(heads_apart(result, num_heads), cos.shape[-1], interleaved)
     first[...], second[...] = cos * first - sin * second, sin * first + cos * second
     return result
 
 
-def _rotate_gradient(dys: Any, x: Array, cos: Array, sin: Array, position_ids: Any = None, **attributes: int) -> Any:
+def rotate_gradient(dys: Any, x: Array, cos: Array, sin: Array, position_ids: Any = None, **attributes: int) -> Any:
     heads, interleaved = attributes.get("num_heads", 0), attributes.get("interleaved", 0)
-    (a, b), (da, db) = (_pairs(_heads_apart(array, heads), cos.shape[-1], interleaved) for array in (x, dys[0]))
-    gradients = [_rotate(dys[0], cos, -sin, position_ids, **attributes)]
+    (a, b), (da, db) = (_pairs(heads_apart(array, heads), cos.shape[-1], interleaved) for array in (x, dys[0]))
+    gradients = [rotate(dys[0], cos, -sin, position_ids, **attributes)]
     for per_token in ((da * a + db * b).sum(1), (db * a - da * b).sum(1)):
         if position_ids is None:
             gradients.append(sum_to(per_token, cos.shape))
@@ -232,8 +232,8 @@ def _check_rotary(call: Call) -> None:
 define(
     "RotaryEmbedding",
     "layer",
-    _rotate,
+    rotate,
     check=_check_rotary,
     axes=links.unchanged,
-    gradient=by_kernel("RotaryEmbedding", _rotate_gradient, 0, 1, 2),
+    gradient=by_kernel("RotaryEmbedding", rotate_gradient, 0, 1, 2),
 )

@@ -213,7 +213,7 @@ for _op, _check in (("InstanceNormalization", _check_instance_norm), ("GroupNorm
     )
 
 
-def _layer_norm(
+def layer_norm(
     x: Array, scale: Array, bias: Array | None = None, axis: int = -1, epsilon: float = _EPSILON, stash_type: int = 1
 ) -> Any:
     result, centre, variance = _standardised(x, tuple(range(axis % x.ndim, x.ndim)), epsilon)
@@ -246,14 +246,14 @@ def _layer_norm_gradient(g: Backward) -> Any:
 define(
     "LayerNormalization",
     "normalisation",
-    _layer_norm,
+    layer_norm,
     check=_check_layer_norm,
     axes=links.unchanged,
     gradient=_layer_norm_gradient,
 )
 
 
-def _rms_norm(x: Array, scale: Array, axis: int = -1, epsilon: float = _EPSILON, stash_type: int = 1) -> Any:
+def rms_norm(x: Array, scale: Array, axis: int = -1, epsilon: float = _EPSILON, stash_type: int = 1) -> Any:
     result = x / np.sqrt(mean(x * x, tuple(range(axis % x.ndim, x.ndim))) + epsilon)
     result *= scale
     return result.astype(scale.dtype, copy=False)
@@ -270,7 +270,7 @@ def _rms_norm_gradient(g: Backward) -> Any:
 define(
     "RMSNormalization",
     "normalisation",
-    _rms_norm,
+    rms_norm,
     check=_check_layer_norm,
     infer=lambda call: [Info(call.info(0).shape, call.dtype(1))],
     axes=links.unchanged,
