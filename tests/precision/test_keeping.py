@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from onnx import helper, numpy_helper
 
 import workbench as wb
-from tests.support import quantisers
+from tests.support import examples, quantisers
 from workbench.cli import main
 from workbench.formats.onnx.save import to_model
 
@@ -275,7 +275,7 @@ def test_a_metric_in_steps_and_held_out_inputs():
     model = convnet()
     low, sets = quantisers.qdq(model, sets := sets_for(model)), sets
     harder = [{"x": each["x"] * 30} for each in sets_for(model, 1)]
-    result = wb.keep_in_float(low, model, iter(sets), metric=agreement, target=0.9, held_out=harder)
+    result = wb.keep_in_float(low, model, quantisers.Reader(sets), metric=agreement, target=0.9, held_out=harder)
     pairs = zip(quantisers.outputs(to_model(result.graph), sets), quantisers.outputs(model, sets), strict=True)
     assert result.after == np.mean([ours[0].argmax(1) == theirs[0].argmax(1) for ours, theirs in pairs]) >= 0.9
     assert result.held_out < 0.9
@@ -330,11 +330,27 @@ def test_a_reference_of_an_older_opset():
     assert score(result.graph, model, sets) >= 100
 
 
+def test_a_graph_from_the_builder_is_written_with_its_types():
+    graph = examples.cnn()
+    result = wb.keep_in_float("float16", graph, wb.run(graph).inputs, target=70)
+    onnx.checker.check_model(to_model(result.graph), full_check=True)
+    assert result.ok
+
+
+def test_a_corrected_bias_goes_with_its_layer():
+    model = mlp()
+    low = wb.load(quantisers.dynamic(model))
+    low = replace(low, weights={**low.weights, "b2": low.weights["b2"] + np.float32(0.01)})
+    assert score(wb.keep_in_float(low, model, sets_for(model), target=110).graph, model, sets_for(model)) > 110
+
+
 def test_another_model_is_not_called_mended():
-    model, other = mlp(), wb.load(mlp())
-    other = replace(other, weights={**other.weights, "b5": other.weights["b5"] + np.float32(0.05)})
-    result = wb.keep_in_float(quantisers.dynamic(model), other, sets_for(model), target=40)
-    assert result.ok == (score(result.graph, to_model(other), sets_for(model)) >= 40)
+    model, other = mlp(), mlp()
+    other.graph.node[2].op_type = "LeakyRelu"
+    other = wb.load(other)
+    result = wb.keep_in_float(quantisers.dynamic(model), other, sets_for(model), target=60)
+    assert not result.ok
+    assert result.after == pytest.approx(score(result.graph, to_model(other), sets_for(model)))
     assert "differ in more than precision" in repr(result)
 
 
@@ -344,6 +360,7 @@ def test_another_model_is_not_called_mended():
         ({"low": mlp()}, "No layer of .* has less precision"),
         ({"low": mlp(), "reference": quantisers.dynamic(mlp())}, "first, and its float original second"),
         ({"low": np.float16}, 'or "float16" or "bfloat16"'),
+        ({"low": "float16", "reference": examples.running_sum()}, "no operator for Memorize"),
         ({"data": None}, "takes real inputs"),
         ({"data": []}, "takes real inputs"),
         ({"data": [{}]}, 'inputs are "x", and data has none'),

@@ -1,7 +1,6 @@
 import pytest
 
 import workbench as wb
-from benchmarks.precision import minilm
 from tests.support import quantisers
 from workbench.formats.onnx.save import to_model
 
@@ -9,6 +8,8 @@ pytestmark = pytest.mark.models
 
 
 def test_it_takes_no_more_layers_than_a_greedy_search():
+    from benchmarks.precision import minilm  # It needs the tokenizers package, which comes with transformers.
+
     low, original, seen, _, target = minilm()
     result = wb.keep_in_float(low, original, seen, target=target)
     expected = quantisers.outputs(to_model(original), [seen])

@@ -11,7 +11,7 @@ import onnxruntime
 from onnxruntime import quantization
 
 
-class _Reader(quantization.CalibrationDataReader):
+class Reader(quantization.CalibrationDataReader):
     def __init__(self, sets):
         self._sets = iter(sets)
 
@@ -35,7 +35,7 @@ def dynamic(model, sets=None, exclude=(), **options):
 
 
 def qdq(model, sets, exclude=(), **options):
-    return _written(quantization.quantize_static, model, _Reader(sets), nodes_to_exclude=list(exclude), **options)
+    return _written(quantization.quantize_static, model, Reader(sets), nodes_to_exclude=list(exclude), **options)
 
 
 def qoperator(model, sets, exclude=(), **options):

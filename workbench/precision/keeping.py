@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from workbench.formats.onnx.load import load
 from workbench.formats.onnx.lowering import means_the_same
 from workbench.formats.onnx.save import to_model
 from workbench.graph.dtypes import FLOAT32, to_onnx
-from workbench.graph.graph import Declaration, Graph
+from workbench.graph.graph import Graph
 from workbench.graph.nesting import all_nodes
 from workbench.graph.node import Node
 from workbench.graph.rewriting import names_in
@@ -237,8 +238,9 @@ def converted(original: Graph, dtype: str, inputs: Any) -> Graph:
         for name, half in narrowed.items()
     )
     declared = {
-        name: replace(low.declared.get(name, Declaration()), dtype=FLOAT32)
+        name: replace(low.declared[name], dtype=FLOAT32)
         for name in (*narrowed, *(label for label, tensor in low.aliases.items() if tensor in narrowed))
+        if name in low.declared
     }
     nodes = (*(renamed(node, everything) for node in low.nodes), *casts)
     return replace(low, nodes=nodes, declared={**low.declared, **declared}, opsets={**low.opsets, "": opset})
@@ -248,7 +250,10 @@ def _as_graph(model: Any, argument: str) -> Graph:
     if not isinstance(model, Graph | str | os.PathLike | bytes | onnx.ModelProto):
         also = ', or "float16" or "bfloat16"' * (argument == "low")
         raise WorkbenchError(f"{argument} takes a graph or the path of a model{also}, not {type(model).__name__}.")
-    return model if isinstance(model, Graph) else load(model)
+    graph = model if isinstance(model, Graph) else load(model)
+    if loop := next((node for node in graph.nodes if node.is_own("Memorize")), None):
+        raise WorkbenchError(f"ONNX has no operator for {loop.title}, so no mended model could be written.")
+    return graph
 
 
 def _check_goal(target: Any, metric: Any) -> None:
@@ -264,7 +269,7 @@ def _sets_of(data: Any, graph: Graph, argument: str) -> list[Any]:
     """A list is several sets, unless it is one array for each input, or the rows of the only input."""
     if isinstance(data, Mapping | str | os.PathLike) or hasattr(data, "shape"):
         return [data]
-    items = list(data) if isinstance(data, Iterable) else []
+    items = list(chain(data)) if isinstance(data, Iterable) else []  # A CalibrationDataReader raises in its len().
     if not items:
         raise WorkbenchError(f"{argument} takes real inputs: a dict from names to arrays, or a list of such dicts.")
     if isinstance(items[0], Mapping | str | os.PathLike):

@@ -299,6 +299,9 @@ class Layers:
             or any(form in low.graph.output_tensors for cut in part.writes for form in cut.forms[1:])
         )
         if not loses:
+            # A quantiser may correct a bias for the error of the layer before. Without that error it would be wrong.
+            if self._has_other_weights(part.low[-1], part.original[-1]):
+                part.converted = floats
             return "plain"
         follows = len(floats) == 1 and all(_hands_on(n) and n.inputs[0] in original.varying for n in part.nodes)
         return "follower" if follows and floats[0].part.kind != "plain" else "layer"
