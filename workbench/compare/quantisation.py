@@ -30,6 +30,8 @@ def is_noise(alignment: Alignment, address: Address, row: Row) -> bool:
     pair, ours, theirs = alignment.pairs[address], alignment.gauge.subject, alignment.gauge.reference
     if row.isolated is None or row.isolated.sqnr <= _WRONG or row.note or not rules.is_quantised(pair.grain):
         return False
+    if sum(rules.is_quantised(each.grain) for each in alignment.pairs.values()) == 1:
+        return False  # The only quantised layer does answer for the loss.
     taken = {each.address for each in alignment.pairs.values()}
     regions = (
         (ours, theirs, region(ours, address, alignment.pairs)),
