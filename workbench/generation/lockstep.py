@@ -17,7 +17,7 @@ from workbench.compare.comparison import Comparison, Status
 from workbench.compare.difference import Difference, measure
 from workbench.compare.tolerance import LEAST_SQNR, grain_of, relative_tolerance
 from workbench.errors import WorkbenchError
-from workbench.generation.conventions import ENCODED, Ports, needs_encoder
+from workbench.generation.conventions import ENCODED, Ports, is_cross, needs_encoder
 from workbench.generation.decoders import (
     Cache,
     Decoder,
@@ -94,6 +94,13 @@ class _Moment(NamedTuple):
     @property
     def step(self) -> int:
         return len(self.chunks) - 1
+
+    def alike(self) -> dict[str, Array]:
+        """The reference's slots, where they hold what ours do."""
+        ours, theirs = self.ours.arrays, self.theirs.arrays
+        return {
+            slot: theirs[slot] for slot in ours if slot in theirs and measure(ours[slot], theirs[slot]).sqnr > _ALIKE
+        }
 
 
 class _Lockstep:
@@ -213,6 +220,12 @@ class _Lockstep:
                 )
                 return
         comparison = self._compared(at, (), expected)
+        # In a deep model the values may not lead back to the fault. Slots that were alike so far mark each layer.
+        if comparison.status == "differs" and comparison.culprit is None:
+            written = self._ours.ports(at.chunks).writes
+            marks = [slot for slot in at.alike() if slot in written and not is_cross(slot)]
+            marked = self._compared(at, marks, expected) if marks else comparison
+            comparison = marked if marked.culprit else comparison
         allowed = min(_DRIFT * max((row.tolerance for row in comparison.rows), default=0), 10 ** (-LEAST_SQNR / 20))
         if comparison.ok and 10 ** (-error.sqnr / 20) > (allowed if self._tolerance is None else self._tolerance):
             problem = (
@@ -228,12 +241,7 @@ class _Lockstep:
 
     def _compared(self, at: _Moment, slots: Sequence[str], expected: Iterable[str]) -> Comparison:
         """One step in full, with these slots among its outputs. It starts from their cache, to inherit no error."""
-        ports, theirs = self._ours.ports(at.chunks), at.theirs.arrays
-        lent = {
-            slot: theirs[slot]
-            for slot, own in at.ours.arrays.items()
-            if slot in theirs and measure(own, theirs[slot]).sqnr > _ALIKE
-        }
+        ports, lent = self._ours.ports(at.chunks), at.alike()
         fed, graph = self._ours.feed({**at.ours.arrays, **lent}, at.chunks), ports.graph
         first, *others = self._pairs(ports.results, expected)
         outputs = {"": first, **{name: name for name in others}, **{slot: ports.writes[slot] for slot in slots}}
