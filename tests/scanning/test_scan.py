@@ -16,6 +16,7 @@ from tests.support.faults import faults_at
 from tests.support.scanning import clipped, mixed, sample, through, two_faults
 from workbench.cli import main
 from workbench.scanning import examiner, tally
+from workbench.scanning.samples import sample_paths
 
 
 def scan(*arguments, **options):
@@ -179,6 +180,64 @@ def test_data_sets_are_compared_with_their_stored_outputs(tmp_path):
     assert compared.failing == [1] and not compared.inconclusive and compared.explain(1).status == "differs"
 
 
+@pytest.mark.parametrize("folder", ["data", "test_data_set_0"])
+def test_a_data_set_hides_no_sample_that_lies_in_it(tmp_path, folder):
+    (folder := tmp_path / folder).joinpath("more").mkdir(parents=True)
+    for role in ("input", "output"):
+        onnx.save_tensor(onnx.numpy_helper.from_array(sample(1)["x"]), folder / f"{role}_0.pb")
+    np.savez(folder / "a.npz", **sample(-1))
+    np.savez(folder / "more" / "b.npz", **sample(200))
+    for given in (tmp_path, folder):
+        result = scan(two_faults(), given)
+        assert (result.count, result.causes, result.unreadable) == (3, {"log": [1], "exp": [2]}, {})
+    assert sample_paths(folder, tmp_path, folder / "a.npz") == sample_paths(folder)
+
+
+def test_labels_are_left_out_beside_named_inputs_and_beside_a_wrong_shape():
+    result = scan(two_faults(), [(sample(1), 0), [sample(-1), "cat"], (np.ones((2, 2, 2)), 0)])
+    assert (result.causes, result.unreadable) == ({"log": [1], "x": [2]}, {}) and '"item 1"' in repr(result)
+
+
+class Augmented:
+    """Its second sample is bad only the first time, as by a random crop."""
+
+    def __init__(self):
+        self.values = [iter([1, 1]), iter([-1, 1])]
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, at):
+        return sample(next(self.values[at]))
+
+
+def test_a_sample_that_is_made_at_random_is_not_explained_by_another(monkeypatch):
+    assert scan(two_faults(), Augmented()).explain(1).findings[0].node == "log"
+    monkeypatch.setattr(tally._Kept, "offer", lambda *_: None)
+    with pytest.raises(wb.WorkbenchError, match="no longer fails"):
+        scan(two_faults(), Augmented()).explain(1)
+
+
+def test_a_column_with_labels_of_its_own_goes_by_position():
+    class Series:
+        dtype, rows = object, ((7, sample(1)), (0, sample(-1)))
+
+        def keys(self):
+            return dict(self.rows).keys()
+
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, label):
+            return dict(self.rows)[label]
+
+        def __iter__(self):
+            return (row for _, row in self.rows)
+
+    result = scan(two_faults(), Series())
+    assert (result.count, result.failing) == (2, [1])
+
+
 def test_any_row_of_an_array_can_be_explained():
     rows = np.arange(1, 151, dtype=np.float32).reshape(-1, 1, 1) * np.ones((10_000, 2), np.float32)
     assert scan(clipped(500), rows).explain(140).inputs["x"].max() == 141
@@ -279,3 +338,20 @@ def test_a_loader_with_labels_against_a_module():
         result = wb.scan(clipped(6), loader, Clipped(), workers=workers)
         assert [*result.causes] == ["clip"] and not result.inconclusive
         assert [result.explain(at).trace.inputs["x"].max() for at in result.failing] == [9]
+
+
+@pytest.mark.models
+def test_what_a_module_takes_for_its_arguments():
+    import torch
+
+    class Scaled(torch.nn.Module):
+        def forward(self, x, scale=1):
+            return x.sqrt() * scale
+
+    class Keyed(torch.nn.Module):
+        def forward(self, batch):
+            return batch["x"].sqrt()
+
+    x, label = torch.ones(1, 2), torch.tensor([3])
+    assert scan(clipped(5), [({"x": x}, label)], Scaled()).ok and scan(clipped(5), [({"x": x},)], Keyed()).ok
+    assert 'Only the reference was given "scale"' in repr(scan(clipped(5), [(x, label)], Scaled()))

@@ -31,6 +31,7 @@ from workbench.runners.torch_module import ModuleRunner
 from workbench.runtime.job import Job
 from workbench.runtime.run import run_for_outputs, run_job
 from workbench.scanning.samples import Reader, Sample
+from workbench.text import names
 from workbench.trace.trace import Trace
 
 Status = Literal["passes", "fails", "inconclusive", "unreadable"]
@@ -117,6 +118,8 @@ class Examiner:
         if comparison.status == "differs":
             comparison = with_mixed_rows(comparison, runner, fed)
             message = " ".join([f"{headline(comparison).removeprefix('not ok, ')}.", *explanation(comparison)[:2]])
+            if more:  # An input that the export has lost looks just like a label that went to an optional argument.
+                message += f" Only the reference was given {names(more)}. If that is a label, take it off the samples."
             return Outcome("fails", _error_of(comparison), comparison.culprit, message[0].upper() + message[1:])
         if comparison.ok:
             return _fault_in(trace) or Outcome("passes", _error_of(comparison))

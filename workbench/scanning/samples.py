@@ -83,6 +83,8 @@ class Reader:
 
     def _sample(self, item: Any) -> Sample:
         graph, rest = self._graph, dict[str, Any]()
+        if self._is_named_before_labels(item):
+            item = {**{f"item {at}": value for at, value in enumerate(item) if at}, **item[0]}
         if isinstance(item, Mapping):
             named = {str(getattr(key, "name", key)): value for key, value in item.items()}
             rest = {key: value for key, value in named.items() if key not in graph.sources and key not in self._theirs}
@@ -111,6 +113,12 @@ class Reader:
         missing = [n for n in graph.inputs if n not in held and (n in graph.readers or n in graph.output_tensors)]
         return f"It holds {names(held) or 'nothing'}, and lacks the input {names(missing)}." if missing else ""
 
+    def _is_named_before_labels(self, item: Any) -> bool:
+        """As a loader gives what a tokenizer returned, and then the labels. A module may also take a dict."""
+        first = item[0] if isinstance(item, tuple | list) and item else None
+        taken = self._theirs if self._is_a_call else self._declared
+        return isinstance(first, Mapping) and any(name in first for name in taken)
+
     def _has_labels(self, item: Any) -> bool:
         """A loader gives the inputs and then the labels. The rows of one input are a list of arrays as well."""
         if not isinstance(item, tuple | list) or len(item) <= self._most_arguments or not self._declared:
@@ -120,9 +128,8 @@ class Reader:
             return True
         if first.container is not None or not getattr(item[0], "ndim", 0):
             return False
-        if first.shape is not None:
-            return bool(item[0].ndim == len(first.shape))
-        return any(getattr(each, "shape", None) != item[0].shape for each in item)
+        is_whole_input = first.shape is not None and item[0].ndim == len(first.shape)
+        return is_whole_input or any(getattr(each, "shape", None) != item[0].shape for each in item)
 
 
 class Samples:
@@ -157,6 +164,11 @@ class Samples:
     def is_read_once(self) -> bool:
         """A loader may shuffle, so a second pass is no way back to a sample."""
         return self._stream is not None
+
+    @property
+    def may_change(self) -> bool:
+        """Whether the user's code makes each sample when it is asked for, perhaps with a random crop."""
+        return not isinstance(self._listed, tuple | np.ndarray)
 
     def __iter__(self) -> Iterator[Sample]:
         if self.is_read_once:
@@ -215,35 +227,47 @@ def lost_partition(number: int, error: Exception) -> Sample:
     return Sample(name=f"partition {number}", problem=f"Computing it {raised(error)}.")
 
 
-def sample_paths(path: Path) -> tuple[str, ...]:
-    """The tensor files and data set folders at any depth, with 2 before 10. A file is one sample."""
+def sample_paths(*paths: Path) -> tuple[str, ...]:
+    """The tensor files and data set folders under each path, with 2 before 10. One that is named twice counts once."""
+    found = {os.path.abspath(name): name for path in paths for name in _samples_under(path)}  # noqa: PTH100
+    return tuple(found.values())
 
-    def is_data_set(folder: Path) -> bool:
-        is_named_so = re.fullmatch(r"test_data_set_?\d+", folder.name) is not None
-        return is_named_so or os.path.exists(folder / "input_0.pb")  # noqa: PTH110
 
+def _samples_under(path: Path) -> list[str]:
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists can raise.)
         raise WorkbenchError(f"There is no file or folder {quoted(str(path))}.")
-    if not path.is_dir() or is_data_set(path):
-        return (str(path),)
+    if not path.is_dir():
+        return [str(path)]
     found, seen = list[str](), set[str]()
     # A folder that cannot be listed counts as a sample, which then proves unreadable.
     tree = os.walk(path, onerror=lambda error: found.append(error.filename), followlinks=True)
     for parent, folders, files in tree:
-        is_new = (real := os.path.realpath(parent)) not in seen  # Links may lead in a circle.
+        if (real := os.path.realpath(parent)) in seen:  # Links may lead in a circle.
+            folders.clear()
+            continue
         seen.add(real)
-        visible = [name for name in sorted(folders) if is_new and not name.startswith((".", "__MACOSX"))]
-        folders[:] = [name for name in visible if not is_data_set(Path(parent, name))]
-        chosen = [name for name in files if is_new and name.lower().endswith(_ENDINGS) and not name.startswith(".")]
-        found += [str(Path(parent, name)) for name in (*chosen, *set(visible).difference(folders))]
+        folders[:] = [name for name in sorted(folders) if not name.startswith((".", "__MACOSX"))]
+        chosen = [name for name in files if name.lower().endswith(_ENDINGS) and not name.startswith(".")]
+        is_named_so = re.fullmatch(r"test_data_set_?\d+", Path(parent).name)
+        if is_named_so or "input_0.pb" in files:  # It is one sample, and does not hide the others that lie in it.
+            own = r".*\.(pb|npy)" if is_named_so else r"(in|out)put_\d+\.pb"
+            others = [name for name in chosen if not re.fullmatch(own, name)]
+            if others != chosen or not others:
+                found.append(parent)
+            chosen = others
+        found += [str(Path(parent, name)) for name in chosen]
     if not found:
         raise WorkbenchError(f"The folder {quoted(str(path))} holds no .npz, .npy or .pb file, and no test_data_set.")
-    return tuple(sorted(found, key=lambda name: (re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name), name)))
+    return sorted(found, key=lambda name: (re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name), name))
 
 
 def _is_made_to_iterate(given: Any) -> bool:
-    """Sequences, arrays and PyTorch's plain data sets go by position. Its iterable ones only inherit `__getitem__`."""
-    return isinstance(given, Iterable) and not (isinstance(given, Sequence) or hasattr(given, "dtype"))
+    """Sequences, arrays and PyTorch's plain data sets go by position. Its iterable ones only inherit `__getitem__`.
+
+    A pandas Series has a type like an array, and goes by its labels.
+    """
+    is_array = hasattr(given, "dtype") and not hasattr(given, "keys")
+    return isinstance(given, Iterable) and not (isinstance(given, Sequence) or is_array)
 
 
 def _length(given: Any) -> int | None:

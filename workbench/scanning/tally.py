@@ -48,7 +48,7 @@ class Scan:
         self._failures += outcome.status == "fails"
         if outcome.unused and len(self._unused) < 100:
             self._unused |= dict.fromkeys(outcome.unused)
-        if sample and self._samples.is_read_once and not sample.problem:
+        if sample and self._samples.may_change and not sample.problem:
             self._kept.offer(position, sample, outcome)
 
     def _with(self, status: Status) -> dict[int, Outcome]:
@@ -128,7 +128,7 @@ class Scan:
         if position in self._outcomes and self._outcomes[position].status == "unreadable":
             sample: Sample | None = Sample(problem=self._outcomes[position].message)
         else:
-            sample = self._kept.get(position) if self._samples.is_read_once else self._samples.again(position)
+            sample = self._kept.get(position) or self._read_again(position)
         if sample is None:
             raise WorkbenchError(
                 f"Sample {position} was not kept. Of a generator or a loader, a scan keeps only the first samples, "
@@ -137,6 +137,19 @@ class Scan:
         if sample.problem:
             raise WorkbenchError(f"Sample {position} is unreadable. {sample.problem}")
         return self._examiner.explain(sample)
+
+    def _read_again(self, position: int) -> Sample | None:
+        if self._samples.is_read_once:
+            return None
+        sample, then = self._samples.again(position), self._outcomes.get(position)
+        if then and then.status == "fails" and self._samples.may_change and not sample.problem:
+            now = self._examiner(sample)
+            if (now.status, now.node) != (then.status, then.node):
+                raise WorkbenchError(
+                    f"Sample {position} was not kept, and no longer fails as it did. If the samples are made at "
+                    f"random, give each a seed of its own. The scan found: {then.message}"
+                )
+        return sample
 
     def to_dict(self) -> dict[str, Any]:
         """Ready for JSON. An infinite error is "Infinity"."""
@@ -221,7 +234,7 @@ class Scan:
 
 
 class _Kept:
-    """Of samples that cannot be read again, those that a user is likely to ask for, in bounded memory."""
+    """Of samples that may not be the same again, those that a user is likely to ask for, in bounded memory."""
 
     _FIRST_BYTES, _FAILING_BYTES, _WORST_BYTES = 2**20, 256 * 2**20, 64 * 2**20
     _OF_EACH_CAUSE, _LEAST_WORST, _MOST_WORST = 3, 10, 100
