@@ -23,7 +23,6 @@ from workbench.generation.divergence import GenerationComparison
 from workbench.generation.lockstep import compare_generation
 from workbench.gradcheck.check import GradientCheck, check_gradients
 from workbench.graph.builder import Builder
-from workbench.graph.collector import few_collections as _few_collections
 from workbench.graph.emitter import Tensor
 from workbench.graph.graph import Graph
 from workbench.graph.node import Node
@@ -47,6 +46,7 @@ from workbench.training.history import History
 from workbench.training.optimizers import SGD, Adam
 from workbench.training.train import train
 from workbench.transforms.reproduction import save_reproduction
+from workbench.tuning import few_collections as _few_collections
 
 if TYPE_CHECKING:
     from workbench.views import plots as plot

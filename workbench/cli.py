@@ -241,7 +241,7 @@ def scan(
 
 def _dask_client(address: str) -> Any:
     if importlib.util.find_spec("distributed") is None:
-        raise wb.WorkbenchError("--scheduler needs Dask: pip install nn-workbench[dask]")
+        raise wb.WorkbenchError("--scheduler needs Dask: pip install dask distributed")
     from distributed import Client
 
     try:

@@ -11,7 +11,7 @@ import workbench as wb
 from tests.support.examples import diamond, from_text, power
 from tests.support.random_graphs import wirings_and_parts
 from workbench.diagnosis import diagnose
-from workbench.graph.loops import Address
+from workbench.graph.iterations import Address
 from workbench.runtime.engine import Engine
 from workbench.runtime.job import Job
 from workbench.runtime.run import run_for_outputs, run_job

@@ -11,10 +11,10 @@ import pytest
 import workbench as wb
 from tests.support.examples import from_text, power, running_sum
 from workbench import events
-from workbench.graph.collector import few_collections
 from workbench.runtime.job import Job
 from workbench.runtime.program import program_of
 from workbench.runtime.run import run_for_outputs
+from workbench.tuning import few_collections
 
 
 def stepped(graph, inputs, backward):

@@ -27,7 +27,7 @@ from workbench.autodiff.emitting import BackwardPass, Emitter
 from workbench.autodiff.request import Request
 from workbench.autodiff.unrolling import Unrolled
 from workbench.dims.shapes import Shapes
-from workbench.graph.loops import Value
+from workbench.graph.iterations import Value
 from workbench.limits import Limits
 
 

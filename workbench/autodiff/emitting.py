@@ -19,7 +19,7 @@ from workbench.dims.shapes import Shapes
 from workbench.graph.dtypes import Array
 from workbench.graph.emitter import DEFAULT_OPSET
 from workbench.graph.graph import Graph
-from workbench.graph.loops import Value
+from workbench.graph.iterations import Value
 from workbench.graph.node import EMPTY, GRADIENT_DOMAIN, OWN_DOMAIN, Node
 from workbench.graph.regions import ASSEMBLE, SUM_SLICES, VIEW, WHOLE, Canvas, region_text
 from workbench.graph.rewriting import names_in

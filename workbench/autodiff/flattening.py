@@ -10,7 +10,7 @@ from workbench.autodiff.unrolling import Unrolled
 from workbench.dims.shapes import Shapes
 from workbench.graph.emitter import DEFAULT_OPSET, Tensor
 from workbench.graph.graph import Declaration, Graph
-from workbench.graph.loops import Value
+from workbench.graph.iterations import Value
 from workbench.graph.node import EMPTY, OWN_DOMAIN, Node
 from workbench.graph.rewriting import Rewriter, inline
 from workbench.limits import Limits

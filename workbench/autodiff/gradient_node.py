@@ -17,8 +17,8 @@ from workbench.limits import DEFAULT_LIMITS
 from workbench.ops.core import registry
 from workbench.ops.core.backward import Backward, NoGradient
 from workbench.ops.core.call import Call, Info
-from workbench.ops.core.control import runs_inside
 from workbench.ops.core.definition import Kernel, Operator
+from workbench.ops.core.registry import runs_inside
 
 
 def _second_derivative(g: Backward) -> Any:

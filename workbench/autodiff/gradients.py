@@ -4,21 +4,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from workbench.arguments import is_whole
 from workbench.autodiff.driver import backward_pass
 from workbench.autodiff.emitting import BackwardPass
 from workbench.autodiff.flattening import flattened
 from workbench.autodiff.operators import ZERO_FILL, Deferred
 from workbench.autodiff.request import parse_request
 from workbench.dims.dims import Dims, infer_dims
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, is_whole
 from workbench.findings import Finding, root_cause_first
 from workbench.graph.graph import Dim, Graph, require_graph
 from workbench.graph.node import Node
 from workbench.graph.regions import SUM_SLICES
 from workbench.limits import DEFAULT_LIMITS, Limits
 from workbench.ops.core import registry
-from workbench.ops.core.control import runs_inside
+from workbench.ops.core.registry import runs_inside
 from workbench.text import count, names, quoted
 
 
@@ -49,7 +48,7 @@ class Gradients:
         for (tensor, iteration), gradient in backward.gradients.items():
             self._iterations.setdefault(tensor, {})[iteration] = gradient
         self._results = [self.gradient_of(name).tensor for name in backward.wrt if name in self._iterations]
-        graph = flattened(dims._shapes, backward, limits)
+        graph = flattened(dims.shapes, backward, limits)
         self.graph: Graph = replace(graph, outputs=(*graph.outputs, *self._results))
         self.findings: list[Finding] = root_cause_first([*dims.findings, *_missing_rules(backward.nodes)])
 
@@ -102,10 +101,10 @@ def differentiate(
             if name in graph.declared
         }
         dims = infer_dims(replace(graph, declared={**graph.declared, **fixed}), limits=limits)
-    request = of is not False and parse_request(dims._shapes, True if of is None else of, wrt, "of")
+    request = of is not False and parse_request(dims.shapes, True if of is None else of, wrt, "of")
     if not request:
         raise WorkbenchError(f"of takes the names of one or more tensors, not {of!r}.")
-    return Gradients(dims, backward_pass(dims._shapes, request, limits), limits)
+    return Gradients(dims, backward_pass(dims.shapes, request, limits), limits)
 
 
 def _missing_rules(nodes: Sequence[Node]) -> Iterator[Finding]:

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from workbench.autodiff.request import may_be_float
 from workbench.dims.shapes import Shapes
-from workbench.graph.loops import Value, loop_role, own_firings, stream_tensors
+from workbench.graph.iterations import Value, loop_role, own_firings, stream_tensors
 from workbench.graph.node import Node
 from workbench.graph.order import reachable
 from workbench.limits import Limits

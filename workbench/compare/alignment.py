@@ -20,7 +20,7 @@ from workbench.compare.isolation import Isolation, cleared, facts, narrowed, reg
 from workbench.compare.tolerance import Gauge, Match, Pair
 from workbench.compare.twins import Twins
 from workbench.graph.dtypes import Array, DType
-from workbench.graph.loops import Address
+from workbench.graph.iterations import Address
 from workbench.graph.node import EMPTY
 from workbench.graph.order import reachable
 from workbench.runners.dumps import same_elements

@@ -15,7 +15,7 @@ from workbench.compare.end_to_end import Charge, EndToEnd
 from workbench.compare.isolation import cleared, facts, region
 from workbench.compare.measuring import Measurement
 from workbench.compare.tolerance import grain_of, is_quantised
-from workbench.graph.loops import Address
+from workbench.graph.iterations import Address
 from workbench.graph.node import GRADIENT_DOMAIN, Node
 from workbench.graph.order import reachable
 from workbench.ops.core import registry

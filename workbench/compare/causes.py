@@ -16,7 +16,7 @@ from workbench.compare.isolation import cleared, narrowed, region
 from workbench.compare.measuring import Measurement
 from workbench.compare.tolerance import Pair
 from workbench.diagnosis.nonfinite.elements import index_text
-from workbench.graph.loops import Address
+from workbench.graph.iterations import Address
 from workbench.graph.node import Node
 from workbench.graph.order import reachable
 from workbench.graph.schemas import schema_of

@@ -26,7 +26,6 @@ from workbench.errors import WorkbenchError
 from workbench.formats.files import user_path
 from workbench.formats.onnx.load import load
 from workbench.formats.tensors import read_tensors
-from workbench.graph.collector import few_collections
 from workbench.graph.dtypes import is_float
 from workbench.graph.graph import Declaration, Graph
 from workbench.graph.node import Node
@@ -51,6 +50,7 @@ from workbench.runtime.run import run_for_outputs, run_job
 from workbench.text import listing, names, quoted
 from workbench.trace.file.reading import open_trace
 from workbench.trace.trace import Trace
+from workbench.tuning import few_collections
 
 
 def compare(

@@ -6,14 +6,13 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from workbench.arguments import is_whole
 from workbench.compare.difference import Difference
 from workbench.compare.tolerance import Match
 from workbench.compare.verdict import verdict
 from workbench.display import Displayable
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, is_whole
 from workbench.graph.dtypes import Array
-from workbench.graph.loops import Address
+from workbench.graph.iterations import Address
 from workbench.graph.order import reachable
 from workbench.text import number, quoted
 from workbench.trace.trace import Trace

@@ -17,7 +17,7 @@ from workbench.compare.measuring import ROUNDING, Measurement, is_rounding
 from workbench.diagnosis.nonfinite.elements import first_index
 from workbench.errors import WorkbenchError
 from workbench.graph.dtypes import FLOAT32, Array, DType, is_float
-from workbench.graph.loops import Address
+from workbench.graph.iterations import Address
 from workbench.graph.order import reachable
 from workbench.ops.core.ort import Refused
 from workbench.runners.runner import Step, at_top

@@ -14,7 +14,7 @@ import numpy as np
 from workbench.compare.difference import typical
 from workbench.compare.tolerance import Gauge, epsilon, grain_of, is_narrow
 from workbench.graph.dtypes import Array, DType, is_float, rounded
-from workbench.graph.loops import Address
+from workbench.graph.iterations import Address
 from workbench.graph.order import reachable
 from workbench.graph.values import loaded
 from workbench.ops.core import registry

@@ -15,7 +15,7 @@ from workbench.compare.difference import as_tensor, beyond, measure, why_not_com
 from workbench.compare.isolation import Isolation, facts
 from workbench.compare.tolerance import Gauge, Pair
 from workbench.graph.dtypes import Array, DType, float_limits, is_float
-from workbench.graph.loops import Address
+from workbench.graph.iterations import Address
 from workbench.graph.node import GRADIENT_DOMAIN, Node
 from workbench.runners.runner import Step, at_top
 

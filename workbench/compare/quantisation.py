@@ -9,7 +9,7 @@ from workbench.compare import tolerance as rules
 from workbench.compare.alignment import Alignment
 from workbench.compare.comparison import Row
 from workbench.compare.isolation import region
-from workbench.graph.loops import Address
+from workbench.graph.iterations import Address
 from workbench.runners.runner import Run, Step
 
 POINTER = "wb.keep_in_float(low, float_model, inputs) measures which layers matter at the output, and mends the model."

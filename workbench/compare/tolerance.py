@@ -10,7 +10,7 @@ import numpy as np
 
 from workbench.compare.difference import MASKED, Difference, Layout, as_tensor, measure
 from workbench.graph.dtypes import Array, DType, float_limits, is_float
-from workbench.graph.loops import Address
+from workbench.graph.iterations import Address
 from workbench.graph.order import reachable
 from workbench.runners.runner import Run, Step
 

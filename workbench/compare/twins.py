@@ -10,7 +10,7 @@ import numpy as np
 from workbench.compare.difference import MASKED, Layout, layouts
 from workbench.compare.tolerance import Gauge, coarsest, grain_of, is_narrow, is_quantised
 from workbench.graph.dtypes import Array
-from workbench.graph.loops import Address
+from workbench.graph.iterations import Address
 from workbench.runners.runner import Run
 
 _SAMPLE = 61

@@ -5,14 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from workbench.arguments import is_whole
 from workbench.dims.axes import AxisNames, pattern_of
 from workbench.dims.buffers import buffer_warnings
 from workbench.dims.conflicts import conflicts
 from workbench.dims.shapes import Precedents, Shapes, contradicts
 from workbench.dims.waves import dims_events, without_stand_ins
 from workbench.display import Displayable
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, is_whole
 from workbench.events import Event
 from workbench.findings import Finding, no_errors, root_cause_first
 from workbench.graph.checks import loose_ends
@@ -35,19 +34,19 @@ class Dims(Displayable):
         self, graph: Graph, given: Mapping[str, Info], limits: Limits, precedents: Precedents, *, for_run: bool
     ) -> None:
         self.graph = graph
-        self._shapes = Shapes(graph, _sources(graph, given) | dict(given), limits, precedents)
-        self._names, clashes = _named_axes(self._shapes, precedents)
-        faults = list(self._shapes.faults.values())
+        self.shapes = Shapes(graph, _sources(graph, given) | dict(given), limits, precedents)
+        self.names, clashes = _named_axes(self.shapes, precedents)
+        faults = list(self.shapes.faults.values())
         misfits = _misfits(graph, given, fatal=for_run and not faults)
         # An input of another size explains a different output, and a run reports loose ends as stalls.
         self._findings = root_cause_first([
             *graph.findings,
             *(() if for_run else loose_ends(graph)),
             *faults,
-            *(() if for_run else self._shapes.inner_faults),
-            *(() if graph.nested else list(misfits) or self._shapes.stale_outputs()),
+            *(() if for_run else self.shapes.inner_faults),
+            *(() if graph.nested else list(misfits) or self.shapes.stale_outputs()),
             *clashes,
-            *buffer_warnings(self._shapes),
+            *buffer_warnings(self.shapes),
         ])  # fmt: skip
 
     @property
@@ -62,22 +61,22 @@ class Dims(Displayable):
 
     @cached_property
     def events(self) -> Sequence[Event]:
-        return tuple(dims_events(self._shapes, self._names, self._findings))
+        return tuple(dims_events(self.shapes, self.names, self._findings))
 
     def shape(self, tensor: str) -> Shape | None:
         """Each size is a number or the name of an unbound axis. None, for a size or the whole, waits for a run."""
-        return without_stand_ins(self._shapes.info(self.graph.tensor(tensor)).shape)
+        return without_stand_ins(self.shapes.info(self.graph.tensor(tensor)).shape)
 
     def dtype(self, tensor: str) -> DType | None:
         """The NumPy dtype, or None if only a run can tell."""
-        return self._shapes.info(self.graph.tensor(tensor)).dtype
+        return self.shapes.info(self.graph.tensor(tensor)).dtype
 
     def axes(self, tensor: str) -> tuple[str | None, ...] | None:
         """One name per axis, None for an axis that has none."""
-        return self._names.of(self.graph.tensor(tensor))
+        return self.names.of(self.graph.tensor(tensor))
 
     def __repr__(self) -> str:
-        known = sum(self._shapes.info(name).concrete for name in self.graph.writer)
+        known = sum(self.shapes.info(name).concrete for name in self.graph.writer)
         head = f"Dims of {quoted(self.graph.name)}: {known:,} of {count(len(self.graph.writer), 'tensor')} known"
         return "\n".join([head, *map(str, self._findings)])
 

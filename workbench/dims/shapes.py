@@ -16,7 +16,7 @@ from workbench.graph.order import behind, topological
 from workbench.graph.wiring import place_inside, seen_from_outside
 from workbench.limits import Limits
 from workbench.ops.core.call import UNKNOWN, Call, Info, Mismatch, Suspect, differ
-from workbench.ops.core.control import runs_inside
+from workbench.ops.core.registry import runs_inside
 from workbench.text import UNNAMED, byte_size, quoted, shape_text
 
 

@@ -15,9 +15,9 @@ from workbench.formats.archives import Archive, whole_archive
 from workbench.formats.files import reading, replacing, user_path
 from workbench.formats.signatures import HEAD_BYTES, is_trace, what_it_is
 from workbench.graph.dtypes import Array, is_float, require_plain
+from workbench.graph.from_protos import MissingWeights, inline_tensor
 from workbench.graph.graph import Declaration
 from workbench.graph.node import EMPTY
-from workbench.graph.reading import MissingWeights, inline_tensor
 from workbench.text import count, names, printable, quoted
 
 _NUMPY = (b"PK", b"\x93NUMPY")

@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench.arguments import is_whole
 from workbench.compare.compare import compare_runs
 from workbench.compare.comparison import Comparison, Status
 from workbench.compare.difference import Difference, measure
 from workbench.compare.tolerance import LEAST_SQNR, grain_of, relative_tolerance
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, is_whole
 from workbench.generation.conventions import ENCODED, Ports, is_cross, needs_encoder
 from workbench.generation.decoders import (
     Cache,

@@ -9,7 +9,7 @@ from workbench.compare.difference import measure, why_not_comparable
 from workbench.compare.isolation import facts
 from workbench.compare.tolerance import grain_of, relative_tolerance
 from workbench.graph.dtypes import Array
-from workbench.graph.loops import Address
+from workbench.graph.iterations import Address
 from workbench.runners.runner import Run, at_top
 
 

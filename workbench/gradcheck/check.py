@@ -14,7 +14,7 @@ from workbench.findings import Finding
 from workbench.gradcheck.differences import CannotProbe, Point, Probe, Trial, is_float_array
 from workbench.graph.dtypes import FLOAT32, read_only
 from workbench.graph.graph import Graph
-from workbench.graph.loops import loop_role
+from workbench.graph.iterations import loop_role
 from workbench.graph.nesting import all_nodes
 from workbench.graph.node import GRADIENT_DOMAIN, Node
 from workbench.limits import DEFAULT_LIMITS, Limits

@@ -21,7 +21,7 @@ from workbench.graph.schemas import schema_of
 from workbench.runtime.job import Job
 from workbench.runtime.run import run_job
 from workbench.text import number, quoted
-from workbench.trace.gradients import computed_gradient
+from workbench.trace.norms import computed_gradient
 from workbench.trace.trace import Trace
 
 _FLOAT64 = np.dtype(np.float64)

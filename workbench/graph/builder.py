@@ -9,8 +9,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from workbench.arguments import is_whole
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, is_whole
 from workbench.graph import dtypes
 from workbench.graph.buffer import Buffer, as_it_is_now
 from workbench.graph.dtypes import Array

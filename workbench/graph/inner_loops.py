@@ -14,7 +14,7 @@ from types import MappingProxyType
 from workbench.errors import WorkbenchError
 from workbench.graph.dtypes import is_float
 from workbench.graph.graph import Graph
-from workbench.graph.loops import INNER_LOOP, loop_role
+from workbench.graph.iterations import INNER_LOOP, loop_role
 from workbench.graph.names import Namespace
 from workbench.graph.node import OWN_DOMAIN, Node
 from workbench.graph.order import children, prerequisites, reachable, topological

@@ -8,12 +8,12 @@ from typing import TypeAlias
 import onnx
 
 from workbench.graph.dtypes import from_onnx, is_float
+from workbench.graph.from_protos import detached
 from workbench.graph.graph import Graph
 from workbench.graph.names import Namespace
 from workbench.graph.nesting import bodies_of, check_limits
 from workbench.graph.node import Node
 from workbench.graph.protos import ROLE
-from workbench.graph.reading import detached
 from workbench.graph.wiring import CONTROL_OPS, Miswired, wirings
 
 _Part: TypeAlias = onnx.GraphProto | onnx.FunctionProto

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from workbench.findings import Finding
 from workbench.graph.graph import Graph
-from workbench.graph.loops import INNER_LOOP
+from workbench.graph.iterations import INNER_LOOP
 from workbench.graph.node import Node
 from workbench.text import count, quoted
 

@@ -10,8 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from workbench.findings import Finding, Phase
-from workbench.graph.collector import few_collections
-from workbench.graph.loops import Value
+from workbench.graph.iterations import Value
 from workbench.graph.nesting import bodies_of
 from workbench.graph.node import Node
 from workbench.graph.order import reachable
@@ -30,6 +29,7 @@ from workbench.trace.recording import Recording
 from workbench.trace.store import Store
 from workbench.trace.summary import passes
 from workbench.trace.trace import Trace
+from workbench.tuning import few_collections
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -15,12 +15,11 @@ from typing import Any
 import numpy as np
 import onnx
 
-from workbench.arguments import one_or_several
 from workbench.compare.causes import module_of
 from workbench.dims.dims import infer_dims
 from workbench.dims.inference import Inference
 from workbench.dims.shapes import Shapes
-from workbench.errors import WorkbenchError, WorkbenchWarning
+from workbench.errors import WorkbenchError, WorkbenchWarning, one_or_several
 from workbench.formats.onnx.lowering import means_the_same
 from workbench.graph.dtypes import FLOAT32, HALF_PRECISION, INT64, DType, read_only, rounded, to_onnx
 from workbench.graph.graph import Declaration, Graph, require_graph
@@ -33,7 +32,7 @@ from workbench.graph.schemas import find_schema, schema_of
 from workbench.graph.wiring import Miswired, Wiring, wirings
 from workbench.limits import DEFAULT_LIMITS
 from workbench.ops.core.call import UNKNOWN, Info, Mismatch
-from workbench.ops.core.control import runs_inside
+from workbench.ops.core.registry import runs_inside
 from workbench.runtime.job import Job
 from workbench.runtime.run import run_job
 from workbench.text import listing, quoted, suggestion
@@ -72,7 +71,7 @@ def with_precision(graph: Graph, dtype: Any = "float16", *, keep: Any = (), inpu
             return [run_job(Job.of(graph, inputs, False, None, None, DEFAULT_LIMITS))]
         return []
 
-    narrowing = _Narrowing(graph, infer_dims(graph)._shapes, cache(runs), conversion, kept)
+    narrowing = _Narrowing(graph, infer_dims(graph).shapes, cache(runs), conversion, kept)
     result = narrowing.result()
     if not conversion.has_narrowed:
         raise WorkbenchError(f"No node of this graph computes in float32 and can take {narrow} instead.")

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from workbench.arguments import one_or_several
 from workbench.display import Displayable
+from workbench.errors import one_or_several
 from workbench.graph.graph import Graph
 from workbench.precision.reasons import Reason
 from workbench.text import byte_size, count, quoted

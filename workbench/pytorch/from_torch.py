@@ -11,9 +11,9 @@ from typing import Any
 
 from workbench.errors import WorkbenchError, WorkbenchWarning
 from workbench.formats.onnx.load import load
+from workbench.graph.code_lines import exported_frames
 from workbench.graph.graph import Graph
 from workbench.graph.order import reachable
-from workbench.graph.sources import exported_frames
 from workbench.text import listing, printable
 
 # The check's verdict is saved with the header, and `load` makes a finding of it again.

@@ -14,12 +14,12 @@ from torch.utils import _pytree as pytree
 
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
+from workbench.graph.code_lines import source_line
 from workbench.graph.dtypes import Array, is_float
 from workbench.graph.graph import Graph
 from workbench.graph.nesting import bodies_of
 from workbench.graph.node import Node
 from workbench.graph.order import reachable
-from workbench.graph.sources import source_line
 from workbench.ops.core import registry
 from workbench.ops.core.definition import zero_gradient
 from workbench.ops.randomness import may_draw

@@ -16,8 +16,8 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from workbench.graph.code_lines import source_line
 from workbench.graph.dtypes import Array, is_float
-from workbench.graph.sources import source_line
 from workbench.pytorch.example import as_array, tensors_in
 from workbench.pytorch.exporting import PYTORCH
 

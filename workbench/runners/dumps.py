@@ -9,7 +9,7 @@ import numpy as np
 from workbench.errors import WorkbenchError
 from workbench.graph.dtypes import converted, is_float
 from workbench.graph.graph import Graph
-from workbench.graph.loops import Address
+from workbench.graph.iterations import Address
 from workbench.ops.core.ort import Refused
 from workbench.runners.runner import Run, Runner, at_top, paired_outputs
 from workbench.text import printable, quoted

@@ -10,7 +10,7 @@ import numpy as np
 from workbench.errors import WorkbenchError
 from workbench.graph.checks import unloaded_weight
 from workbench.graph.graph import Declaration, Graph
-from workbench.graph.loops import Address, Value
+from workbench.graph.iterations import Address, Value
 from workbench.graph.nesting import all_nodes
 from workbench.graph.node import EMPTY, Node
 from workbench.graph.wiring import Rows, Wiring, is_batched_scan, wirings

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from workbench.graph.dtypes import DType
-from workbench.graph.loops import Address
+from workbench.graph.iterations import Address
 from workbench.graph.node import Node
 from workbench.graph.values import loaded
 from workbench.limits import Limits

@@ -24,7 +24,7 @@ from workbench.formats.onnx.load import load
 from workbench.formats.onnx.save import save
 from workbench.graph.dtypes import HALF_PRECISION, is_ordinary
 from workbench.graph.graph import Graph
-from workbench.graph.loops import Address
+from workbench.graph.iterations import Address
 from workbench.graph.nesting import all_nodes
 from workbench.graph.node import EMPTY, OWN_DOMAIN, Node
 from workbench.limits import Limits

@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 
 from workbench.errors import WorkbenchError
+from workbench.graph.code_lines import source_line
 from workbench.graph.dtypes import converted
 from workbench.graph.graph import Graph
-from workbench.graph.loops import Address
-from workbench.graph.sources import source_line
+from workbench.graph.iterations import Address
 from workbench.limits import Limits
 from workbench.ops.core.ort import Refused
 from workbench.runners.dumps import raised

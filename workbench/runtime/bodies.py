@@ -17,7 +17,7 @@ from workbench.events import Candidate
 from workbench.findings import Finding, Kind, Phase, Severity
 from workbench.graph.dtypes import FLOAT32, Array, read_only
 from workbench.graph.graph import Declaration, Graph
-from workbench.graph.loops import INNER_LOOP, Address
+from workbench.graph.iterations import INNER_LOOP, Address
 from workbench.graph.nesting import bodies_of
 from workbench.graph.node import EMPTY
 from workbench.graph.values import as_operand, count_nonfinite, loaded

@@ -7,10 +7,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from workbench.arguments import is_whole, one_or_several
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, is_whole, one_or_several
 from workbench.graph.graph import Graph
-from workbench.graph.loops import differentiated_iteration, stream_tensors
+from workbench.graph.iterations import differentiated_iteration, stream_tensors
 from workbench.graph.nesting import bodies_of, is_onnx_loop
 from workbench.graph.node import GRADIENT_DOMAIN, Node
 from workbench.runtime.places import Place

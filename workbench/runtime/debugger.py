@@ -9,16 +9,15 @@ from contextlib import contextmanager
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from workbench.arguments import is_whole
 from workbench.diagnosis import diagnose
 from workbench.dims.shapes import contradicts
 from workbench.display import Displayable
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, is_whole
 from workbench.events import Counter, Event, Failed, Fired, Rewound, Started
 from workbench.findings import Phase
 from workbench.graph.dtypes import Array, converted
 from workbench.graph.graph import Graph
-from workbench.graph.loops import Address
+from workbench.graph.iterations import Address
 from workbench.limits import DEFAULT_LIMITS, Limits
 from workbench.ops.core import registry
 from workbench.runtime.breakpoints import Breakpoint, checked_breakpoint

@@ -12,10 +12,9 @@ import numpy as np
 
 from workbench.findings import Finding
 from workbench.graph.dtypes import is_float
-from workbench.graph.loops import Value, loop_role, own_firings
+from workbench.graph.iterations import Value, loop_role, own_firings
 from workbench.graph.node import GRADIENT_DOMAIN, OWN_DOMAIN
 from workbench.graph.values import loaded
-from workbench.runtime.allocator import reuse_freed_memory
 from workbench.runtime.bodies import Bodies
 from workbench.runtime.executor import Executor, Outcome, node_with_bodies
 from workbench.runtime.frames import Frame, Observer, Shared, Supply, operands
@@ -25,6 +24,7 @@ from workbench.scheduler.stalls import past_the_limit
 from workbench.scheduler.state import Firing
 from workbench.trace.recording import Recording
 from workbench.trace.store import LazyMapping, OutOfRoom, Store, as_kept
+from workbench.tuning import reuse_freed_memory
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")

@@ -15,16 +15,16 @@ from workbench.dims.mismatches import explain
 from workbench.dims.shapes import check_size, contradicts
 from workbench.events import Candidate
 from workbench.findings import Finding, Kind, Phase
-from workbench.graph.loops import Value, loop_role
+from workbench.graph.iterations import Value, loop_role
 from workbench.graph.node import GRADIENT_DOMAIN, Node
 from workbench.graph.values import as_operand
 from workbench.ops.core import registry
 from workbench.ops.core.backward import NoGradient
 from workbench.ops.core.call import Call, Info, Mismatch, Unknown
-from workbench.ops.core.control import runs_inside
 from workbench.ops.core.custom import USER_DOMAIN
 from workbench.ops.core.definition import Kernel
 from workbench.ops.core.fallback import Fallback
+from workbench.ops.core.registry import runs_inside
 from workbench.ops.randomness import SEED_OF_THE_FIRING, salted_seed
 from workbench.scheduler.foresight import foreseen
 from workbench.scheduler.state import Firing

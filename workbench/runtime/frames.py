@@ -11,7 +11,7 @@ from workbench import events
 from workbench.findings import Finding, Phase
 from workbench.graph.dtypes import Array
 from workbench.graph.graph import Graph, derived
-from workbench.graph.loops import Address, Value
+from workbench.graph.iterations import Address, Value
 from workbench.graph.node import EMPTY, Node
 from workbench.graph.order import behind
 from workbench.graph.values import as_operand, count_nonfinite

@@ -6,12 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from workbench.arguments import is_whole
 from workbench.autodiff.request import Request, parse_request
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, is_whole
 from workbench.graph.dtypes import Array
 from workbench.graph.graph import Graph, require_graph
-from workbench.graph.loops import Address
+from workbench.graph.iterations import Address
 from workbench.graph.nesting import checked_extent
 from workbench.graph.node import EMPTY, as_plain_data
 from workbench.limits import Limits

@@ -52,7 +52,7 @@ class Program:
     def _with_backward(self, given: Mapping[str, Any], limits: Limits, request: Request) -> Executor:
         dims = self.executor(given, limits).plan.dims
         return Executor(
-            Plan(dims, backward_pass(dims._shapes, request, limits), limits),
+            Plan(dims, backward_pass(dims.shapes, request, limits), limits),
             self.fallback,
             {*self.graph.weights, *given},
         )

@@ -8,7 +8,7 @@ from workbench.autodiff.unrolling import Unrolled
 from workbench.diagnosis import diagnose
 from workbench.graph.dtypes import Array
 from workbench.graph.graph import Graph
-from workbench.graph.loops import Address, Value, differentiated_iteration
+from workbench.graph.iterations import Address, Value, differentiated_iteration
 from workbench.graph.nesting import all_nodes, bodies_of, is_onnx_loop
 from workbench.graph.node import GRADIENT_DOMAIN, Node
 from workbench.graph.order import reachable

@@ -8,13 +8,13 @@ from workbench.diagnosis import diagnose
 from workbench.display import in_notebook
 from workbench.errors import WorkbenchWarning
 from workbench.findings import Finding
-from workbench.graph.collector import few_collections
 from workbench.graph.graph import Graph
 from workbench.limits import DEFAULT_LIMITS, Limits
 from workbench.runtime.engine import Engine
 from workbench.runtime.frames import Supply
 from workbench.runtime.job import Job
 from workbench.trace.trace import Trace
+from workbench.tuning import few_collections
 
 
 def run(

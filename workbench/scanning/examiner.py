@@ -19,7 +19,6 @@ from workbench.compare.mixing import with_mixed_rows
 from workbench.compare.verdict import explanation, headline
 from workbench.errors import WorkbenchError
 from workbench.findings import no_errors
-from workbench.graph.collector import few_collections
 from workbench.graph.graph import Graph
 from workbench.graph.values import count_nonfinite, in_a_row
 from workbench.limits import Limits
@@ -33,6 +32,7 @@ from workbench.runtime.run import run_for_outputs, run_job
 from workbench.scanning.samples import Reader, Sample
 from workbench.text import names
 from workbench.trace.trace import Trace
+from workbench.tuning import few_collections
 
 Status = Literal["passes", "fails", "inconclusive", "unreadable"]
 

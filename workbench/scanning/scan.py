@@ -7,10 +7,9 @@ from contextlib import closing
 from numbers import Real
 from typing import Any
 
-from workbench.arguments import is_whole
 from workbench.compare.compare import _model
 from workbench.display import in_notebook
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, is_whole
 from workbench.formats.onnx.load import load
 from workbench.graph.checks import unloaded_weight
 from workbench.graph.graph import Graph, require_graph

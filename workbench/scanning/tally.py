@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from workbench.arguments import is_whole
 from workbench.compare.comparison import Comparison
 from workbench.display import in_notebook, scan_view
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, is_whole
 from workbench.graph.dtypes import Array
 from workbench.scanning.examiner import Examiner, Outcome, Status
 from workbench.scanning.samples import STORED, Sample, Samples

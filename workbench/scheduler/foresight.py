@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from workbench.graph.graph import Graph, derived
-from workbench.graph.loops import Value, loop_role
+from workbench.graph.iterations import Value, loop_role
 from workbench.graph.node import OWN_DOMAIN, Node
 from workbench.graph.order import topological
 from workbench.scheduler.orders import Order

@@ -8,7 +8,7 @@ An ordinary node takes one value from every input and writes one to every output
 - Stack takes one value per firing and writes only on its last.
 """
 
-from workbench.graph.loops import Value, own_firings
+from workbench.graph.iterations import Value, own_firings
 from workbench.scheduler.state import Channel, Firing, Port, Task
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from workbench.events import Counter
 from workbench.graph.graph import Graph, Shape
-from workbench.graph.loops import Value, loop_role, stream_tensors
+from workbench.graph.iterations import Value, loop_role, stream_tensors
 from workbench.graph.node import Node
 from workbench.ops.core.call import element_count
 

@@ -9,7 +9,7 @@ from workbench.dims.dims import Dims
 from workbench.dims.shapes import Shapes
 from workbench.findings import Phase
 from workbench.graph.graph import Graph, Shape
-from workbench.graph.loops import stream_tensors
+from workbench.graph.iterations import stream_tensors
 from workbench.graph.node import Node
 from workbench.limits import Limits
 from workbench.ops.core.call import Info
@@ -29,7 +29,7 @@ class Plan:
 
     @property
     def shapes(self) -> Shapes:
-        return self.dims._shapes
+        return self.dims.shapes
 
     @cached_property
     def passes(self) -> Mapping[Phase, tuple[Node, ...]]:

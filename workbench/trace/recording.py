@@ -13,7 +13,7 @@ from typing import Any
 from workbench.events import Candidate, Edited, Event, Failed, Finished, Fired, Found, KernelChosen, NonFinite, Stalled
 from workbench.findings import Finding, Phase, root_cause_first
 from workbench.graph.graph import Shape
-from workbench.graph.loops import Address, Value
+from workbench.graph.iterations import Address, Value
 from workbench.graph.node import Node
 from workbench.graph.values import SharedSequence, in_a_row, loaded
 from workbench.scheduler.announcing import Announcer

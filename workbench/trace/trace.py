@@ -7,16 +7,15 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, NoReturn
 
-from workbench.arguments import is_whole
 from workbench.dims.dims import Dims
 from workbench.display import Displayable
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, is_whole
 from workbench.events import Candidate, Counter, Event
 from workbench.findings import Finding, no_errors
 from workbench.graph.checks import why_absent
 from workbench.graph.dtypes import is_float
 from workbench.graph.graph import Graph
-from workbench.graph.loops import Address
+from workbench.graph.iterations import Address
 from workbench.graph.nesting import bodies_of
 from workbench.scheduler.foresight import Slot, early_and_late, spans
 from workbench.scheduler.state import Firing

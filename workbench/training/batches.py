@@ -7,8 +7,7 @@ from itertools import islice, repeat
 from numbers import Number
 from typing import Any
 
-from workbench.arguments import is_whole
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, is_whole
 from workbench.graph.graph import Graph
 from workbench.runtime.inputs.given import fed_inputs
 from workbench.text import count, names

@@ -11,7 +11,7 @@ from workbench.findings import Finding, no_errors
 from workbench.graph.dtypes import Array
 from workbench.graph.graph import Graph
 from workbench.text import count, listing, number, quoted
-from workbench.trace.gradients import norm
+from workbench.trace.norms import norm
 from workbench.trace.trace import Trace
 from workbench.training.steps import TrainingStep
 

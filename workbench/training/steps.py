@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench.arguments import one_or_several
 from workbench.autodiff.request import may_be_float
 from workbench.dims.shapes import Shapes
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, one_or_several
 from workbench.findings import Finding, no_errors
 from workbench.graph.dtypes import FLOAT32, Array, read_only
 from workbench.graph.graph import Graph
@@ -21,7 +20,7 @@ from workbench.ops.randomness import may_draw
 from workbench.runtime.job import Job
 from workbench.runtime.run import run_job
 from workbench.text import names, number, quoted, shape_text
-from workbench.trace.gradients import computed_gradient
+from workbench.trace.norms import computed_gradient
 from workbench.trace.trace import Trace
 from workbench.training.optimizers import SGD, Adam, Optimizer
 

@@ -7,9 +7,8 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from workbench.arguments import is_whole, one_or_several
 from workbench.display import in_notebook, live_plot
-from workbench.errors import WorkbenchError, WorkbenchWarning
+from workbench.errors import WorkbenchError, WorkbenchWarning, is_whole, one_or_several
 from workbench.graph.graph import Graph, require_graph
 from workbench.limits import DEFAULT_LIMITS, Limits
 from workbench.text import number

@@ -15,12 +15,12 @@ from workbench.formats.archives import directory_of
 from workbench.formats.files import Kind, head_of, user_path, writable
 from workbench.formats.onnx.save import save
 from workbench.formats.tensors import require_array, write_npz
-from workbench.graph.loops import Value
+from workbench.graph.from_protos import detached
+from workbench.graph.iterations import Value
 from workbench.graph.node import EMPTY, Node
-from workbench.graph.reading import detached
 from workbench.runners.own_engine import standalone
 from workbench.text import quoted
-from workbench.trace.gradients import computed_gradient
+from workbench.trace.norms import computed_gradient
 from workbench.trace.trace import Trace
 
 _MARK = b"Written by wb.save_reproduction."

@@ -13,10 +13,10 @@ from workbench.views import queries, statistics
 from workbench.views.numbering import Json
 from workbench.views.playback import branch_taken
 from workbench.views.scene import Scene, as_text, packed
-from workbench.views.subjects.comparison import ComparisonSubject
+from workbench.views.subjects.compared import ComparisonSubject
 from workbench.views.subjects.inner import Link, branches, subject_inside
 from workbench.views.subjects.placement import PlacementSubject
-from workbench.views.subjects.run import Subject
+from workbench.views.subjects.subject import Subject
 from workbench.views.timetable import live_bytes, schedule
 
 _ALWAYS_WHOLE = 1024  # Elements.
@@ -158,7 +158,7 @@ def _entries(subject: Subject, by_name: Json) -> Iterator[_Entry]:
     for name in dict.fromkeys((*urgent, *plan.graph.output_tensors, *in_order)):
         steps = subject.recording.written_at(name)[: trace.iterations(name)]
         kept = (at for at in range(len(steps)) if at < _MOST_ITERATIONS or at == len(steps) - 1)
-        by_name[name] = {"steps": steps, "axes": plan.dims._names.of(plan.primal(name)) or [], "values": {}}
+        by_name[name] = {"steps": steps, "axes": plan.dims.names.of(plan.primal(name)) or [], "values": {}}
         if name in gradients:
             by_name[name]["of"] = gradients[name]
         for iteration in kept:

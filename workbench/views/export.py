@@ -7,9 +7,9 @@ from pathlib import Path
 
 from workbench.errors import WorkbenchError
 from workbench.formats.files import Kind, head_of, replacing, writable
-from workbench.graph.collector import few_collections
 from workbench.runtime.debugger import Debugger
 from workbench.text import printable
+from workbench.tuning import few_collections
 from workbench.views.answers import answers
 from workbench.views.scene import Scene, as_text, packed
 from workbench.views.subjects import subject_of

@@ -7,7 +7,7 @@ from workbench.text import count, printable
 from workbench.trace.changes import change_table
 from workbench.views.drawing.boxes import Box, Drawing
 from workbench.views.labels import shape_label
-from workbench.views.subjects.run import Subject
+from workbench.views.subjects.subject import Subject
 
 _MOST_HEIGHT, _MOST_WIDTH, _LEAST_WIDTH = 900, 1000, 720
 _LINE, _COLUMNS = 16, 96

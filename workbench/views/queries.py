@@ -17,9 +17,9 @@ from workbench.views.narration import gradient_formula
 from workbench.views.numbering import Json
 from workbench.views.playback import wordings
 from workbench.views.scene import Scene, as_text
-from workbench.views.subjects.comparison import ComparisonSubject
+from workbench.views.subjects.compared import ComparisonSubject
 from workbench.views.subjects.gains import MendingSubject
-from workbench.views.subjects.run import Subject
+from workbench.views.subjects.subject import Subject
 from workbench.views.timetable import live_bytes, schedule
 
 _MOST_LISTED = 24
@@ -75,7 +75,7 @@ def tensor(
         return counts | {"absent": f"It is a sequence of {count(len(array), 'item')}."}
     if not isinstance(array, np.ndarray):
         return counts | {"absent": "It is no tensor."}
-    return {"axes": trace.dims._names.of(trace.plan.primal(name)) or (), **counts, **statistics.look_at(array, at)}
+    return {"axes": trace.dims.names.of(trace.plan.primal(name)) or (), **counts, **statistics.look_at(array, at)}
 
 
 def measures(subject: Subject, kind: str) -> Json:
@@ -124,7 +124,7 @@ def _kernels(subject: Subject, node: Node, step: int) -> list[Json]:
 
 def _listed(plan: Plan, role: str, name: str) -> Json:
     info = plan.info(name)
-    shape = shape_label(info.shape, plan.dims._names.of(plan.primal(name)))
+    shape = shape_label(info.shape, plan.dims.names.of(plan.primal(name)))
     has_gradient = bool(plan.backward and ((name, 0) in plan.backward.gradients or name in plan.streams))
     return {"role": role, "name": name, "type": f"{shape} {info.dtype or ''}".strip(), "gradient": has_gradient}
 

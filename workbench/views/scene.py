@@ -4,15 +4,15 @@ import base64
 import json
 import zlib
 
-from workbench.graph.collector import few_collections
 from workbench.graph.node import Node
 from workbench.scheduler.orders import Order
 from workbench.text import shape_text
+from workbench.tuning import few_collections
 from workbench.views.drawing.boxes import Box, Drawing, Edge
 from workbench.views.drawing.draw import drawings
 from workbench.views.numbering import Json
 from workbench.views.subjects.inner import branches
-from workbench.views.subjects.run import Subject
+from workbench.views.subjects.subject import Subject
 
 _MOST_STEPS_WORDED_AT_ONCE = 4000
 

@@ -11,7 +11,7 @@ from workbench.scheduler.orders import Order
 from workbench.scheduler.state import Firing
 from workbench.trace.trace import Trace
 from workbench.views.numbering import Json
-from workbench.views.subjects.run import Subject
+from workbench.views.subjects.subject import Subject
 
 
 def schedule(subject: Subject, phase: str) -> Json:

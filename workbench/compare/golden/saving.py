@@ -17,7 +17,7 @@ from workbench.graph.graph import Graph, require_graph
 from workbench.runtime.job import Job
 from workbench.runtime.run import run_job
 from workbench.text import quoted
-from workbench.trace.gradients import computed_gradient
+from workbench.trace.norms import computed_gradient
 from workbench.trace.trace import Trace
 from workbench.training.batches import batches, step_count
 from workbench.training.optimizers import PLAIN_SGD, Optimizer

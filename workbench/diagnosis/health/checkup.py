@@ -23,8 +23,8 @@ from workbench.graph.nesting import bodies_of
 from workbench.graph.node import GRADIENT_DOMAIN, Node
 from workbench.graph.order import children, needed_for, reachable
 from workbench.ops.core import registry
-from workbench.ops.core.control import runs_inside
 from workbench.ops.core.definition import zero_gradient
+from workbench.ops.core.registry import runs_inside
 from workbench.text import names, number, quoted
 from workbench.trace.plan import Plan
 from workbench.trace.recording import Recording

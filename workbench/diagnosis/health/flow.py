@@ -20,7 +20,7 @@ from workbench.graph.node import GRADIENT_DOMAIN, Node
 from workbench.graph.values import as_operand
 from workbench.graph.wiring import Wiring, place_inside, wirings
 from workbench.ops.core import registry
-from workbench.trace.gradients import norm
+from workbench.trace.norms import norm
 from workbench.trace.recording import Recording
 
 Gradient: TypeAlias = tuple[Recording, str]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench.graph.dtypes import Array, is_float
-from workbench.graph.loops import Value, loop_role
+from workbench.graph.iterations import Value, loop_role
 from workbench.graph.node import Node
 from workbench.graph.values import as_operand, count_nonfinite
 from workbench.ops.core import registry

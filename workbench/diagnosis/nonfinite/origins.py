@@ -11,7 +11,7 @@ from workbench.diagnosis.nonfinite.elements import Index, first_index, lines_up,
 from workbench.findings import Finding
 from workbench.graph.dtypes import Array, float_limits, is_float
 from workbench.graph.graph import Graph, derived
-from workbench.graph.loops import Value
+from workbench.graph.iterations import Value
 from workbench.graph.order import reachable
 from workbench.graph.wiring import place_inside, seen_from_outside
 from workbench.ops.core import registry

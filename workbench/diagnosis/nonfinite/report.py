@@ -25,7 +25,7 @@ from workbench.diagnosis.nonfinite.origins import Origin, Walk, fault_among, fau
 from workbench.findings import Finding, Phase, Severity
 from workbench.graph.dtypes import Array, float_limits, is_float
 from workbench.graph.graph import Graph, derived
-from workbench.graph.loops import Value
+from workbench.graph.iterations import Value
 from workbench.graph.nesting import bodies_of
 from workbench.graph.node import Node
 from workbench.graph.order import sources_of

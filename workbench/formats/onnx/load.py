@@ -16,14 +16,14 @@ from workbench.formats.onnx.weights import Weights
 from workbench.formats.onnx.wire import parse_model
 from workbench.formats.signatures import HEAD_BYTES, what_it_is
 from workbench.graph.checks import read_too_early
-from workbench.graph.collector import few_collections
+from workbench.graph.from_protos import MissingWeights, Reader, Scope, detached, opsets_of
 from workbench.graph.graph import Graph
 from workbench.graph.learning import with_outer_weights
 from workbench.graph.nesting import bodies_of, check_limits, checked_extent
 from workbench.graph.order import reachable
-from workbench.graph.reading import MissingWeights, Reader, Scope, detached, opsets_of
 from workbench.limits import MOST_NESTING
 from workbench.text import printable, quoted
+from workbench.tuning import few_collections
 
 _HEADER_FIELDS = ("ir_version", "producer_name", "producer_version", "domain", "model_version", "doc_string")
 _HINTS = {

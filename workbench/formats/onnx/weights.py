@@ -19,7 +19,7 @@ from workbench.errors import WorkbenchError
 from workbench.formats.onnx.wire import Span
 from workbench.formats.signatures import HEAD_BYTES, LFS_POINTER, what_it_is
 from workbench.graph.dtypes import Array, from_onnx, is_packed, read_only
-from workbench.graph.reading import MissingWeights, inline_tensor
+from workbench.graph.from_protos import MissingWeights, inline_tensor
 from workbench.text import quoted
 
 _STORED_BY_HASH = re.compile(r"blobs/([0-9a-f]{2}/)?[0-9a-f]{40,64}|\.git/(modules/.+/)?annex/objects/.+")

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 from workbench.events import Candidate
 from workbench.graph.node import Node
+from workbench.graph.wiring import CONTROL_OPS
 from workbench.ops.core.call import Call
 from workbench.ops.core.definition import Family, Kernel, Operator, Supports, numpy_kernel
 
@@ -76,3 +77,8 @@ def choose(call: Call, kernels: tuple[Kernel, ...]) -> tuple[Kernel | None, tupl
             chosen = kernel
         candidates.append(Candidate(kernel.name, refusal is None, refusal or kernel.merit))
     return chosen, tuple(candidates)
+
+
+def runs_inside(node: Node) -> bool:
+    """If, Loop, Scan and functions have no kernel: the engine runs their body, unless the user registers one."""
+    return (node.calls_function or (node.op in CONTROL_OPS and not node.domain)) and not find(node).kernels

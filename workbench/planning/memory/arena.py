@@ -10,9 +10,8 @@ from typing import Any
 from workbench.display import Displayable
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
-from workbench.graph.collector import few_collections
 from workbench.graph.graph import Graph, require_graph
-from workbench.graph.loops import Value
+from workbench.graph.iterations import Value
 from workbench.graph.nesting import bodies_of
 from workbench.limits import DEFAULT_LIMITS, Limits
 from workbench.planning.memory.blocks import Block, Reader, blocks_of, misfits
@@ -24,6 +23,7 @@ from workbench.runtime.job import Job
 from workbench.scheduler.orders import Order
 from workbench.text import byte_size, count, listing, quoted
 from workbench.trace.trace import Trace
+from workbench.tuning import few_collections
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -8,7 +8,7 @@ import numpy as np
 
 from workbench.findings import Finding
 from workbench.graph.dtypes import Array
-from workbench.graph.loops import Value
+from workbench.graph.iterations import Value
 from workbench.graph.node import Node
 from workbench.ops.core import registry
 from workbench.planning.workload import Work, Workload, has_user_kernel, is_constant

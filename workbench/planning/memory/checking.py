@@ -14,7 +14,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from workbench.findings import Finding
 from workbench.graph.dtypes import Array, is_float, read_only
-from workbench.graph.loops import Value
+from workbench.graph.iterations import Value
 from workbench.planning.memory.blocks import ALIGNMENT, Block, Member, may_give_view, works_in_place
 from workbench.planning.workload import Work, Workload, is_constant
 from workbench.text import number, quoted, shape_text

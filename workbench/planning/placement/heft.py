@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 from workbench.events import Event
 from workbench.findings import Finding, Phase
-from workbench.graph.collector import few_collections
 from workbench.graph.node import Node
 from workbench.graph.order import reachable
 from workbench.planning.placement.lane import Lane
 from workbench.planning.workload import Work
 from workbench.text import duration, number, printable, quoted
+from workbench.tuning import few_collections
 
 
 class Slot(NamedTuple):

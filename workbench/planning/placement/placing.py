@@ -15,9 +15,8 @@ from typing import Any
 from workbench.display import Displayable, in_notebook
 from workbench.errors import WorkbenchError, WorkbenchWarning
 from workbench.findings import Finding, root_cause_first
-from workbench.graph.collector import few_collections
 from workbench.graph.graph import Graph
-from workbench.graph.loops import Value
+from workbench.graph.iterations import Value
 from workbench.graph.names import Namespace
 from workbench.limits import DEFAULT_LIMITS, Limits
 from workbench.planning.placement.backend import ONNXRUNTIME, REAL, Backend, Demand, amount, byte_count, demands
@@ -29,6 +28,7 @@ from workbench.planning.workload import Work, Workload, is_constant
 from workbench.runtime.job import Job
 from workbench.text import count, duration, listing, number, printable, quoted, suggestion
 from workbench.trace.trace import Trace
+from workbench.tuning import few_collections
 
 
 class Placement(Displayable):

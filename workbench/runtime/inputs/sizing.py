@@ -9,12 +9,11 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
-from workbench.arguments import is_whole
 from workbench.dims.dims import axis_sizes, declaration
 from workbench.dims.inference import Inference
 from workbench.dims.mismatches import Clue, origins
 from workbench.dims.shapes import Shapes, too_large
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, is_whole
 from workbench.findings import Finding
 from workbench.graph.graph import Declaration, Graph, Shape, parsed_shape
 from workbench.graph.node import Node

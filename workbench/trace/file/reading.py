@@ -11,10 +11,9 @@ import numpy as np
 from workbench.errors import WorkbenchError
 from workbench.events import Event
 from workbench.formats.files import user_path
-from workbench.graph.collector import few_collections
 from workbench.graph.dtypes import read_only
 from workbench.graph.graph import Graph
-from workbench.graph.loops import Address
+from workbench.graph.iterations import Address
 from workbench.graph.node import Node
 from workbench.graph.values import Lazy, SharedSequence, loaded
 from workbench.limits import DEFAULT_LIMITS, Limits
@@ -26,6 +25,7 @@ from workbench.trace.file.saved_plan import saved_plan
 from workbench.trace.recording import Recording
 from workbench.trace.store import LazyMapping, as_kept
 from workbench.trace.trace import Trace
+from workbench.tuning import few_collections
 
 
 def open_trace(path: str | os.PathLike[str], *, limits: Limits = DEFAULT_LIMITS) -> Trace:

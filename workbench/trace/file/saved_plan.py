@@ -31,8 +31,8 @@ def _info(typed: Typed) -> Info:
 class _SavedDims(Dims):
     def __init__(self, content: Mapping[str, Any]) -> None:
         self.graph = content["graph"]
-        self._shapes = _SavedShapes(self.graph, content["tensors"], content["faults"])
-        self._names = _SavedNames(content["tensors"])
+        self.shapes = _SavedShapes(self.graph, content["tensors"], content["faults"])
+        self.names = _SavedNames(content["tensors"])
         self._findings = list(content["findings"])
         vars(self)["events"] = content["events"]
 

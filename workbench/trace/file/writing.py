@@ -15,7 +15,6 @@ import numpy as np
 from workbench.errors import WorkbenchError
 from workbench.formats.archives import Archive
 from workbench.formats.files import TRACE, replacing, writable
-from workbench.graph.collector import few_collections
 from workbench.graph.dtypes import Array
 from workbench.graph.graph import Declaration, Graph
 from workbench.graph.values import Lazy, SharedSequence, loaded
@@ -38,6 +37,7 @@ from workbench.trace.file.records import (
 from workbench.trace.plan import Plan
 from workbench.trace.recording import Recording
 from workbench.trace.store import as_kept
+from workbench.tuning import few_collections
 
 _FIELDS = {record: list(fields_of(record)) for record in RECORDS.values()}
 _READERS = {record: attrgetter(*names) for record, names in _FIELDS.items()}
@@ -100,7 +100,7 @@ class _Writer:
     def _plan(self, plan: Plan) -> int:
         dims = plan.dims
         tensors = {
-            name: Typed(*info[:2], dims._names.of(name), _elements(info)) for name, info in plan.shapes.infos.items()
+            name: Typed(*info[:2], dims.names.of(name), _elements(info)) for name, info in plan.shapes.infos.items()
         }
         content = {
             "graph": plan.graph,

@@ -162,7 +162,7 @@ class _Sketch:
 
     def _label_width(self, tensor: str) -> float:
         info = self._plan.info(tensor)
-        axes = self._plan.dims._names.of(self._plan.primal(tensor))
+        axes = self._plan.dims.names.of(self._plan.primal(tensor))
         if (key := (info.shape, axes)) not in self._label_widths:
             counter = f"C 0 + R {info.elements or 0} ≤ P {info.elements or 0}"
             self._label_widths[key] = round(max(text_width(shape_label(*key), 10), text_width(counter, 9.5)))

@@ -7,7 +7,7 @@ import numpy as np
 
 from workbench.errors import WorkbenchError
 from workbench.graph.dtypes import Array, converted, is_float
-from workbench.graph.loops import Address
+from workbench.graph.iterations import Address
 from workbench.runtime.debugger import Debugger
 from workbench.runtime.places import Place
 from workbench.scheduler.foresight import spans
@@ -16,7 +16,7 @@ from workbench.trace.trace import Trace
 from workbench.views.numbering import Json
 from workbench.views.playback import branch_taken
 from workbench.views.subjects.inner import Link, subject_inside
-from workbench.views.subjects.run import Subject
+from workbench.views.subjects.subject import Subject
 
 
 def _advance(debugger: Debugger, steps: int | None) -> object:

@@ -9,9 +9,8 @@ from typing import Any
 
 import traitlets
 
-from workbench.arguments import is_whole
-from workbench.errors import WorkbenchError
-from workbench.graph.loops import Address
+from workbench.errors import WorkbenchError, is_whole
+from workbench.graph.iterations import Address
 from workbench.runtime.debugger import Debugger
 from workbench.text import quoted, suggestion
 from workbench.views.export import STATIC
@@ -22,7 +21,7 @@ from workbench.views.queries import QUERIES
 from workbench.views.scene import Scene, packed
 from workbench.views.subjects import subject_of
 from workbench.views.subjects.inner import branches, subject_inside
-from workbench.views.subjects.run import Subject
+from workbench.views.subjects.subject import Subject
 
 _GONE = "The kernel let go of this run while it was not shown. Run the cell again to see its values."
 

@@ -12,7 +12,7 @@ from matplotlib.colors import ListedColormap, Normalize
 from matplotlib.ticker import MaxNLocator
 
 from workbench.errors import WorkbenchError
-from workbench.trace.gradients import computed_gradient, norm
+from workbench.trace.norms import computed_gradient, norm
 from workbench.trace.trace import Trace
 from workbench.training.history import History
 from workbench.views.plots import canvas, sources

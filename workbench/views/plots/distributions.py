@@ -12,8 +12,7 @@ from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from workbench.arguments import one_or_several
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, one_or_several
 from workbench.graph.dtypes import Array
 from workbench.text import quoted
 from workbench.trace.trace import Trace

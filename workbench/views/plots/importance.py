@@ -8,8 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from workbench.arguments import is_whole
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, is_whole
 from workbench.graph.dtypes import Array, is_float
 from workbench.graph.order import children, reachable
 from workbench.runtime.job import Job

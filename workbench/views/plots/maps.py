@@ -12,8 +12,7 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
-from workbench.arguments import is_whole
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, is_whole
 from workbench.graph.dtypes import Array
 from workbench.text import listing, number, quoted, shape_text
 from workbench.trace.trace import Trace

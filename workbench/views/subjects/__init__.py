@@ -9,11 +9,11 @@ from workbench.planning.placement.placing import Placement
 from workbench.precision.mending import Mending
 from workbench.runtime.debugger import Debugger
 from workbench.trace.trace import Trace
-from workbench.views.subjects.comparison import ComparisonSubject
+from workbench.views.subjects.compared import ComparisonSubject
 from workbench.views.subjects.gains import MendingSubject
 from workbench.views.subjects.memory import MemorySubject
 from workbench.views.subjects.placement import PlacementSubject
-from workbench.views.subjects.run import Subject, without_a_run
+from workbench.views.subjects.subject import Subject, without_a_run
 
 
 def subject_of(obj: object) -> Subject:

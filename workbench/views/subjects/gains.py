@@ -7,7 +7,7 @@ from workbench.findings import Finding
 from workbench.precision.mending import Mending, Point, RankedLayer
 from workbench.views.numbering import Json
 from workbench.views.statistics import portable
-from workbench.views.subjects.run import Subject, without_a_run
+from workbench.views.subjects.subject import Subject, without_a_run
 
 
 class MendingSubject(Subject):

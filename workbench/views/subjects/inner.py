@@ -9,7 +9,7 @@ from workbench.graph.nesting import bodies_of
 from workbench.graph.node import Node
 from workbench.runtime.debugger import Debugger
 from workbench.trace.recording import Recording
-from workbench.views.subjects.run import Subject, without_a_run
+from workbench.views.subjects.subject import Subject, without_a_run
 
 _MOST_KEPT = 16
 

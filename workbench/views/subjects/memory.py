@@ -4,7 +4,7 @@ from workbench.findings import Finding
 from workbench.planning.memory.arena import MemoryPlan
 from workbench.planning.memory.blocks import Block
 from workbench.views.numbering import Json
-from workbench.views.subjects.run import Subject
+from workbench.views.subjects.subject import Subject
 
 
 class MemorySubject(Subject):

@@ -15,7 +15,7 @@ from workbench.trace.trace import Trace
 from workbench.views.drawing.draw import TASK_DOMAIN
 from workbench.views.labels import shape_label, short_name
 from workbench.views.numbering import Json
-from workbench.views.subjects.run import Subject, without_a_run
+from workbench.views.subjects.subject import Subject, without_a_run
 
 
 class PlacementSubject(Subject):
@@ -65,7 +65,7 @@ class PlacementSubject(Subject):
         return True
 
     def _steps(self, start: int, worded: bool) -> list[Json]:
-        nodes, axes = self.numbers.nodes, self.plan.dims._names.of
+        nodes, axes = self.numbers.nodes, self.plan.dims.names.of
         shapes = ((index, name, self.plan.info(name).shape) for name, index in self.numbers.tensors.items())
         changes: list[list[Any]] = [
             ["label", index, "", shape_label(shape, axes(self.plan.primal(name)))]

@@ -1,9 +1,33 @@
-"""Asking the C library to keep some freed memory for the next run."""
+"""Settings of the whole process that make runs faster: the garbage collector's, and the C allocator's."""
 
 import ctypes
+import gc
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
+
+_OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
+
+_usual = gc.get_threshold()
+
+
+@contextmanager
+def few_collections() -> Iterator[None]:
+    """Nearly all that is made here stays alive, so the collector would take a third of the time for nothing.
+
+    An interrupt can keep a `with` from ending. So every one puts the usual threshold back, also one within another.
+    """
+    global _usual
+    if (now := gc.get_threshold())[0] != _OBJECTS_BETWEEN_COLLECTIONS:
+        _usual = now
+    try:
+        gc.set_threshold(_usual[0] and _OBJECTS_BETWEEN_COLLECTIONS, *_usual[1:])  # 0 is off.
+        yield
+    finally:
+        gc.set_threshold(*_usual)
+
 
 _M_TOP_PAD, _M_MMAP_THRESHOLD = -2, -3  # From glibc's malloc.h.
 _KEPT_BYTES = 256 << 20

@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 
 from workbench.errors import WorkbenchError
+from workbench.graph.code_lines import exported_source
 from workbench.graph.dtypes import Array, from_onnx, read_only
 from workbench.graph.graph import Declaration, Graph, Shape
 from workbench.graph.names import Namespace
@@ -19,7 +20,6 @@ from workbench.graph.nesting import captures_of, check_limits
 from workbench.graph.node import EMPTY, OWN_DOMAIN, Node
 from workbench.graph.protos import ALIAS, AXES, DETACH, ROLE, SOURCE, shape_from_proto, usual_constants
 from workbench.graph.schemas import find_schema
-from workbench.graph.sources import exported_source
 from workbench.limits import DEFAULT_LIMITS
 from workbench.text import byte_size, quoted
 

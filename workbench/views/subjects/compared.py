@@ -12,7 +12,7 @@ from workbench.findings import Finding, Severity
 from workbench.text import number, shape_text
 from workbench.views import statistics
 from workbench.views.numbering import Json
-from workbench.views.subjects.run import Subject
+from workbench.views.subjects.subject import Subject
 
 _MOST_SKIPPED_LISTED = 2000
 _SEVERITIES: dict[str, Severity] = {"agrees": "info", "inconclusive": "warning", "differs": "error"}
