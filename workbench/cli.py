@@ -226,7 +226,7 @@ def scan(
     SAMPLES are .npz, .npy or .pb files, test_data_set folders, or folders of those.
     """
     report = junit and writable(junit, JUNIT)
-    graph, paths = wb.load(model), [path for given in samples for path in sample_paths(given)]
+    graph, paths = wb.load(model), sample_paths(*samples)
     with nullcontext() if scheduler is None else _dask_client(scheduler) as client:
         result = wb.scan(graph, paths, reference, client, tolerance=tolerance, workers=workers)
     click.echo(json.dumps(result.to_dict(), indent=2) if as_json else repr(result))
