@@ -142,13 +142,11 @@ def test_a_batch_is_generated_row_by_row():
     assert result.tokens.tolist() == [wb.compare_generation(fused(), plain(), row, 4).tokens.tolist() for row in rows]
 
 
-def stream(forgets=False, fixed=False):
+def stream(keeps=1, fixed=False, batch="N"):
     b, random = wb.Builder("stream"), np.random.default_rng(0)
-    x, h = b.input("audio", (4 if fixed else "time", "N", 3)), b.input("h_in", (1, "N", 5))
+    x, h = b.input("audio", (4 if fixed else "time", batch, 3)), b.input("h_in", (1, batch, 5))
     w, r = (b.parameter(name, random.standard_normal((1, 15, size), np.float32)) for name, size in (("w", 3), ("r", 5)))
-    y, last = b.GRU(
-        x, w, r, None, None, b.Mul(h, 0.5 if forgets else 1, name="carry"), hidden_size=5, outputs=2, name="gru"
-    )
+    y, last = b.GRU(x, w, r, None, None, b.Mul(h, keeps, name="carry"), hidden_size=5, outputs=2, name="gru")
     return b.build(speech=b.Sigmoid(y), h_out=last)
 
 
@@ -160,7 +158,7 @@ CHUNKS = np.random.default_rng(0).standard_normal((6, 4, 2, 3), np.float32)
 def test_a_streaming_rnn_is_wired_by_the_names_that_are_given(state, reference):
     healthy = wb.compare_generation(stream(), reference, CHUNKS, 6, state=state)
     assert healthy.ok and healthy.errors.shape == (6,) and np.isnan(healthy.divergence).all()
-    result = wb.compare_generation(stream(forgets=True), reference, CHUNKS, 6, state=state)
+    result = wb.compare_generation(stream(keeps=0.5), reference, CHUNKS, 6, state=state)
     assert result.step == 1 and "carry" in blamed(result), result
 
 
@@ -170,7 +168,82 @@ def test_a_function_is_a_reference_with_its_own_state():
 
     options = {"state": {"h_in": "h_out"}, "inputs": {"h_in": np.ones((1, 2, 5))}}
     assert wb.compare_generation(stream(fixed=True), ours, CHUNKS, 6, **options).ok
-    assert wb.compare_generation(stream(forgets=True), ours, CHUNKS, 6, **options).step == 0
+    assert wb.compare_generation(stream(keeps=0.5), ours, CHUNKS, 6, **options).step == 0
+
+
+def test_a_node_that_drops_the_state_is_suspected_though_it_gives_zeros_on_both_sides():
+    result = wb.compare_generation(stream(keeps=0), "uncached", CHUNKS, 3, state={"h_in": "h_out"})
+    assert result.step == 1 and "carry" in blamed(result), result
+
+
+def test_chunks_may_differ_in_length_and_come_from_a_generator():
+    chunks, options = [CHUNKS[0], CHUNKS[1], CHUNKS[2][:1]], {"state": {"h_in": "h_out"}}
+    result = wb.compare_generation(stream(), "uncached", iter(chunks), 3, **options)
+    assert result.ok and [len(chunk) for chunk in result.tokens] == [4, 4, 1]
+    assert wb.compare_generation(stream(keeps=0.5), "uncached", chunks, 3, **options).step == 1
+    for subject, given, words in [
+        (stream(), [CHUNKS[0], CHUNKS[1][:, :1]], "only in time"),
+        (stream(), CHUNKS[:, 0], "needs 2×3"),
+        (stream(fixed=True, batch=2), CHUNKS, "cannot run on the whole sequence"),
+    ]:
+        with pytest.raises(wb.WorkbenchError, match=words):
+            wb.compare_generation(subject, "uncached", given, 2, **options)
+
+
+@pytest.mark.parametrize(("start", "is_right"), [(-2, True), (-3, False)])
+def test_a_stream_may_give_fewer_frames_than_it_takes(start, is_right):
+    b, random = wb.Builder("strided"), np.random.default_rng(0)
+    frames = b.Concat(b.input("tail", (1, 2, 2)), b.input("x", (1, 2, "time")), axis=2)
+    y = b.Conv(frames, random.standard_normal((3, 2, 3), np.float32), strides=[2])
+    graph = b.build(y=y, kept=b.Gather(frames, np.int64([start, -1]), axis=2))
+    result = wb.compare_generation(graph, "uncached", random.standard_normal((4, 1, 2, 6)), 4, state={"tail": "kept"})
+    assert result.ok == is_right, result
+
+
+def with_outputs(wrong=False, **outputs):
+    """A decoder that sums its embeddings. `outputs` are name → what it holds. All but the logits can be wrong."""
+    b, random = wb.Builder("sums"), np.random.default_rng(0)
+    past, table = b.input("past", ("batch", "before", 4)), random.standard_normal((WORDS, 4), np.float32)
+    present = b.Concat(past, b.Gather(table, b.input("input_ids", ("batch", "new"), "int64")), axis=1)
+    sums = b.Slice(b.CumSum(present, np.int64(1)), b.Shape(past, start=1, end=2), np.int64([99]), np.int64([1]))
+    logits = b.MatMul(b.Sin(sums), random.standard_normal((4, WORDS), np.float32))
+    hidden = b.Mul(sums, np.float32([1 + wrong, 1, 1, 1]), name="scale")
+    kinds = {
+        "logits": lambda: logits,
+        "hidden": lambda: hidden,
+        "pooled": lambda: b.Gather(hidden, np.int64(-1), axis=1),
+        "channels first": lambda: b.Transpose(hidden, perm=[0, 2, 1]),
+        "NaN": lambda: b.Log(hidden),
+        "ids": lambda: b.ArgMax(logits, axis=-1, keepdims=0),
+        "last id": lambda: b.ArgMax(b.Gather(logits, np.int64(-1), axis=1), axis=-1, keepdims=0),
+    }
+    return b.build(**{name: kinds[kind]() for name, kind in outputs.items()}, present=present)
+
+
+@pytest.mark.parametrize("kind", ["hidden", "pooled", "channels first"])
+def test_an_output_beside_the_logits_is_compared_in_full(kind):
+    healthy = with_outputs(scores="logits", more=kind)
+    for reference in ("uncached", with_outputs(more=kind, scores="logits"), with_outputs(a="logits", b=kind)):
+        assert wb.compare_generation(healthy, reference, PROMPT, 4).ok
+    for name in ("more", "renamed"):
+        result = wb.compare_generation(with_outputs(True, scores="logits", **{name: kind}), healthy, PROMPT, 4)
+        assert (result.step, result.comparison.culprit) == (0, "scale"), result
+
+
+def test_an_output_that_nothing_vouches_for_is_not_ok():
+    for kind, reference in [("hidden", with_outputs(logits="logits")), ("NaN", "uncached")]:
+        result = wb.compare_generation(with_outputs(logits="logits", more=kind), reference, PROMPT, 4)
+        assert result.status == "inconclusive", result
+
+
+@pytest.mark.parametrize("kind", ["ids", "last id"])
+def test_a_decoder_that_chooses_its_tokens_is_fed_them(kind):
+    result = wb.compare_generation(with_outputs(next=kind), "uncached", PROMPT, 6)
+    greedy = wb.compare_generation(with_outputs(logits="logits"), "uncached", PROMPT, 6).tokens
+    assert result.ok and result.tokens.tolist() == greedy.tolist() and greedy[len(PROMPT) :].any(), result
+    assert np.isnan(result.divergence).all() and "<img" in with_verdict(result)["text/html"]
+    with pytest.raises(wb.WorkbenchError, match="both give logits"):
+        wb.compare_generation(with_outputs(next=kind), with_outputs(logits="logits"), PROMPT, 2)
 
 
 def summing(gain):

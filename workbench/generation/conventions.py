@@ -60,6 +60,16 @@ def needs_encoder(graph: Graph) -> list[str]:
     return [ENCODED] * (ENCODED in graph.inputs) + crossed
 
 
+def is_chosen(logits: Array) -> bool:
+    """Whether they are token ids, from a model that ends in an ArgMax."""
+    return logits.dtype in (np.int32, np.int64)
+
+
+def likeliest(logits: Array) -> Array:
+    """The next token, as batch × 1."""
+    return logits[:, -1:, 0].astype(np.int64) if is_chosen(logits) else logits[:, -1:].astype(float).argmax(-1)
+
+
 def _slot(pattern: re.Pattern[str], name: str) -> str | None:
     if name in _COUNTED or not (match := pattern.fullmatch(name)):
         return None
@@ -105,17 +115,17 @@ class Ports:
                 * (not is_plain)
             )
         self.sequence = left[0]
-        self._shape = declaration(graph, self.sequence).shape or (None, None)
+        self.shape = declaration(graph, self.sequence).shape or (None, None)
         self.takes_floats = is_float(declaration(graph, self.sequence).dtype)
 
     @cached_property
     def time_axis(self) -> int:
         """The dynamic axis that is no batch. Of two that do not say what they are, the batch comes first."""
-        rank = len(self._shape)
-        others = [at for at, size in enumerate(self._shape) if not (isinstance(size, str) and is_batch(size))] or [0]
-        dynamic = [at for at in others if not isinstance(self._shape[at], int)]
+        rank = len(self.shape)
+        others = [at for at, size in enumerate(self.shape) if not (isinstance(size, str) and is_batch(size))] or [0]
+        dynamic = [at for at in others if not isinstance(self.shape[at], int)]
         candidates = dynamic or others
-        is_time_first = re.search("seq|time|len|^t$", str(self._shape[0]).lower()) or len(others) < rank
+        is_time_first = re.search("seq|time|len|^t$", str(self.shape[0]).lower()) or len(others) < rank
         return candidates[len(candidates) > 1 and candidates[0] == 0 and not is_time_first]
 
     def feed(self, cache: Mapping[str, Array], chunks: Sequence[Array], *, whole: bool) -> dict[str, Any]:
@@ -125,7 +135,7 @@ class Ports:
         total = sum(chunk.shape[axis] for chunk in chunks)
         batch, past = new.shape[not axis] if new.ndim > 1 else 1, total - new.shape[axis]
         if not self.takes_floats and self.time_axis == 0:
-            new = new.T if len(self._shape) > 1 else new[0]
+            new = new.T if len(self.shape) > 1 else new[0]
         fed = {name: rule(batch, past, total) for name, rule in _COUNTED.items() if name in self.graph.inputs}
         if ENCODED in self.given and ENCODER_MASK in self.graph.inputs:
             fed[ENCODER_MASK] = np.ones(self.given[ENCODED].shape[:2])
@@ -133,14 +143,16 @@ class Ports:
         fed |= {name: value for name, value in self.given.items() if name in self.graph.inputs}
         fed[self.sequence] = new
         for name, value in fed.items():
-            self._check_size(name, value)
+            self.check_size(name, value)
         for slot, name in self.reads.items():
             fed[name] = cache[slot] if slot in cache else fed[name] if name in fed else self._empty(name, batch)
         return {name: np.asarray(fed[name], declaration(self.graph, name).dtype) for name in self.graph.inputs}
 
     def as_logits(self, result: Array) -> Array:
-        """As batch × tokens × vocabulary."""
-        if len(self._shape) == 1:
+        """As batch × tokens × vocabulary. Tokens that the model has chosen itself have a last axis of 1."""
+        if is_chosen(result) and (result.ndim <= len(self.shape) or result.shape[-1] != 1):
+            result = result[..., None]
+        if len(self.shape) == 1:
             return result.reshape(1, -1, result.shape[-1])
         if self.time_axis == 0 and result.ndim > 2:
             result = np.moveaxis(result, 0, -2)
@@ -160,7 +172,7 @@ class Ports:
         front = [size if isinstance(size, int) else 1 for size in shape[: len(shape) - array.ndim]]
         return np.broadcast_to(array, (*front, *array.shape))
 
-    def _check_size(self, name: str, value: Array) -> None:
+    def check_size(self, name: str, value: Array) -> None:
         """What does not fit here is no fault of the model."""
         shape = declaration(self.graph, name).shape
         if shape is not None and (len(shape) != value.ndim or any(map(differ, shape, value.shape))):
@@ -187,7 +199,7 @@ class Ports:
             if isinstance(size, int) or (label not in self._sizing.chosen and (size is None or size.isidentifier())):
                 sizes.append(self._sizing.infos[name].shape[at])  # type: ignore[arg-type, index]
             else:
-                sizes.append(batch if is_batch(label) or (size and size == self._shape[not self.time_axis]) else 0)
+                sizes.append(batch if is_batch(label) or (size and size == self.shape[not self.time_axis]) else 0)
         if declared.shape is None or sizes.count(0) > 1:
             raise WorkbenchError(
                 f"The input {quoted(name)} is {shape_text(declared.shape)}, which does not tell its size at the start. "

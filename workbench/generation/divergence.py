@@ -22,7 +22,7 @@ class GenerationComparison:
     tokens: what both sides were fed: the prompt, and one token for each later step.
     divergence: at each step, the KL divergence of the subject's next token from the reference's, in nats.
     agreement: at each step, 1 if their likeliest tokens are the same, and else 0. For a batch it is the share of the
-        rows, and the divergence is the largest. Both are NaN for a model that takes floats.
+        rows, and the divergence is the largest. Both are NaN for a model that takes floats or gives token ids.
     errors: at each step, the relative error of the logits. All three end early if a side stops.
     problems: sentences on what else keeps it from being ok. notes: sentences that help to read the result.
     subject, reference: a few words that name each.

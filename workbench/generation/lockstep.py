@@ -1,11 +1,13 @@
 """`wb.compare_generation`: both sides take each step on the same tokens, and only one that stands out is traced."""
 
 import copy
+import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from numbers import Real
+from operator import ne
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +18,7 @@ from workbench.compare.comparison import Comparison, Status
 from workbench.compare.difference import Difference, measure
 from workbench.compare.tolerance import LEAST_SQNR, grain_of, relative_tolerance
 from workbench.errors import WorkbenchError, is_whole
-from workbench.generation.conventions import ENCODED, Ports, is_cross, needs_encoder
+from workbench.generation.conventions import ENCODED, Ports, is_chosen, is_cross, likeliest, needs_encoder
 from workbench.generation.decoders import (
     Cache,
     Decoder,
@@ -27,10 +29,11 @@ from workbench.generation.decoders import (
     is_transformers,
 )
 from workbench.generation.divergence import GenerationComparison, kl_divergence
-from workbench.generation.uncached import as_one_step, has_same_steps, newest
+from workbench.generation.uncached import as_one_step, has_same_steps, newest_result
 from workbench.graph.dtypes import FLOAT32, Array, converted
 from workbench.graph.graph import Graph
 from workbench.graph.nesting import all_nodes
+from workbench.graph.node import Node
 from workbench.graph.order import needed_for
 from workbench.limits import DEFAULT_LIMITS, Limits
 from workbench.ops.core.ort import Refused
@@ -38,7 +41,7 @@ from workbench.runners.own_engine import run_of
 from workbench.runners.runtimes import RUNTIMES, graph_of_session, is_session
 from workbench.runtime.job import Job
 from workbench.runtime.run import run_job
-from workbench.text import names, quoted, shape_text, suggestion
+from workbench.text import count, names, quoted, shape_text, suggestion
 
 _STANDS_OUT = 2  # Times the largest error that a full comparison has put down to rounding.
 _JUMP = 4  # An error this many times another has a cause of its own.
@@ -132,7 +135,7 @@ class _Lockstep:
             if not actual:
                 break
             rows.append((error.relative, *self._distributions(next(iter(actual.values())), logits)))
-            if grain_of(logits) and (np.isnan(logits).any() or not np.isfinite(logits).any()):
+            if any(_hides_differences(expected[name]) for name in self._pairs(actual, expected).values()):
                 self._doubts.append(f"At step {at.step} the reference gives NaN or Inf, which hides any difference.")
                 break
             if len(rows) == steps:
@@ -140,7 +143,7 @@ class _Lockstep:
                 break
             if self._found is None:
                 self._watch(at, ours, theirs)
-            chunk = given[len(rows)] if len(rows) < len(given) else logits[:, -1:].astype(float).argmax(-1)
+            chunk = given[len(rows)] if len(rows) < len(given) else likeliest(logits)
             at = _Moment((*at.chunks, chunk), ours, theirs)
         step, comparison = self._found or (None, None)
         status: Status = "differs" if comparison else "inconclusive" if self._doubts or len(rows) < steps else "agrees"
@@ -151,7 +154,7 @@ class _Lockstep:
             status=status,
             step=step,
             comparison=comparison,
-            tokens=np.stack(at.chunks) if self._takes_floats else np.concatenate(at.chunks, 1),
+            tokens=_stacked(at.chunks) if self._takes_floats else np.concatenate(at.chunks, 1),
             errors=errors,
             divergence=divergence,
             agreement=agreement,
@@ -167,21 +170,28 @@ class _Lockstep:
             return {}, cache
 
     def _pairs(self, actual: Iterable[str], expected: Iterable[str]) -> dict[str, str]:
-        """Our result → theirs: the first ones, and any others by name."""
+        """Our result → theirs: the first ones, the others by name, and then in order if as many are left."""
         (first, *others), (their_first, *their_others) = actual, expected
-        return {first: their_first} | {name: name for name in others if name in their_others}
+        pairs = {first: their_first} | {name: name for name in others if name in their_others}
+        ours, theirs = ([name for name in side if pairs.get(name) != name] for side in (others, their_others))
+        return pairs | dict(zip(ours, theirs, strict=True)) if len(ours) == len(theirs) else pairs
 
     def _error(self, actual: Mapping[str, Array], expected: Mapping[str, Array], at: _Moment) -> Difference:
         if not actual:
             return Difference(math.inf, math.inf, 0.0, -math.inf)
         errors = []
-        for name, other in self._pairs(actual, expected).items():
+        for number, (name, other) in enumerate(self._pairs(actual, expected).items()):
             ours, theirs = actual[name], expected[other]
-            if ours.ndim == theirs.ndim > 1 and not self._takes_floats:  # Some models give only the last position.
-                kept = min(at.chunks[-1].shape[1], *(1 if each.shape[1] == 1 else math.inf for each in (ours, theirs)))
-                ours, theirs = (each[:, -int(kept) :] for each in (ours, theirs))
-            elif self._theirs.whole and (cut := newest(theirs, ours.shape, *self._lengths(at))) is not None:
+            if number == 0 and not self._takes_floats:
+                if is_chosen(ours) != is_chosen(theirs):
+                    raise WorkbenchError("One side gives token ids, and the other logits. Let both give logits.")
+                # Some models give the logits of only the last position.
+                kept = 1 if 1 in (ours.shape[1], theirs.shape[1]) else at.chunks[-1].shape[1]
+                ours, theirs = ours[:, -kept:], theirs[:, -kept:]
+            elif self._theirs.whole and (cut := newest_result(theirs, ours.shape, *self._lengths(at))) is not None:
                 theirs = cut
+            elif self._ours.whole and (cut := newest_result(ours, theirs.shape, *self._lengths(at))) is not None:
+                ours = cut
             errors.append(measure(ours, theirs))
         return max(errors, key=lambda error: error.relative)
 
@@ -192,7 +202,7 @@ class _Lockstep:
 
     def _distributions(self, ours: Array, theirs: Array) -> tuple[float, float]:
         """For the next token: the largest divergence in the batch, and the share of it with the same likeliest."""
-        if self._takes_floats or ours[:, -1].shape != theirs[:, -1].shape:
+        if self._takes_floats or is_chosen(ours) or ours[:, -1].shape != theirs[:, -1].shape:
             return math.nan, math.nan
         ours, theirs = ours[:, -1].astype(float), theirs[:, -1].astype(float)
         is_same = (ours.argmax(-1) == theirs.argmax(-1)) & ~np.isnan(ours).any(-1)
@@ -242,8 +252,8 @@ class _Lockstep:
         """One step in full, with these slots among its outputs. It starts from their cache, to inherit no error."""
         ports, lent = self._ours.ports(at.chunks), at.alike()
         fed, graph = self._ours.feed({**at.ours.arrays, **lent}, at.chunks), ports.graph
-        first, *others = self._pairs(ports.results, expected)
-        outputs = {"": first, **{name: name for name in others}, **{slot: ports.writes[slot] for slot in slots}}
+        (first, _), *others = self._pairs(ports.results, expected).items()
+        outputs = {"": first, **{other: name for name, other in others}, **{slot: ports.writes[slot] for slot in slots}}
         is_mirror = isinstance(self._theirs, GraphDecoder) and self._theirs.engine is not None
         graph = graph if is_mirror else replace(graph, outputs=tuple(dict.fromkeys(outputs.values())))
         trace = run_job(Job.of(graph, fed, False, None, None, self._limits))
@@ -274,22 +284,44 @@ class _Lockstep:
             self._doubts.append("On the prompt both sides are the same run. Take 2 steps or more.")
         elif steps == 1 and not (self._ours.whole or self._found):
             self._notes.append("One step reads no cache. Take more to check it.")
-        if logits.size > 1 and (logits == logits.flat[0]).all() and not self._takes_floats:
+        if logits.size > 1 and (logits == logits.flat[0]).all() and not (self._takes_floats or is_chosen(logits)):
             self._doubts.append("The logits are all equal, which would hide any difference.")
+        if not any(result.size for result in expected.values()):
+            self._doubts.append("The results are empty, which would hide any difference.")
         if unchecked := [name for name in actual if name not in self._pairs(actual, expected)]:
-            self._notes.append(f"The reference does not give {names(unchecked)}, so that was not compared.")
+            # A transformers module is asked for nothing but its logits.
+            told = self._notes if isinstance(self._theirs, TransformersDecoder) else self._doubts
+            told.append(f"The reference does not give {names(unchecked)}, so that was not compared.")
+
+
+def _hides_differences(result: Array) -> bool:
+    """A few infinite logits only rule their tokens out."""
+    return bool(grain_of(result) and result.size and (np.isnan(result).any() or not np.isfinite(result).any()))
+
+
+def _stacked(chunks: Sequence[Array]) -> Array:
+    is_ragged = len({chunk.shape for chunk in chunks}) > 1
+    return np.fromiter(chunks, object) if is_ragged else np.stack(chunks)
 
 
 def _with_writers(comparison: Comparison, reading: Ports, writing: Ports, slots: Sequence[str]) -> Comparison:
-    """A node that reads one of these slots may pass on a fault. So those that serve only to write it are suspects."""
+    """A node that reads one of these slots may pass on a fault.
+
+    So those that serve only to write the slot are suspects, and so are those that work on it alone on its way there.
+    """
     blamed = {comparison.culprit, *comparison.suspects}
     read = {name for node in all_nodes(reading.graph.nodes) if node.name in blamed for name in node.inputs}
+    on_the_way = []
+    for node in reversed(_of_the_cache_alone(reading, slots)):
+        if node.name not in blamed and not read.isdisjoint(node.outputs):
+            on_the_way.append(node.name)
+            read.update(node.inputs)
     slots = [slot for slot in slots if reading.reads.get(slot) in read and slot in writing.writes]
     if not slots or comparison.culprit is None:
         return comparison
     graph, written = writing.graph, [writing.writes[slot] for slot in slots]
     for_cache, for_results = (needed_for(graph, [*map(graph.tensor, ends)]) for ends in (written, writing.results))
-    writers = [node.name for node in graph.nodes if node in for_cache and node not in for_results]
+    writers = [node.name for node in graph.nodes if node in for_cache and node not in for_results] + on_the_way
     note = f"It reads the cache, so the fault may also be in how the step before wrote {names(written)}."
     return replace(
         comparison,
@@ -297,6 +329,19 @@ def _with_writers(comparison: Comparison, reading: Ports, writing: Ports, slots:
         notes=(*comparison.notes, note),
         _blame=f"{comparison._blame}, or in the cache that it reads" if writers else comparison._blame,
     )
+
+
+def _of_the_cache_alone(ports: Ports, slots: Sequence[str]) -> list[Node]:
+    """The nodes that take values from these slots, and nothing from the newest chunk."""
+    old, new = {ports.reads[slot] for slot in slots if slot in ports.reads}, {ports.sequence}
+    nodes = []
+    for node in (node for node in ports.graph.nodes if node.op not in ("Shape", "Size")):
+        if not new.isdisjoint(node.inputs):
+            new.update(filter(None, node.outputs))
+        elif not old.isdisjoint(node.inputs):
+            old.update(filter(None, node.outputs))
+            nodes.append(node)
+    return nodes
 
 
 def _clause(refused: Refused) -> str:
@@ -331,6 +376,11 @@ def _decoders(
     if word == "uncached":
         if ours.whole:
             raise WorkbenchError(f"{ours.title} reads no cache that is known. Name it with state={{input: output}}.")
+        if all(isinstance(size, int) for size in ports[0].shape):
+            raise WorkbenchError(
+                f"{quoted(ports[0].sequence)} is always {shape_text(ports[0].shape)}, so the model cannot run on the "
+                "whole sequence. Make its time axis dynamic, or give another reference."
+            )
         return ours, GraphDecoder(ports, limits, uncached=True), notes
     if is_transformers(reference):
         if ports[0].takes_floats or (reference.config.is_encoder_decoder and ENCODED not in given):
@@ -340,6 +390,9 @@ def _decoders(
         kinds = 'a model, a transformers module, "uncached", a runtime, a session or a function'
         raise WorkbenchError(f"The reference is {kinds}, not {type(reference).__name__}.")
     own = [Ports(graph, pairs, given, limits) for graph in others] if others else ports
+    first, *rest = ports[0].results
+    for each in own if others else ():  # The first results are paired, so a name must not lie elsewhere.
+        each.results.sort(key=lambda name: (name != first, name in rest))
     return ours, GraphDecoder(own, limits, reference if is_engine else None), notes
 
 
@@ -374,14 +427,9 @@ def _chunks(ports: Ports, prompt: Any, continuation: Any, steps: int) -> tuple[l
         prompt = prompt["input_ids"]
     if isinstance(prompt, str):
         raise WorkbenchError("The prompt is token ids, not text. Pass tokenizer(text).input_ids.")
-    array = converted(prompt, None, "The prompt")
     if ports.takes_floats:
-        if continuation is not None or array.ndim < 2 or len(array) < steps:
-            raise WorkbenchError(
-                f"{quoted(ports.sequence)} takes floats, so the prompt is a chunk for each of the {steps} steps, "
-                f"with no continuation. It is {shape_text(array.shape)}."
-            )
-        return list(array[:steps]), False
+        return _float_chunks(ports, prompt, continuation, steps), False
+    array = converted(prompt, None, "The prompt")
     rows = _token_rows(array, "The prompt")
     if continuation is None:
         return [rows], array.ndim == 1
@@ -389,6 +437,25 @@ def _chunks(ports: Ports, prompt: Any, continuation: Any, steps: int) -> tuple[l
     if len(later) != len(rows):
         raise WorkbenchError(f"The prompt is {shape_text(rows.shape)}, and the continuation {shape_text(later.shape)}.")
     return [rows, *later.T[:, :, None]], array.ndim == 1
+
+
+def _float_chunks(ports: Ports, prompt: Any, continuation: Any, steps: int) -> list[Array]:
+    """They may differ in length, as the last of a recording does."""
+    given = (
+        prompt if isinstance(prompt, list | tuple | Iterator) else np.atleast_1d(converted(prompt, None, "The prompt"))
+    )
+    chunks = [converted(chunk, None, "A chunk").copy() for chunk in itertools.islice(given, steps)]
+    if continuation is not None or len(chunks) < steps or not all(chunk.ndim for chunk in chunks):
+        raise WorkbenchError(
+            f"{quoted(ports.sequence)} takes floats, so the prompt is a chunk for each of the {steps} steps, "
+            f"with no continuation. It has {count(sum(chunk.ndim > 0 for chunk in chunks), 'chunk')}."
+        )
+    for chunk in chunks:
+        ports.check_size(ports.sequence, chunk)
+        if any(differs for at, differs in enumerate(map(ne, chunk.shape, chunks[0].shape)) if at != ports.time_axis):
+            shapes = f"{shape_text(chunks[0].shape)} and {shape_text(chunk.shape)}"
+            raise WorkbenchError(f"Chunks may differ only in time, which is axis {ports.time_axis}. Two are {shapes}.")
+    return chunks
 
 
 def _token_rows(array: Array, what: str) -> Array:

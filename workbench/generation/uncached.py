@@ -23,6 +23,12 @@ def newest(whole: Array, shape: tuple[int, ...], new: int, total: int) -> Array 
     return np.asarray(whole[tuple(slice(long - short, None) for long, short in sizes)])
 
 
+def newest_result(whole: Array, shape: tuple[int, ...], new: int, total: int) -> Array | None:
+    """A result may have fewer frames than the input, as behind a stride, or more."""
+    sizes = ((short, long) for long, short in zip(whole.shape, shape, strict=False) if long * new == short * total > 0)
+    return newest(whole, shape, *next(sizes, (new, total)))
+
+
 def has_same_steps(one: Run, other: Run) -> bool:
     return [step.writes for step in one.steps] == [step.writes for step in other.steps]
 
