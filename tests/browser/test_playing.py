@@ -1,8 +1,10 @@
 import re
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect
 
+import workbench as wb
 from tests.support.viewer import (
     attribute_of_all,
     click_button,
@@ -132,6 +134,29 @@ b = wb.Builder()
 x = b.input("x", (2,))
 wb.run(b.build(x[0:1] * 3 + x[1:2] * 4), backward=True)""")
     assert sorted(edge(viewer, "x").locator(".wb-shape").all_text_contents()) == ["|g| 3", "|g| 4"]
+
+
+def test_an_edge_carries_the_sum_of_all_that_its_reader_hands_back(exported):
+    b = wb.Builder()
+    x = b.input("x", (1,))
+    viewer = exported(wb.run(b.build(x * x), [3], backward=True))
+    expect(edge(viewer, "x").locator(".wb-shape")).to_have_text("|g| 6")
+
+    b = wb.Builder()
+    state = b.memorize(np.ones(1, "float32"), steps=3)
+    state.update(power := b.input("x", (1,)) * state.feedback)
+    viewer = exported(wb.run(b.build(b.stack(power, count=3)), [-2], backward=True))
+    expect(edge(viewer, "x").locator(".wb-shape")).to_have_text("|g| 9")  # 1 + 2x + 3x².
+    press(viewer, "ArrowLeft", "ArrowLeft")
+    expect(edge(viewer, "x").locator(".wb-shape")).to_have_text("part |g| 2")  # Of iteration 1: x · (1 + x).
+
+
+def test_the_gradient_of_a_sequence_is_not_shown_as_nan(exported):
+    b = wb.Builder()
+    items = b.SequenceConstruct(b.input("x", (2,)), name="items")
+    viewer = exported(wb.run(b.build(b.SequenceAt(items, np.int64(0))), [3, 4], backward=True))
+    expect(edge(viewer, "x")).to_contain_text("|g| 1.41")
+    expect(edge(viewer, "items")).not_to_contain_text("NaN")
 
 
 def test_the_backward_nodes_can_be_drawn_with_their_sum(notebook):

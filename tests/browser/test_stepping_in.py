@@ -50,7 +50,7 @@ def walk_through_the_decoder(viewer):
     press(viewer, "o")
     expect_place(viewer, "decode › iteration 1", 4)
     press(viewer, "o", *["ArrowRight"] * 4, "i")
-    expect_place(viewer, "decode › iteration 2", 0)
+    expect_place(viewer, "decode › iteration 2", 4)  # It counts on from the forward steps, as the log does.
     expect(viewer).to_have_attribute("data-phase", "backward")
     expect_queue(viewer, "new.seed", "ten.zeros")
 

@@ -3,11 +3,15 @@
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from itertools import chain
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
+
 from workbench import events
+from workbench.autodiff.operators import added
 from workbench.scheduler.state import Firing
 from workbench.text import printable
 from workbench.trace.changes import Change, ChangeTable, change_table
@@ -16,7 +20,7 @@ from workbench.trace.trace import Trace
 from workbench.views.labels import shape_label
 from workbench.views.narration import narrate
 from workbench.views.numbering import Json, Numbering
-from workbench.views.statistics import norm, portable
+from workbench.views.statistics import is_numeric, norm, portable
 
 _STEP = attrgetter("step")
 
@@ -110,13 +114,28 @@ def _step(recording: Recording, numbers: Numbering, log: Sequence[events.Event],
         if isinstance(event, events.Fired):
             step["seconds"] = round(event.seconds, 7)
             if event.phase == "backward":
-                values = ((output.tensor, recording.load((output.tensor, 0))) for output in event.outputs)
-                changes += [["norm", numbers.tensors[name], None, portable(norm(value))] for name, value in values]
+                changes += _norms(recording, numbers, event)
     for event in log:
         if isinstance(event, events.Edited):  # One inside a body counts for the node around it.
             tensor = numbers.tensors.get(event.tensor)
             step.setdefault("edited", []).append(-1 if tensor is None else tensor)
     return step
+
+
+def _norms(recording: Recording, numbers: Numbering, event: events.Fired) -> Iterator[list[Any]]:
+    """Of each gradient that is a tensor, and with the last of the parts on one edge, of their sum."""
+    edges = {}
+    for name in (output.tensor for output in event.outputs):
+        if not is_numeric(value := recording.load((name, 0))):
+            continue
+        yield ["norm", numbers.tensors[name], None, portable(norm(value))]
+        parts = numbers.parts_on_edge.get(name)
+        if parts and all(steps and steps[0] <= event.step for steps in map(recording.written_at, reversed(parts))):
+            edges[parts[0]] = parts
+    for parts in edges.values():
+        with np.errstate(all="ignore"):
+            total = portable(norm(reduce(added, (recording.load((part, 0)) for part in parts))))
+        yield from (["normOfSum", numbers.tensors[part], None, total] for part in parts)
 
 
 def _change(table: ChangeTable, numbers: Numbering, change: Change) -> list[Any]:

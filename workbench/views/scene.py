@@ -62,6 +62,8 @@ class Scene:
                 "whole": plan.backward.gradients.get(plan.backward.primals[name]) == name,
                 "iteration": plan.backward.primals[name][1],
             }
+        if name in self._numbers.parts_on_edge:
+            described["sharesEdge"] = True
         if name in self._subject.recording.sources:
             described["fed"] = True
         if name in plan.streams:

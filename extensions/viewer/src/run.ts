@@ -32,6 +32,7 @@ export class Run {
   readonly scope: Scope;
   /** The nodes that have a body. */
   readonly holders: number[] = [];
+  readonly operators = new Set<string>();
   /** The firing that a debugger stands in, which is no step yet. */
   pending: [node: number, Firing] | null = null;
   /** By tensor: the step at which it was first set by hand. */
@@ -75,6 +76,7 @@ export class Run {
       produced: tensors.map(() => [0, 0]),
       label: tensors.map(() => ""),
       norm: tensors.map(() => null),
+      normOfSum: tensors.map(() => null),
       progress: ["pending", "pending"],
     };
     this.portsOf = nodes.map(() => []);
@@ -88,6 +90,7 @@ export class Run {
     }
     for (const [index, node] of nodes.entries()) {
       this.nodeNamed.set(node.name, index);
+      this.operators.add(node.op);
       for (const tensor of node.outputs) this.writerOf[tensor] = index;
       if (node.branches && !scene.placement) this.holders.push(index);
       if (node.origin >= 0) this.backwardOf[node.origin].push(index);

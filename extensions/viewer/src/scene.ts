@@ -49,6 +49,8 @@ export interface Tensor {
   primal?: number;
   iteration?: number;
   whole?: boolean;
+  /** Whether the same reader hands back other parts of this gradient too. */
+  sharesEdge?: boolean;
 }
 
 export interface Drawing {
@@ -107,6 +109,8 @@ export interface State {
   produced: Pair[];
   label: string[];
   norm: (Portable | null)[];
+  /** Of the parts that share an edge, once all of them are there. */
+  normOfSum: (Portable | null)[];
   progress: ("pending" | "running" | "finished" | "stalled")[];
 }
 

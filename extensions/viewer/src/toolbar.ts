@@ -49,13 +49,12 @@ export class Toolbar implements Part {
 
   draw(): void {
     const { frame: run, playing, status, notice, busy } = this.store;
-    const skipped = Math.max(run.start, 0);
-    const total = run.ended ? ` of ${run.last - skipped}` : "";
+    const total = run.ended ? ` of ${run.last}` : "";
     const waves = -run.scene.first;
     const place =
       run.cursor < 0
         ? `wave ${run.cursor + waves + 1} of ${waves}`
-        : `${run.scene.placement ? "decision" : "step"} ${run.cursor - skipped}${total}`;
+        : `${run.scene.placement ? "decision" : "step"} ${run.cursor}${total}`;
     fill(this.position, html("b", { class: "wb-phase" }, run.nameOf(run.phase)), ` ${place}`, busy && " · running…");
     const begins = run.link && run.cursor === run.start;
     const words = begins
@@ -72,6 +71,7 @@ export class Toolbar implements Part {
     const key = JSON.stringify([
       playing,
       run.title,
+      this.operators(),
       status?.breakpoints.length,
       status?.edits.length,
       status?.canUndo,
@@ -87,12 +87,19 @@ export class Toolbar implements Part {
     if (status) this.drawBreakpoints(status);
   }
 
+  /** Those that a debugger can stop before: of the graph, and of the bodies that are open. */
+  private operators(): string[] {
+    const { run, bodies, status } = this.store;
+    const runs = status ? [run, ...[...bodies.shown.values()].flat()] : [];
+    return [...new Set(runs.flatMap(({ operators }) => [...operators]))].sort();
+  }
+
   private drawBreakpoints({ breakpoints, edits, canUndo, canRedo }: DebuggerStatus): void {
     const { store } = this;
-    const { nodes, planned } = store.run.scene;
+    const { planned } = store.run.scene;
     const offers: [string, object][] = [["after the first NaN or Inf", { when: "nonfinite" }]];
     if (planned.backward) offers.push(["at the start of the backward pass", { phase: "backward" }]);
-    for (const op of [...new Set(nodes.map((node) => node.op))].sort()) offers.push([`before every ${op}`, { op }]);
+    for (const op of this.operators()) offers.push([`before every ${op}`, { op }]);
     const add = html(
       "select",
       {

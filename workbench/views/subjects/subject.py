@@ -39,7 +39,7 @@ class Subject:
 
     @cached_property
     def numbers(self) -> Numbering:
-        return Numbering(self.plan.full_graph)
+        return Numbering(self.plan)
 
     def trace(self, step: int) -> Trace:
         """The run as it was at a step. Inputs and weights have their values throughout the dims phase."""

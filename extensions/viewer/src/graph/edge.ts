@@ -50,14 +50,16 @@ export class EdgeView {
     const primal = run.scene.tensors[tensor].primal;
     const { gradients, several } = this.returning;
     const reversed = run.phase === "backward" && gradients.length > 0;
-    const norm = reversed && several ? null : run.latestNorm(reversed ? gradients : [tensor]);
     const carried = reversed ? (gradients.findLast((part) => run.now.norm[part] !== null) ?? gradients[0]) : tensor;
+    const sum = reversed ? run.now.normOfSum[carried] : null;
+    const norm = reversed && several ? null : (sum ?? run.now.norm[carried]);
+    const part = reversed && sum === null && run.scene.tensors[carried].sharesEdge ? "part " : "";
     const ports = reversed ? run.readersOf[carried] : this.edge.ports;
     const port =
       ports.find((other) => run.now.stuck[other]) ?? ports.find((other) => !run.isSpent(other)) ?? ports[0] ?? -1;
     const hasCounters = run.cursor >= 0 && !run.scene.placement;
     const [text, filled] = hasCounters ? this.count(carried, port) : ["", 0];
-    setText(this.shape, norm === null ? run.now.label[primal ?? tensor] : `|g| ${formatNumber(norm)}`);
+    setText(this.shape, norm === null ? run.now.label[primal ?? tensor] : `${part}|g| ${formatNumber(norm)}`);
     setText(this.counter, text);
     setAttributes(this.meter, { style: `transform: scaleX(${filled})` });
     setAttributes(this.arrow, { transform: arrowhead(points, reversed), hidden: this.passesOn[Number(reversed)] });
@@ -67,7 +69,7 @@ export class EdgeView {
       "data-backward": reversed || primal !== undefined,
       "data-carried": hasCounters ? run.now.produced[carried][1] > 0 : Boolean(run.now.label[tensor]),
       "data-touched": focus.touched.has(carried),
-      "data-norm": norm !== null && (Number.isFinite(norm) ? "finite" : "nonfinite"),
+      "data-norm": norm !== null && (Number.isFinite(Number(norm)) ? "finite" : "nonfinite"),
       "data-starved": run.now.stuck[port] ?? false,
       "data-lit": focus.litTensors.has(tensor) && (!readers.length || readers.some((node) => focus.litNodes.has(node))),
       "data-dimmed": focus.dimmed.has(target) || (run.now.state[readers[0]] === "blocked" && !run.now.stuck[port]),

@@ -78,7 +78,7 @@ export class Inspector implements Part {
     if (shown && !isCurrent) return;
     const subject: Picked | null = shown && (picked ?? { run: shown.run, name: shown.name });
     const { tensors = [] } = shown?.details ?? {};
-    const listed = tensors.find((each) => each.name === subject?.tensor) ?? tensors[0];
+    const listed = tensors.find((each) => each.name === (subject?.tensor ?? blamedOutput(viewed, name))) ?? tensors[0];
     const side = listed?.gradient ? (this.store.side ?? (viewed.phase === "backward" ? "gradient" : "value")) : "value";
     if (!hurried) this.tensor.show(subject && listed ? { ...subject, tensor: listed.name } : null, side === "gradient");
     const why = shown && this.reasons(shown.run, shown.details);
@@ -182,4 +182,11 @@ export class Inspector implements Part {
       source && html("section", {}, html("h4", {}, "Made at"), html("pre", {}, source)),
     ];
   }
+}
+
+/** Of a node's outputs, the one that a finding is about is shown first. */
+function blamedOutput({ findings, scene, nodeNamed }: Run, name: string): string | undefined {
+  const outputs = scene.nodes[nodeNamed.get(name) ?? -1]?.outputs ?? [];
+  const blamed = findings.flatMap(({ tensor, path }) => [tensor, ...path]).find((tensor) => outputs.includes(tensor));
+  return scene.tensors[blamed ?? -1]?.name;
 }

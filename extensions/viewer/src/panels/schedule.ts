@@ -96,7 +96,7 @@ export class SchedulePanel implements Part {
     if (this.view === "workers") {
       const busy = slots.reduce((total, slot) => total + slot[5] - slot[4], 0) / (this.end * laneCount);
       const lanes = `${laneCount} ${this.isMeasured ? "thread" : "worker"}${laneCount > 1 ? "s" : ""}`;
-      const length = this.isMeasured ? `${formatSeconds(this.end)} in the profile` : `${this.end} ticks`;
+      const length = this.isMeasured ? `${formatSeconds(this.end)} in the profile` : `${this.end} ticks in this pass`;
       return [`${length}, on ${lanes}, ${Math.round(busy * 100)}% busy.`];
     }
     const seconds = formatSeconds(slots.reduce((total, slot) => total + this.secondsOf(slot), 0));
