@@ -68,7 +68,8 @@ export function arrange(drawing: Drawing, open: Set<string>): Drawing {
     };
     const points = pairs(edge.points);
     const ends = [end(edge.source, "exit", points[0]), end(edge.target, "entry", points[points.length - 1])];
-    const rerouted = reroute(edge, points, warp, ends[0], ends[1]);
+    const meetsABody = [edge.source, edge.target].some((at) => insides.has(at) && drawing.boxes[at].kind === "node");
+    const rerouted = reroute(edge, points, warp, ends, meetsABody);
     const label = insides.has(edge.target) && drawing.boxes[edge.target].kind === "group" ? null : rerouted.label;
     result.edges.push({ ...edge, ...rerouted, label, source: placed[edge.source], target: placed[edge.target] });
   }
@@ -119,7 +120,13 @@ function stretch(spans: Span[]): (at: number) => number {
   };
 }
 
-function reroute(edge: Edge, points: Point[], warp: (point: Point) => Point, start: Point, end: Point) {
+function reroute(
+  edge: Edge,
+  points: Point[],
+  warp: (point: Point) => Point,
+  [start, end]: Point[],
+  meetsABody: boolean,
+) {
   const labelAt = ([x, y]: Point): Edge["label"] => edge.label && [x + 7, y, edge.label[2]];
   const drop = points[points.length - 1][1] - points[0][1];
   if (drop > 0 && drop < ONE_RANK && !edge.long) {
@@ -127,7 +134,8 @@ function reroute(edge: Edge, points: Point[], warp: (point: Point) => Point, sta
     const aside = clamp((start[0] - end[0]) / 4, -14, 12); // Where the curve runs flat, it would cross its label.
     return {
       points: [...start, start[0], bend[1], end[0], bend[1], ...end],
-      label: labelAt([bend[0], bend[1] + aside]),
+      // Above or below the curve it would lie on the body's frame, so there it goes beside it.
+      label: labelAt(meetsABody ? [Math.max(start[0], end[0]), bend[1]] : [bend[0], bend[1] + aside]),
     };
   }
   // Stretching the curve itself, and not its control points, keeps it on the same side of every box.
