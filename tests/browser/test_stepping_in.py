@@ -5,7 +5,7 @@ import pytest
 from playwright.sync_api import expect
 
 import workbench as wb
-from tests.support.examples import decoder
+from tests.support.examples import decoder, from_text
 from tests.support.viewer import (
     click_button,
     expect_place,
@@ -81,9 +81,16 @@ def test_an_export_holds_bodies_and_says_which_it_left_out(exported):
     expect(viewer.get_by_label("Iteration of decode", exact=True)).to_have_value("1999")
 
 
+def test_a_node_opens_on_the_output_that_holds_the_nan(exported):
+    graph = from_text("""kept, y = Scan(x, x) <num_scan_inputs = 1,
+        body = step (float[2] old, float item) => (float[2] new, float z) { new = Identity(old)  z = Log(item) }>""")
+    expect_values(exported(wb.run(graph, [1, -1])), "value", ["0", "NaN"])
+
+
 def test_a_debugger_stops_inside_and_is_edited_there(notebook):
     viewer = notebook.show("dbg = wb.debug(decoder(), [1, 2]); wb.show(dbg, height=700)")
     select(viewer, "decode")
+    expect(viewer.get_by_label("Add a breakpoint")).to_contain_text("before every Greater")
     node(viewer, "large").locator(".wb-dot").click()
     expect(node(viewer, "large")).to_have_attribute("data-breakpoint", "")
     press(viewer, "c", "c")
