@@ -1,6 +1,8 @@
 """A live PyTorch module as the reference."""
 
 import copy
+import dataclasses
+import types
 import warnings
 
 import numpy as np
@@ -221,3 +223,43 @@ def test_nested_arguments_and_numbers(tmp_path):
     args = {"p": torch.randn(3), "q": [torch.randn(3)]}, 2.0
     assert wb.compare(graph := legacy(module, args, tmp_path), module, args).ok
     assert wb.compare(graph, module, (torch.randn(3),)).status == "inconclusive"
+
+
+def between_layers(forward):
+    return nn.Sequential(nn.Linear(4, 4), module_of(forward), nn.Linear(4, 3)).eval()
+
+
+def test_a_branch_on_a_sum_shows_on_generated_inputs(tmp_path):
+    module = module_of(lambda self, x: x.relu() if x.sum() > -5 else -x)
+    graph = legacy(module, (x := torch.ones(10, 4),), tmp_path)
+    assert wb.compare(graph, module).status == "differs"
+    on_the_traced_branch = wb.compare(graph, module, x)
+    assert on_the_traced_branch.ok and "may bake in the number that Python reads" in repr(on_the_traced_branch)
+
+
+def test_a_write_through_a_view_that_the_export_lacks(tmp_path):
+    def doubled(self, x):
+        x.view(-1).mul_(2)
+        return x
+
+    module, x = between_layers(doubled), torch.randn(2, 5, 4)
+    assert wb.compare(legacy(module, (x,), tmp_path), module, x).module == "1"
+
+
+@pytest.mark.parametrize("forward", [lambda _, x: x + (x.round() - x).detach(), lambda _, x: x * x.detach()])
+def test_a_gradient_that_the_export_takes_another_way(forward, tmp_path):
+    module, x = between_layers(forward), torch.randn(2, 5, 4)
+    graph = legacy(module, (x,), tmp_path)
+    assert wb.compare(graph, module, x).ok
+    comparison = wb.compare(graph, module, x, backward=True)
+    assert (comparison.status, comparison.module) == ("differs", "1"), comparison
+
+
+def test_a_module_may_keep_an_object_and_return_a_dataclass(tmp_path):
+    def counting(self, x):
+        self.state.calls += 1
+        return dataclasses.make_dataclass("Result", ["y"])(self.layer(x))
+
+    module, x = module_of(counting, layer=nn.Linear(4, 3), state=types.SimpleNamespace(calls=0)), torch.randn(2, 4)
+    assert wb.compare(legacy(module.layer, (x,), tmp_path), module, x).ok
+    assert module.state.calls == 0

@@ -396,3 +396,20 @@ def test_as_many_classes_as_tokens_are_not_taken_for_padding():
     graph = from_text("y = Sin(x)", "(float[1,4] x, int64[1,tokens] attention_mask) => (float[1,4] y)")
     inputs = {"x": np.ones((1, 4), np.float32), "attention_mask": [[1, 1, 1, 0]]}
     assert not wb.compare(graph, np.sin(inputs["x"]) + np.float32([0, 0, 0, 5]), inputs).ok
+
+
+def test_an_output_that_no_node_computes_is_compared_too():
+    text = "g (float[2] x) => (float[2] y, float[2] k) <float[2] k = {%s, 1}> { y = Neg(x) }"
+    assert wb.compare(parsed(text % 1), parsed(text % 1)).ok
+    assert wb.compare(parsed(text % 1), parsed(text % 2)).status == "differs"
+    assert wb.compare(parsed(text % 1), {"x": [1.0, 2.0], "y": [-1.0, -2.0]}).status == "inconclusive"
+
+
+def test_empty_outputs_are_no_evidence():
+    text = "g (float[4] x) => (float[n] y) <float least = {50}> { found = Greater(x, least) y = Compress(x, found) }"
+    assert wb.compare(parsed(text), parsed(text.replace("50", "60"))).status == "inconclusive"
+
+
+def test_generated_flags_are_not_all_true():
+    text = "g (bool[8] a, bool[8] b) => (bool[8] y) { [gate] y = %s(a, b) }"
+    assert wb.compare(parsed(text % "And"), parsed(text % "Or")).culprit == "gate"

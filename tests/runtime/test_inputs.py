@@ -300,7 +300,8 @@ def test_both_signs_go_only_where_operators_are_defined():
         "t = Sqrt(a) u = Mul(b, b) v = Log(u) w = Pow(d, c) y = Sum(t, v, w)",
         "(float[2] a, float[2] b, float[2] c, float[2] d) => (y)",
     )
-    plain, signed = input_sets(graph)
+    plain, signed, negative = input_sets(graph)
+    assert [(array < 0).all() for array in negative.inputs.values()] == [False, True, True, False]
     np.testing.assert_equal(plain.inputs, dict(wb.run(graph).inputs))
     assert signed.description == "generated inputs of both signs"
     assert [name for name, x in signed.inputs.items() if x.min() < 0 < x.max()] == ["b", "c"]

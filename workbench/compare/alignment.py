@@ -212,6 +212,11 @@ class _Walk:
                 break
             if self.pair(later, result, pair.address, "values", pair.layout).sqnr > max(pair.sqnr + 6, _RELATED):
                 return True
+            # Or it is merely like theirs, and our bias makes a twin of it: we have folded in what they do next.
+            adds_a_bias = step.op == "Add" and not self.subject.stored.isdisjoint(step.reads)
+            twin = adds_a_bias and not self.is_twin(pair) and self.twin(step, later, result, [pair.address])
+            if twin and self.is_twin(twin) and twin.address in self.twins.near([pair.address]):
+                return True
         return False
 
     def _named(self, address: Address, other: Address) -> Pair:
@@ -263,6 +268,8 @@ class _Walk:
     def _gradient(self, address: Address, value: Any) -> Pair | None:
         primal = self._primals[address]
         paired = self._weight_pairs.get(primal) or self.pairs.get(primal)
+        if paired and primal in self.subject.maker and not self.subject.maker[primal].moves:
+            paired = self._before_reshapes(paired)
         if paired is None or (other := self.reference.gradients.get(paired.address)) not in self.reference.tensors:
             return None
         pair = self.pair(address, value, other, paired.matched_by, paired.layout)
@@ -273,10 +280,25 @@ class _Walk:
         is_original = all(step and not step.moves for step in makers) and self._claims[paired.address] == 1
         return pair if is_original and self._gradients_differ else None
 
+    def _before_reshapes(self, pair: Pair) -> Pair:
+        """The tensor that the reference computed, of which the counterpart may be a view. It has the whole gradient."""
+        theirs, address = self.reference, pair.address
+        while (step := theirs.maker.get(address)) and step.moves and step.reads and step.reads[0] in theirs.gradients:
+            if not same_elements(theirs.value(step.reads[0]), theirs.value(address)):
+                break
+            address = step.reads[0]
+        shape = theirs.shape(pair.address) or ()
+        return (
+            pair
+            if address == pair.address
+            else Pair(address, pair.matched_by, pair.layout or Layout(shape, None, shape))
+        )
+
     @cached_property
     def _claims(self) -> Counter[Address]:
         maker = self.subject.maker
-        return Counter(pair.address for at, pair in self.pairs.items() if at in maker and not maker[at].moves)
+        computed = (pair for at, pair in self.pairs.items() if at in maker and not maker[at].moves)
+        return Counter(self._before_reshapes(pair).address for pair in computed)
 
     @cached_property
     def _gradients_differ(self) -> bool:

@@ -11,10 +11,11 @@ import numpy as np
 from workbench.compare import causes, quantisation
 from workbench.compare.alignment import Alignment
 from workbench.compare.comparison import Comparison, Row, Status
+from workbench.compare.difference import why_not_comparable
 from workbench.compare.end_to_end import Charge, EndToEnd
 from workbench.compare.isolation import cleared, facts, region
 from workbench.compare.measuring import Measurement
-from workbench.compare.tolerance import grain_of, is_quantised
+from workbench.compare.tolerance import Gauge, coarsest, grain_of, is_quantised
 from workbench.graph.iterations import Address
 from workbench.graph.node import GRADIENT_DOMAIN, Node
 from workbench.graph.order import reachable
@@ -41,6 +42,7 @@ def conclude(
     charge = charge or Charge()
     measured = charge.applied_to(measured)
     faults = [*filter(None, [stop and f"The subject {stop}", reference.failure, charge.problem])]
+    faults += _wrong_uncomputed_outputs(alignment.gauge) if needs_outputs and not stop else ()
     doubts = reference.doubts or ([*_doubts(alignment, measured)] if needs_outputs and not faults else [])
     is_unfed = any(name not in trace.inputs and name in trace.graph.readers for name in trace.graph.inputs)
     differs = measured.first or (faults and not (stop and (doubts or trace.paused or is_unfed)))
@@ -88,7 +90,9 @@ class _Locating:
         self._subject, self._reference = alignment.gauge.subject, alignment.gauge.reference
         self._graph = alignment.gauge.trace.graph
         self._address = measured.addresses.get(measured.first) if measured.first else None
-        rows = measured.addresses.items()
+        # A gradient that agrees says little of the forward tensors that its rule reads.
+        is_forward = measured.first is not None and measured.first.phase == "forward"
+        rows = [(row, at) for row, at in measured.addresses.items() if row.phase == "forward" or not is_forward]
         idle = _idle(alignment)
         self._pinned = alignment.isolation.pinned - idle
         agreeing = (at for row, at in rows if row.isolated and row.status in ("agrees", "inherited"))
@@ -225,6 +229,18 @@ def _idle(alignment: Alignment) -> set[Address]:
     return idle
 
 
+def _wrong_uncomputed_outputs(gauge: Gauge) -> Iterator[str]:
+    """An output that is a weight or an input has no node, and so no row. Constant folding leaves such outputs."""
+    for label, address in gauge.subject.outputs.items():
+        ours, theirs = gauge.subject.output(label), gauge.reference.output(label)
+        if address not in gauge.subject.maker and not why_not_comparable(ours, theirs):
+            theirs = theirs.reshape(ours.shape) if theirs.shape == (ours.size,) else theirs
+            grain = coarsest([grain_of(ours), gauge.theirs.coarsest]) if grain_of(ours) else None
+            if gauge.flaw(address, ours, theirs, grain):
+                what = "a stored value" if address in gauge.subject.weights else "an input"
+                yield f"The output {quoted(label)} only hands on {what}, and the reference gives another."
+
+
 def _doubts(alignment: Alignment, measured: Measurement) -> Iterator[str]:
     """What keeps agreement from being certain, each with what to supply."""
     subject, reference, rows = alignment.gauge.subject, alignment.gauge.reference, measured.by_address
@@ -243,7 +259,12 @@ def _doubts(alignment: Alignment, measured: Measurement) -> Iterator[str]:
         reasons = sorted({each.reason for each in measured.skipped if each.tensor in missed.values()})
         advice = "Add it under that name" if reference.naming == "dump" else "Give a reference that computes it itself"
         yield f"The output {names(missed)} was not compared, as {listing(reasons)}. {advice}."
-    outputs = (subject.value(address) for address in computed.values() if address in rows)
+    uncomputed = (label for label, at in subject.outputs.items() if at in subject.weights)
+    if absent := [label for label in uncomputed if reference.output(label) is None]:
+        yield f"The output {names(absent)} was not compared. Give a reference that has it."
+    outputs = [subject.value(address) for address in computed.values() if address in rows]
+    if reference.naming != "same" and outputs and not any(getattr(each, "size", 1) for each in outputs):
+        yield "Every output is empty, which would hide any difference. Give inputs on which the model finds something."
     if reference.naming != "same" and any(grain_of(each) and each.size and np.isnan(each).all() for each in outputs):
         yield "An output is all NaN on both sides, which would hide any difference. Give inputs on which it is finite."
 

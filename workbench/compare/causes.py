@@ -17,7 +17,7 @@ from workbench.compare.measuring import Measurement
 from workbench.compare.tolerance import Pair
 from workbench.diagnosis.nonfinite.elements import index_text
 from workbench.graph.iterations import Address
-from workbench.graph.node import Node
+from workbench.graph.node import GRADIENT_DOMAIN, Node
 from workbench.graph.order import reachable
 from workbench.graph.schemas import schema_of
 from workbench.runners.runner import Run, Step, at_top
@@ -105,9 +105,10 @@ class Evidence:
     def _at_fault(self) -> Sequence[Step]:
         reference, row = self._reference, self._row
         if row and row.phase == "backward":
-            node = self._gauge.trace.graph.by_name.get(row.node or "")
-            pair = self._pairs.get(at_top(node.outputs[0])) if node else None
-            return [reference.maker[pair.address]] if pair and pair.address in reference.maker else []
+            rules_of = (step.node.origin for step in self._steps if step.node and step.node.domain == GRADIENT_DOMAIN)
+            nodes = filter(None, (self._gauge.trace.graph.by_name.get(name or "") for name in (row.node, *rules_of)))
+            pairs = filter(None, (self._pairs.get(at_top(node.outputs[0])) for node in nodes))
+            return [reference.maker[pair.address] for pair in pairs if pair.address in reference.maker]
         steps = reference.varying(self._lacking_after or self._lacking or self._theirs)
         computing = [step for step in steps if not step.moves]
         if self.is_stand_in:

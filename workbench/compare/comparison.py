@@ -97,6 +97,10 @@ class Row(Place):
         errors = f"isolated error {isolated}, accumulated {number(self.accumulated.relative)}"
         return f"{self.status}: {self.title}, {errors}{f' ({self.note})' if self.note else ''}"
 
+    # A gradient and a part of it may have one place. Were they equal, the one that agrees could hide the other.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Skipped(Place):

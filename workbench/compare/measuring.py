@@ -79,6 +79,8 @@ def is_rounding(
     )
     if not step.reads:  # A converter moves a tiny constant to zero, or to the nearest number above.
         floor = 2 * float(float_limits(grain).smallest_subnormal)
+    elif step.op in ("DFT", "STFT"):  # Its sines are rounded too, which spreads over all frequencies.
+        floor = 16 * rules.epsilon(grain) * float(np.abs(actual).max(initial=0, where=np.isfinite(actual)))
     for attempt in range(_ATTEMPTS):
         if (noise := isolation.noise(address, grain, attempt)) is None:
             return False

@@ -8,6 +8,8 @@ import sys
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import is_dataclass, replace
+from enum import Enum
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -23,7 +25,7 @@ from workbench.limits import Limits
 from workbench.ops.core.ort import Refused
 from workbench.runners.dumps import raised
 from workbench.runners.runner import Caller, Run, Runner, Step, at_top, paired_outputs
-from workbench.text import quoted
+from workbench.text import printable, quoted
 from workbench.trace.store import Store
 from workbench.trace.trace import Trace
 
@@ -103,6 +105,9 @@ class ModuleRunner(Runner):
                     )
         except Refused as refused:
             return Run(title=self.title, doubts=[f"The module {refused}."])
+        line = next((line for address, line in recorder.numbers_read if line and address not in run.stored), None)
+        if line and subject and not any(node.op in ("If", "Loop") for node in subject.graph.nodes):
+            run.notes.append(f"An export may bake in the number that Python reads at {printable(line)}")
         run.may_have_drawn = any(step.draws for step in run.steps)
         if any(step.draws or ("batch_norm" in step.op and self._module.training) for step in run.steps):
             run.notes += ["The module is in training mode. For inference, call its eval()."] * self._module.training
@@ -148,7 +153,8 @@ class ModuleRunner(Runner):
             returned = self._module(*arguments, **keywords)
         except Exception as error:  # It is the user's code.
             raise Refused(raised(error)) from error
-        leaves = self._tree.tree_flatten_with_path(returned)[0]
+        is_opaque = is_dataclass(returned) and not isinstance(returned, Mapping)
+        leaves = self._tree.tree_flatten_with_path(getattr(returned, "__dict__", {}) if is_opaque else returned)[0]
         return {_path_name(path) or "result": leaf for path, leaf in leaves if self._torch.is_tensor(leaf)}
 
     @contextmanager
@@ -161,7 +167,8 @@ class ModuleRunner(Runner):
             # The fused path of TransformerEncoder shows nothing of its insides, and no exporter takes it.
             undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
             torch.backends.mha.set_fastpath_enabled(False)
-            for attributes in map(vars, module.modules()):
+            helpers = (each for part in module.modules() for each in vars(part).values() if _is_plain_object(each))
+            for attributes in map(vars, (*module.modules(), *helpers)):
                 for held in (attributes, *attributes.values()):
                     if type(held) in (dict, OrderedDict, list):
                         undo.callback(_refill, held, copy.copy(held))
@@ -184,13 +191,17 @@ class _Recorder:
         self._latest: dict[int, tuple[Any, Address]] = {}  # By id. It holds the tensor, so that the id stays its own.
         self._modules: list[tuple[str, str | None]] = []  # Those that are running, each with the line of its call.
         self._weight_memory: set[int] = set()
+        self._sharing: dict[int, set[int]] = {}  # Memory → the ids of the tensors that look at it.
+        self._written_over: dict[int, list[Step]] = {}  # By id: the steps that have since changed it through another.
+        self.numbers_read: list[tuple[Address, str | None]] = []  # As by `if` or `item()`, each with its line.
         self._leaves = torch.utils._pytree.tree_leaves
 
     def add(self, tensor: Any, name: str) -> Address:
         address = at_top(f"{name} #{len(self._run.tensors)}" if at_top(name) in self._run.tensors else name)
         self._latest[id(tensor)], array = (tensor, address), None
         with suppress(WorkbenchError, RuntimeError, TypeError):  # NumPy has no sparse or nested tensors.
-            is_shared = tensor.untyped_storage().data_ptr() in self._weight_memory and tensor.dtype.itemsize > 2
+            self._sharing.setdefault(memory := tensor.untyped_storage().data_ptr(), set()).add(id(tensor))
+            is_shared = memory in self._weight_memory and tensor.dtype.itemsize > 2
             array = tensor.detach().cpu().numpy() if is_shared else _array(tensor)
         self._run.tensors[address] = self._store.keep(array)
         self._store.make_room()
@@ -200,6 +211,11 @@ class _Recorder:
         """A tensor that no operator has made is a weight."""
         if id(tensor) not in self._latest:
             self._run.weights.add(self.add(tensor, name))
+        if writers := self._written_over.pop(id(tensor), None):
+            reads, last = (self._latest[id(tensor)][1], *(step.writes[0] for step in writers)), writers[-1]
+            self._run.steps.append(
+                replace(last, reads=reads, writes=(self.add(tensor, last.writes[0].name),), moves=False)
+            )
         return self._latest[id(tensor)][1]
 
     @contextmanager
@@ -221,7 +237,8 @@ class _Recorder:
     def differentiate(self, seeds: list[tuple[Any, Any]]) -> None:
         torch, run = self._torch, self._run
         seeds = [(tensor, seed) for tensor, seed in seeds if tensor is not None and tensor.requires_grad]
-        wanted = [(tensor, address) for tensor, address in self._latest.values() if tensor.requires_grad]
+        current = (each for key, each in self._latest.items() if key not in self._written_over)
+        wanted = [(tensor, address) for tensor, address in current if tensor.requires_grad]
         if not seeds:
             return
         given = [torch.tensor(np.asarray(seed, float)).to(tensor).expand_as(tensor) for tensor, seed in seeds]
@@ -248,10 +265,14 @@ class _Recorder:
         writes = tuple(self.add(result, name) for result in results)
         moves = getattr(operator, "is_view", False) or op in _COPIES
         draws = torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in op
+        if op == "_local_scalar_dense":
+            self.numbers_read.append((reads[0], _users_line()))
         if writes:
             self._run.steps.append(Step(op, reads, writes, moves, draws, callers=callers))
-        if operator._schema.is_mutable and operands and (base := operands[0]._base) is not None:  # Through a view.
-            self._run.steps.append(Step(op, (self.address(base), *writes), (self.add(base, name),), callers=callers))
+        if writes and operator._schema.is_mutable and torch.Tag.inplace_view not in operator.tags:
+            with suppress(RuntimeError):  # A sparse tensor has no memory to share.
+                for other in self._sharing.get(results[0].untyped_storage().data_ptr(), set()) - {id(results[0])}:
+                    self._written_over.setdefault(other, []).append(self._run.steps[-1])
         return returned
 
 
@@ -264,6 +285,11 @@ def _users_line() -> str | None:
             return source_line(file, line, linecache.getline(file, line).strip())
         frame = frame.f_back
     return None
+
+
+def _is_plain_object(thing: Any) -> bool:
+    """Such as a counter or a cache that a module keeps."""
+    return hasattr(thing, "__dict__") and not (callable(thing) or inspect.ismodule(thing) or isinstance(thing, Enum))
 
 
 def _refill(held: Any, content: Any) -> None:

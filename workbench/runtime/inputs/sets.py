@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench.findings import Finding
+from workbench.graph.dtypes import Array, is_float
 from workbench.graph.graph import Graph
 from workbench.graph.order import sources_of
 from workbench.limits import DEFAULT_LIMITS, Limits
@@ -24,7 +25,7 @@ class InputSet(NamedTuple):
 def input_sets(
     graph: Graph, dims: Mapping[str, Any] | None = None, limits: Limits = DEFAULT_LIMITS
 ) -> Iterator[InputSet]:
-    """What `wb.run` generates; then both signs, a padded mask and other sizes, where the graph takes them.
+    """What `wb.run` generates; then both signs, negatives, a padded mask and other sizes, where the graph takes them.
 
     Each is tried in a run of its own, so that one is left out if it makes a NaN or a failure that the first does not.
     Only the last sets may fail: each doubles a named axis that could not be given a second size otherwise.
@@ -51,6 +52,13 @@ def input_sets(
         harmful = {name for name in suspects if len(suspects) > 1 and new_faults(filled(sizing, signed={name}))}
         signed = signed - (harmful or suspects or signed)
 
+    # A branch on a sum or a mean may go the same way for both sets so far, and their flags are all true.
+    random, first = np.random.default_rng(0), filled(sizing)
+    inputs = {name: _opposite(name, array, random) if name in signed else array for name, array in first.items()}
+    if _differ(inputs, first) and not new_faults(inputs):
+        has_flags = any(array.dtype == bool and array is not first[name] for name, array in inputs.items())
+        yield InputSet(f"generated inputs {'with mixed flags' if has_flags else 'below zero'}", {**job.fed, **inputs})
+
     batched = sizing.changed({axis: 2 for axis in sizing.chosen if is_batch(axis) and sizing.chosen[axis] == 1})
     for each in dict.fromkeys([batched, sizing]):
         if each.fits and _differ(inputs := filled(each, padded=True), filled(each)) and not new_faults(inputs):
@@ -66,6 +74,14 @@ def input_sets(
         changed = [axis for axis in each.chosen if each.chosen[axis] != sizing.chosen[axis]]
         if changed and not each.too_large:
             yield InputSet(f"generated inputs with {each.described(changed)}", {**job.fed, **filled(each)})
+
+
+def _opposite(name: str, array: Array, random: np.random.Generator) -> Array:
+    if "mask" in name.lower():
+        return array
+    if array.dtype == bool and array.size > 1:
+        return random.random(array.shape) < 0.5
+    return np.asarray(-array) if is_float(array.dtype) else array
 
 
 def _resized(sizing: Sizing) -> Sizing:
