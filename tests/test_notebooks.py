@@ -1,4 +1,6 @@
 import re
+from contextlib import suppress
+from queue import Empty
 
 import nbformat
 import pytest
@@ -8,6 +10,20 @@ import workbench as wb
 from tests.support.jupyterlab import REPOSITORY, isolated_environment
 
 NOTEBOOKS = sorted((REPOSITORY / "notebooks").glob("*.ipynb"))
+
+
+def poll_for_replies(client):
+    """nbclient sends an Output widget's state on the socket that it waits on, which can make it miss the reply."""
+    channel = client.kc.shell_channel
+    wait = channel.get_msg
+
+    async def get_msg(timeout=None):
+        for _ in range(int(timeout or 600) - 1):
+            with suppress(Empty):
+                return await wait(timeout=1)
+        return await wait(timeout=1)
+
+    channel.get_msg = get_msg
 
 
 def code_cells(notebook):
@@ -32,7 +48,8 @@ def test_it_has_no_outputs_and_uses_only_public_names(path):
 )
 def test_it_runs_and_its_exercise_is_left_to_the_reader(path, tmp_path):
     notebook = nbformat.read(path, 4)
-    NotebookClient(notebook, timeout=600).execute(cwd=tmp_path, env=isolated_environment(tmp_path))
+    client = NotebookClient(notebook, timeout=600, on_notebook_start=lambda notebook: poll_for_replies(client))
+    client.execute(cwd=tmp_path, env=isolated_environment(tmp_path))
     # A callback of ipywidgets shows its error in an Output widget, and the cell succeeds.
     widgets = notebook.metadata.widgets["application/vnd.jupyter.widget-state+json"].state.values()
     outputs = [output for cell in code_cells(notebook) for output in cell.outputs]

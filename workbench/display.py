@@ -25,7 +25,7 @@ def scan_view(scan: Any) -> Any:
 
 def generation_plot(result: Any) -> Any:
     """The verdict on a generation with its plot, as a notebook shows them."""
-    from workbench.views.plots.steps import with_verdict
+    from workbench.views.plots.divergence import with_verdict
 
     return with_verdict(result)
 

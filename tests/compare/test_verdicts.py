@@ -413,3 +413,14 @@ def test_empty_outputs_are_no_evidence():
 def test_generated_flags_are_not_all_true():
     text = "g (bool[8] a, bool[8] b) => (bool[8] y) { [gate] y = %s(a, b) }"
     assert wb.compare(parsed(text % "And"), parsed(text % "Or")).culprit == "gate"
+
+
+@pytest.mark.parametrize(("mask", "source", "target"), [("encoder_attention_mask", 4, 4), ("mask", "s", "t")])
+def test_a_mask_excuses_nothing_beside_another_sequence_of_its_length(mask, source, target):
+    def decoder(last):
+        b = wb.Builder()
+        b.input(mask, (2, source), "int64")
+        return b.build(y=b.input("d", (2, target, 3)) * b.parameter("k", np.float32([[1], [1], [1], [last]])))
+
+    inputs = {"d": np.arange(1, 25).reshape(2, 4, 3), mask: [[1, 1, 1, 0], [1, 1, 0, 0]]}
+    assert wb.compare(decoder(1), decoder(2), inputs).status == "differs"

@@ -194,7 +194,8 @@ def test_dropping_an_opened_trace_runs_no_python_code_that_could_swallow_an_inte
     del trace
     gc.collect()
     sys.setprofile(None)
-    assert calls == []
+    timing = {callback.__qualname__ for callback in gc.callbacks}  # Hypothesis times every collection.
+    assert set(calls) <= timing
 
 
 def test_opening_a_trace_does_not_fill_the_disk(monkeypatch):

@@ -10,7 +10,7 @@ from matplotlib import pyplot as plt
 import workbench as wb
 from tests.support.decoders import LAYERS, POSITIONS, PROMPT, SIZE, WORDS, fused, merged, plain
 from workbench.generation.divergence import kl_divergence
-from workbench.views.plots.steps import with_verdict
+from workbench.views.plots.divergence import with_verdict
 
 
 def blamed(result):

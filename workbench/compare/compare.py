@@ -78,7 +78,9 @@ def compare(
     if tolerance is not None and not (isinstance(tolerance, Real) and 0 <= float(tolerance) < math.inf):
         raise WorkbenchError(f"tolerance must be a finite number, 0 or more, not {tolerance!r}.")
     with few_collections():
-        return _Request(backward, tolerance, limits).compare(_model(subject, limits), _model(reference, limits), inputs)
+        return _Request(backward, tolerance, limits).compare(
+            opened_side(subject, limits), opened_side(reference, limits), inputs
+        )
 
 
 def assert_agrees(
@@ -209,7 +211,7 @@ class _Request:
         for name, output in run_for_outputs(job)[0].items() if self.backward is True else ():
             if is_float(getattr(output, "dtype", None)):
                 seeds[name] = random.uniform(-1, 1, output.shape) if output.size > 1 else np.ones(())
-                if (padding := rules.padding_in(fed)) is not None and output.shape[:2] == padding.shape:
+                if (padding := rules.padding_in(graph, fed)) is not None and output.shape[:2] == padding.shape:
                     seeds[name][padding] = 0
         if self.backward:
             job = Job.of(graph, own, seeds or self.backward, None, None, self.limits)
@@ -251,7 +253,7 @@ def _is_runtime(side: Any) -> bool:
     return isinstance(side, str) and side in RUNTIMES
 
 
-def _model(side: Any, limits: Limits) -> Any:
+def opened_side(side: Any, limits: Limits) -> Any:
     """A graph or a trace for what holds one. Anything else stays as it is."""
     if isinstance(side, onnx.ModelProto | bytes):
         return load(side)

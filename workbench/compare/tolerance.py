@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Container, Iterable, Iterator, Mapping
 from functools import cache, cached_property
 from typing import Any, Literal, NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 
 from workbench.compare.difference import MASKED, Difference, Layout, as_tensor, measure
 from workbench.graph.dtypes import Array, DType, float_limits, is_float
+from workbench.graph.graph import Graph
 from workbench.graph.iterations import Address
 from workbench.graph.order import reachable
 from workbench.runners.runner import Run, Step
@@ -25,6 +27,7 @@ OUT_OF_TOLERANCE = "it is out of tolerance"
 Match = Literal["name", "values", "structure"]
 
 _RELATIVE = {"float64": 1e-6, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+_OF_TWO_SEQUENCES = "encoder|decoder|memory|cross|context|tgt|target"
 _NOISE = 10 ** (-LEAST_SQNR / 20)
 _BIAS = 0.3  # The share of the tolerance that an error may take if it is the same throughout.
 _SIGNIFICANT = 6  # Standard errors.
@@ -188,7 +191,7 @@ class Gauge:
         assert subject.trace is not None
         self.subject, self.trace, self.reference, self.tolerance = subject, subject.trace, reference, tolerance
         self.ours, self.theirs = Precision(subject), Precision(reference)
-        self.inputs, self.padding = inputs, padding_in(inputs)
+        self.inputs, self.padding = inputs, padding_in(subject.trace.graph, inputs)
 
     @property
     def coarsest(self) -> DType | None:
@@ -319,12 +322,19 @@ def _plain(ours: Array, theirs: Array) -> tuple[Array, Array]:
     return (ours, theirs) if counts.all() else (np.where(counts, ours, 0), np.where(counts, theirs, 0))
 
 
-def padding_in(inputs: Mapping[str, Any]) -> Array | None:
+def padding_in(graph: Graph, inputs: Mapping[str, Any]) -> Array | None:
     """For the first mask of batch × tokens that hides the start or the end of a sequence: true where it does."""
     for name, mask in inputs.items():
         label = name.lower()
         if "mask" in label and getattr(mask, "ndim", 0) == 2 and np.isin(mask, (0, 1)).all():
             hidden = (mask == 0) != ("padding" in label)
             if hidden.any() and not hidden.all() and (np.diff(hidden).sum(1) <= 1).all():
-                return np.asarray(hidden)
+                return None if _has_a_second_sequence(graph, inputs, mask.shape) else np.asarray(hidden)
     return None
+
+
+def _has_a_second_sequence(graph: Graph, inputs: Mapping[str, Any], shape: tuple[int, ...]) -> bool:
+    """One as long as the mask's, as a decoder's may be. An output could belong to either, so nothing is left out."""
+    alike = [name for name, value in inputs.items() if getattr(value, "shape", ())[:2] == shape]
+    lengths = {(graph.declared[name].shape or ())[1:2] for name in alike if name in graph.declared}
+    return len(lengths - {(), (None,)}) > 1 or any(re.search(_OF_TWO_SEQUENCES, name.lower()) for name in alike)

@@ -7,7 +7,7 @@ from contextlib import closing
 from numbers import Real
 from typing import Any
 
-from workbench.compare.compare import _model
+from workbench.compare.compare import opened_side
 from workbench.display import in_notebook
 from workbench.errors import WorkbenchError, is_whole
 from workbench.formats.onnx.load import load
@@ -112,7 +112,7 @@ def _check(graph: Graph, reference: Any, client: Any, tolerance: Any, workers: A
 
 
 def _opened(reference: Any, limits: Limits) -> Any:
-    reference = _model(reference, limits)
+    reference = opened_side(reference, limits)
     is_runtime = (isinstance(reference, str) and reference in RUNTIMES) or is_session(reference)
     if reference is None or is_runtime or isinstance(reference, Graph) or callable(reference):
         return reference

@@ -8,8 +8,8 @@ Each takes `ax=None`, and returns the Axes that it drew on, or the Figure if it 
 
 from workbench.views.plots.curves import gradient_flow, loss
 from workbench.views.plots.distributions import histograms
+from workbench.views.plots.divergence import generation
 from workbench.views.plots.importance import saliency
 from workbench.views.plots.maps import heatmap
-from workbench.views.plots.steps import generation
 
 __all__ = ["generation", "gradient_flow", "heatmap", "histograms", "loss", "saliency"]
