@@ -19,6 +19,11 @@ X = {"x": RANDOM.normal(size=(4, 6)).astype(np.float32)}
 IMAGE = {"x": RANDOM.uniform(size=(2, 3, 5, 4)).astype(np.float32)}
 
 
+@pytest.fixture(autouse=True)
+def _draw_alike_in_any_order_of_the_tests():
+    RANDOM.bit_generator.state = np.random.default_rng(1).bit_generator.state
+
+
 def parsed(text, opsets='"" : 17'):
     return wb.load(onnx.parser.parse_model(f"<ir_version: 8, opset_import: [{opsets}]> {text}"))
 
