@@ -144,9 +144,12 @@ class _Walk:
     def _names_are_sure(self) -> bool:
         """They are if the reference is the same graph, but for one node at most."""
         ours, theirs = self.subject, self.reference
-        if theirs.naming != "own" or [step.writes for step in ours.steps] != [step.writes for step in theirs.steps]:
+        has_stopped = any(address not in ours.tensors for address in ours.outputs.values())
+        steps = [step for step in theirs.steps if not has_stopped or ours.tensors.keys() >= {*step.writes}]
+        if theirs.naming != "own" or [step.writes for step in ours.steps] != [step.writes for step in steps]:
             return theirs.naming != "own"
-        wirings = ([(s.op, [r for r in s.reads if r not in run.stored]) for s in run.steps] for run in (ours, theirs))
+        sides = (ours, ours.steps), (theirs, steps)
+        wirings = ([(s.op, [r for r in s.reads if r not in run.stored]) for s in taken] for run, taken in sides)
         return len({step.node for step, one, other in zip(ours.steps, *wirings, strict=True) if one != other}) <= 1
 
     def _counterpart(self, step: Step, address: Address) -> Pair | None:

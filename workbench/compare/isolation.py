@@ -101,8 +101,9 @@ class Isolation:
             operands = {read: known[read] if read in known else self.operand(read) for read in step.reads}
             if not (step.moves or facts(step).stepwise):
                 floats = [read for read, value in operands.items() if is_float(getattr(value, "dtype", None))]
-                # One nudged factor is enough, and weights are large.
-                for read in [read for read in floats if read not in run.weights] or floats:
+                # Weights are large, and one nudged factor is mostly enough. A rounded bias that cancels a sum is not.
+                varying = [read for read in floats if read not in run.weights]
+                for read in floats if not varying or (attempt and is_narrow(grain)) else varying:
                     operands[read] = _nudge(operands[read], epsilon(grain), random)
             results = dict(zip(step.writes, _results(step, operands.__getitem__), strict=True))
             for written in (each for each in step.writes if each not in self.pinned):
