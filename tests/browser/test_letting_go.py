@@ -19,6 +19,8 @@ PAST_THE_ROLL_CALL = 3500
 @pytest.fixture
 def lab_with_runs(notebook):
     """With a notebook of its own, since these tests close it and change its settings."""
+    notebook.command("notebook:clear-all-cell-outputs")  # So that the page has no other viewer, also after a reload.
+    notebook.command("docmanager:save")
     notebook.new_notebook("letting-go.ipynb")
     notebook.python("runs = []")
     yield notebook
