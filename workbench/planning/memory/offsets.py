@@ -51,7 +51,7 @@ def offsets_in_sequence(blocks: Sequence[Block], steps: int) -> list[int]:
             parts, above = _branches(leaves + block.first, leaves + block.last + 1)
             taken = [living, *(sometime[branch] for branch in parts), *(throughout[branch] for branch in above)]
             bounds = np.frombuffer(b"".join(taken), np.int64)
-            offset = offsets[index] = _lowest_free(bounds[::2], bounds[1::2], size)
+            offset = offsets[index] = _lowest_free(np.sort(bounds[::2]), np.sort(bounds[1::2]), size)
             _take(living, offset, offset + size)
             heappush(deaths, (block.last, offset))
             placed.append((offset, offset + size, parts, above))
@@ -78,11 +78,10 @@ def _branches(low: int, high: int) -> tuple[list[int], set[int]]:
 
 
 def _lowest_free(starts: Array, ends: Array, size: int) -> int:
-    """The lowest offset at which `size` bytes meet none of these ranges. They may overlap."""
+    """The lowest offset at which `size` bytes fit between ranges that may overlap. Starts and ends both ascend."""
     # A gap follows the first n ends if no more than n ranges start before it is over, whichever ranges those are.
     floors = np.concatenate([[0], ends])
-    floors.sort()
-    fits = (np.sort(starts) - floors[:-1] >= size).nonzero()[0]
+    fits = (starts - floors[:-1] >= size).nonzero()[0]
     return int(floors[fits[0] if fits.size else -1])
 
 
@@ -124,16 +123,20 @@ class Precedence:
         width = self._steps // 8 + 1
         released = np.zeros((width, len(blocks)), np.uint8)  # A column of bits for each block: the steps after it.
         births = np.array([blocks[index].first for index in order], np.intp)
-        starts, ends = np.zeros((2, len(blocks)), np.int64)  # These too are in the order of placing.
+        # Each placed block's column, start and end. Kept in order of offset, since most blocks may be rivals.
+        table = np.zeros((3, len(blocks)), np.int64)
         offsets = [0] * len(blocks)
         for placed, index in enumerate(order):
-            block = blocks[index]
+            block, (columns, starts, ends) = blocks[index], table[:, :placed]
             released[:, placed] = after = np.frombuffer(self._after(block).to_bytes(width, "little"), np.uint8)
             born_after = np.unpackbits(after, bitorder="little").take(births[:placed])
             gone_before = released[block.first >> 3, :placed] & 1 << (block.first & 7)
-            rivals = ((born_after | gone_before) == 0).nonzero()[0]
-            offset = offsets[index] = _lowest_free(starts.take(rivals), ends.take(rivals), block.size)
-            starts[placed], ends[placed] = offset, offset + block.size
+            rivals = ((born_after | gone_before) == 0).take(columns).nonzero()[0]
+            reached = np.maximum.accumulate(ends.take(rivals))
+            offset = offsets[index] = _lowest_free(starts.take(rivals), reached, block.size)
+            at = starts.searchsorted(offset, "right")
+            table[:, at + 1 : placed + 1] = table[:, at:placed]
+            table[:, at] = placed, offset, offset + block.size
         return offsets
 
     def _after(self, block: Block) -> int:
