@@ -22,6 +22,7 @@ class Finding:
     path: the tensors that lead from the origin of the fault to where it shows.
     waiting: the nodes that could not run because of it.
     details: a traceback, or other text too long for the message.
+    element, iteration: the index in `tensor` of the NaN or Inf that is blamed, and the iteration of a Builder's loop.
     """
 
     kind: Kind
@@ -33,6 +34,8 @@ class Finding:
     path: tuple[str, ...] = ()
     waiting: tuple[str, ...] = ()
     details: str = ""
+    element: tuple[int, ...] | None = None
+    iteration: int = 0
 
     def __str__(self) -> str:
         return f"{self.severity} [{self.kind}] {self.message}"

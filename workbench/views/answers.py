@@ -11,6 +11,7 @@ from workbench.graph.dtypes import Array
 from workbench.scheduler.orders import POLICIES
 from workbench.views import queries, statistics
 from workbench.views.numbering import Json
+from workbench.views.numbers import numbers
 from workbench.views.playback import branch_taken
 from workbench.views.scene import Scene, as_text, packed
 from workbench.views.subjects.compared import ComparisonSubject
@@ -87,6 +88,7 @@ def _answers(subject: Subject, budget: "_Budget") -> Json:
         "schedule": {phase: schedule(subject, phase) for phase in passes},
         "measures": {kind: queries.measures(subject, kind) for kind in ("bytes", "magnitude")},
         "difference": _differences(subject, budget) if isinstance(subject, ComparisonSubject) else {},
+        "numbers": numbers(subject, 0),
         "tensor": {},
         "live": {},
     }

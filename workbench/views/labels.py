@@ -1,5 +1,6 @@
 """Short texts for the drawing, and how wide they will be."""
 
+import math
 import re
 import unicodedata
 from functools import lru_cache
@@ -10,6 +11,13 @@ from workbench.text import printable
 
 _LONGEST_NAME = 26
 _LONGEST_AXIS = 5
+_MOST_ELEMENTS_WRITTEN_OUT = 6
+
+
+def is_tiny(shape: Shape | None) -> bool:
+    """Whether a tensor's elements are written out, on its edges and in the arithmetic of a step."""
+    sizes = [size for size in shape or () if isinstance(size, int)]
+    return shape is not None and len(sizes) == len(shape) and 0 < math.prod(sizes) <= _MOST_ELEMENTS_WRITTEN_OUT
 
 
 def short_name(name: str, longest: int = _LONGEST_NAME) -> str:

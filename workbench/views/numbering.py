@@ -33,6 +33,8 @@ class Numbering:
             "phase": finding.phase,
             "node": self.nodes.get(finding.node or "", -1),
             "tensor": self.tensors.get(finding.tensor or "", -1),
+            "element": finding.element,
+            "iteration": finding.iteration,
             "path": [self.tensors[name] for name in finding.path if name in self.tensors],
             "waiting": [self.nodes[name] for name in finding.waiting if name in self.nodes],
         }

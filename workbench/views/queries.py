@@ -15,6 +15,7 @@ from workbench.views import statistics
 from workbench.views.labels import shape_label
 from workbench.views.narration import gradient_formula
 from workbench.views.numbering import Json
+from workbench.views.numbers import numbers
 from workbench.views.playback import wordings
 from workbench.views.scene import Scene, as_text
 from workbench.views.subjects.compared import ComparisonSubject
@@ -110,6 +111,7 @@ QUERIES: dict[str, Callable[..., Json]] = {
         live_bytes,
         measures,
         words,
+        numbers,
         body,
         Subject.steps,
         ComparisonSubject.difference,

@@ -30,6 +30,7 @@ interface Answers {
   live: Record<string, object | undefined>;
   measures: Record<string, object>;
   difference: Record<number, string | null | undefined>;
+  numbers: object;
   tensor: Record<string, Recorded>;
   /** Of the outermost run: those inside it by their scope, packed. Of one of those: its scene. */
   bodies?: Record<string, string>;
@@ -85,6 +86,7 @@ class RunInFile {
     const { answers } = this;
     const answerers = {
       body: () => answers,
+      numbers: () => answers.numbers,
       inspect: ({ name }: { name: string }) => ({ ...answers.inspect[name], isAtTheEnd: true }),
       schedule: ({ phase }: { phase: string }) => answers.schedule[phase] ?? { slots: [], next: null },
       live_bytes: ({ policy, workers }: { policy: string | null; workers: number }) =>

@@ -1,5 +1,8 @@
 // What Python sends: see workbench/views/scene.py. Nodes, ports and tensors are referred to by number; -1 is none.
 
+import type { Comparison } from "./panels/comparison";
+import type { Arena } from "./panels/memory";
+import type { Placement } from "./panels/placement";
 import type { Mending } from "./panels/precision";
 import type { Run } from "./run";
 
@@ -158,6 +161,9 @@ export interface Finding {
   phase: Phase;
   node: number;
   tensor: number;
+  /** The NaN or Inf in that tensor which is blamed. */
+  element: number[] | null;
+  iteration: number;
   path: number[];
   waiting: number[];
 }
@@ -178,55 +184,4 @@ export interface DebuggerStatus {
   stopped: string | null;
   /** The node at which it stopped, in the innermost of those runs. */
   at: string | null;
-}
-
-export interface Placement {
-  backends: string[];
-  inSeconds: boolean;
-  simulated: boolean;
-  /** Step n shows the first n. A lane is a backend's number; -1 is none, or the host. */
-  decisions: Decision[];
-}
-
-export interface Decision {
-  task: string;
-  node: number;
-  lane: number;
-  offers: { lane: number; start: number | null; finish: number | null; reason: string | null; simulated: boolean }[];
-  transfers: [fromLane: number, start: number, toLane: number, finish: number][];
-}
-
-export interface Arena {
-  bytes: number;
-  /** By step. */
-  live: number[];
-  peak: number;
-  blocks: Block[];
-}
-
-export interface Block {
-  offset: number;
-  size: number;
-  first: number;
-  last: number;
-  kept: boolean;
-  members: [tensor: number, step: number, role: string][];
-  readers: [node: number, step: number][];
-}
-
-export interface Comparison {
-  rows: ComparedRow[];
-  /** The row to show first. */
-  opening: number;
-  skipped: [label: string, reason: string][];
-}
-
-/** An error is its norm over that of the reference. A row may have no isolated one. */
-export interface ComparedRow {
-  label: string;
-  node: number;
-  status: "agrees" | "inherited" | "differs" | "overwritten";
-  accumulated: Portable;
-  isolated: Portable | null;
-  sqnr: Portable;
 }

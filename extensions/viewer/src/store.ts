@@ -336,11 +336,25 @@ export class Store {
   }
 
   showFinding(finding: Finding): void {
-    const { nodes, tensors } = this.run.scene;
     this.pause();
     if (!this.status) this.seek(finding.step < 0 ? this.run.last : finding.step);
-    this.update({ lit: finding, tab: this.ownTab ?? "Node", sought: "" });
-    this.select(nodes[finding.node]?.name ?? tensors[finding.tensor]?.name ?? null, true);
+    this.update({ tab: this.ownTab ?? "Node", sought: "" });
+    this.pickBlamed(finding);
+  }
+
+  /** Its node, and in that the very element that it names. */
+  pickBlamed(finding: Finding): void {
+    const { run } = this;
+    const { nodes, tensors } = run.scene;
+    const name = nodes[finding.node]?.name ?? tensors[finding.tensor]?.name;
+    this.lit = finding;
+    if (name === undefined || !finding.element) {
+      this.select(name ?? null, true);
+      return;
+    }
+    const { primal = finding.tensor, iteration = finding.iteration } = tensors[finding.tensor];
+    this.side = primal === finding.tensor ? "value" : "gradient";
+    this.pick({ run, name, tensor: tensors[primal].name, iteration, element: finding.element }, true);
   }
 
   /** While the backward pass plays, a new breakpoint is for the node's gradient. */

@@ -26,6 +26,7 @@ export class Viewer {
     });
     const [finding] = store.run.findings;
     store.lit = finding && finding.severity !== "info" && finding.step <= store.run.cursor ? finding : null;
+    if (store.lit?.element && store.selection === store.run.scene.nodes[finding.node]?.name) store.pickBlamed(finding);
     if (store.picked || store.run.last < 0) store.tab = store.ownTab ?? "Node";
     store.onDraw = () => this.draw();
     // The first call comes when the page gives the viewer a size, which may be well after it was made.

@@ -235,7 +235,12 @@ class _Blame:
         tensors = tuple(dict.fromkeys(name for name, _ in path))
         made_at = node.made_at if node and origin.firing else ""
         name = node.name if node else None
-        return Finding("nonfinite", severity, text + made_at, name, origin.value[0], self._phase, tensors)
+        (tensor, iteration), message = origin.value, text + made_at
+        is_sequence = isinstance(self._recording.kept(origin.value), SharedSequence)
+        element = None if is_sequence else tuple(map(int, origin.index))
+        return Finding(
+            "nonfinite", severity, message, name, tensor, self._phase, tensors, element=element, iteration=iteration
+        )
 
 
 class _Reason(NamedTuple):

@@ -1,10 +1,27 @@
 // The error along the depth of the model, a table of every tensor, and both sides of the chosen one.
 import { fill, html, setAttributes, svg } from "../dom";
 import { formatNumber } from "../format";
-import type { ComparedRow, Comparison, Portable } from "../scene";
+import type { Portable } from "../scene";
 import type { Part, Store } from "../store";
 import { DifferenceView } from "./difference";
 import { List, nameCell } from "./list";
+
+export interface Comparison {
+  rows: ComparedRow[];
+  /** The row to show first. */
+  opening: number;
+  skipped: [label: string, reason: string][];
+}
+
+/** An error is its norm over that of the reference. A row may have no isolated one. */
+export interface ComparedRow {
+  label: string;
+  node: number;
+  status: "agrees" | "inherited" | "differs" | "overwritten";
+  accumulated: Portable;
+  isolated: Portable | null;
+  sqnr: Portable;
+}
 
 const COLUMNS = {
   tensor: "In the order in which they were computed",

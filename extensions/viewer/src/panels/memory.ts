@@ -1,9 +1,26 @@
 // The arena: each block at its offset, for the steps that it lives. Below it, what is alive now and who needs it.
 import { button, fill, html, setAttributes, setText, svg } from "../dom";
 import { clamp, formatBytes } from "../format";
-import type { Arena, Block } from "../scene";
 import type { Part, Store } from "../store";
 import { List, nameCell } from "./list";
+
+export interface Arena {
+  bytes: number;
+  /** By step. */
+  live: number[];
+  peak: number;
+  blocks: Block[];
+}
+
+export interface Block {
+  offset: number;
+  size: number;
+  first: number;
+  last: number;
+  kept: boolean;
+  members: [tensor: number, step: number, role: string][];
+  readers: [node: number, step: number][];
+}
 
 export class MemoryPanel implements Part {
   readonly element: HTMLElement;

@@ -2,8 +2,23 @@
 import { type Child, fill, html, setAttributes, svg } from "../dom";
 import { formatNumber, formatSeconds } from "../format";
 import { backendColour } from "../overlay";
-import type { Decision, Placement } from "../scene";
 import type { Part, Store } from "../store";
+
+export interface Placement {
+  backends: string[];
+  inSeconds: boolean;
+  simulated: boolean;
+  /** Step n shows the first n. A lane is a backend's number; -1 is none, or the host. */
+  decisions: Decision[];
+}
+
+export interface Decision {
+  task: string;
+  node: number;
+  lane: number;
+  offers: { lane: number; start: number | null; finish: number | null; reason: string | null; simulated: boolean }[];
+  transfers: [fromLane: number, start: number, toLane: number, finish: number][];
+}
 
 const AXIS = 52;
 const MARGIN = 8;
