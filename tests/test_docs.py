@@ -45,7 +45,7 @@ def test_the_readme_lists_every_page():
 def test_the_reference_has_every_public_name_and_event():
     reference, events = (read(REPOSITORY / "docs" / name) for name in ("reference.md", "events.md"))
     assert [name for name in wb.__all__ if not re.search(rf"`(wb\.)?{name}\b", reference)] == []
-    assert [name for name in wb.events.__all__ if f"`{name}`" not in events] == []
+    assert [name for name in wb.events.__all__ if not re.search(rf"`{name}\b", events)] == []
 
 
 @pytest.mark.parametrize("name", wb.__all__)

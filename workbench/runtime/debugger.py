@@ -180,7 +180,7 @@ class Debugger(Displayable):
             that is not empty.
         inside: the node whose body it is in, or several from the outside in; () for the outermost graph. On its own it
             stops at the start of that body. Without it, `op` and `when` match at any depth.
-        iteration: of that body, or of a Builder's loop.
+        iteration: of that body, or of a Builder's loop. It looks past an If, to the innermost body that repeats.
         """
         point = checked_breakpoint(self._place, node, op, phase, when, inside, iteration)
         with self._command():
