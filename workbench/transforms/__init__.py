@@ -1,1 +1,1 @@
-"""Graphs made from graphs: in another precision, or cut down to a fault."""
+"""A graph cut down to a fault, for a bug report."""
