@@ -13,6 +13,7 @@ from workbench.views.labels import is_tiny
 from workbench.views.numbering import Json
 from workbench.views.statistics import is_numeric, portable
 from workbench.views.subjects.subject import Subject
+from workbench.views.workings import Workings
 
 MOST_STEPS_WITH_NUMBERS = 2000
 
@@ -26,7 +27,9 @@ def numbers(subject: Subject, start: int) -> Json:
         for name, array in _tiny_values(recording, step)
         if name in subject.numbers.tensors
     ]
-    return {"values": values, "workings": {}}
+    workings = Workings(recording)
+    lines = {step: workings.lines(step) for step in range(max(start, 1), last + 1)}
+    return {"values": values, "workings": {step: each for step, each in lines.items() if each}}
 
 
 def _tiny_values(recording: Recording, step: int) -> Iterator[tuple[str, Any]]:
