@@ -345,7 +345,7 @@ class _Walk:
     def _dumped(self, address: Address, other: Address) -> Pair:
         value, step = self.isolation.result(address), self.subject.maker.get(address)
         held, shape = self.reference.shape(other), self.subject.shape(address)
-        options = [] if held is None or shape is None else [*layouts(held, shape)]
+        options = [] if held is None or shape is None else layouts(held, shape)
         is_plain = options and (np.ndim(self.reference.value(other)) == 1 or _squeezed(held) == _squeezed(shape))
         pair = self.pair(address, value, other, "name", options[0] if is_plain and held != shape else None)
         # Where an output or a step that rearranges has another layout than the dump, that is the very fault.
@@ -447,7 +447,7 @@ class _Restart:
         seen: list[Array] = []
         for others, most in ((before, 2), (sorted(self._offered, key=lambda at: at != address), _MOST_OFFERED - 2)):
             for other, theirs in ((at, walk.reference.shape(at)) for at in others):
-                options = [] if shape is None or theirs is None else [*itertools.islice(layouts(theirs, shape), 2)]
+                options = [] if shape is None or theirs is None else layouts(theirs, shape)
                 if options and most and not any(same_elements(walk.twins.value(other), each) for each in seen):
                     seen.append(walk.twins.value(other))
                     most -= 1

@@ -2,14 +2,16 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from workbench.diagnosis.nonfinite.elements import index_in
 from workbench.graph.dtypes import SURELY_MASKED, Array, is_float
+from workbench.graph.halves import cast
 from workbench.text import listing, number
 
 MASKED = -9e3
@@ -45,38 +47,47 @@ class Difference:
 EQUAL = Difference(0.0, 0.0, 1.0, math.inf)
 
 
+@np.errstate(all="ignore")
 def measure(actual: Array, expected: Array, *, narrowed: bool = False) -> Difference:
     """With `narrowed`, a mask equals a smaller one."""
     if actual.shape != expected.shape:
         return Difference(math.inf, math.inf, 0.0, -math.inf)
-    with np.errstate(all="ignore"):
-        unequal = np.ravel(actual != expected)
-        if not unequal.any():
+    if is_equal(actual, expected):
+        return EQUAL
+    if "O" in (actual.dtype.kind, expected.dtype.kind) or expected.dtype.kind in "US":
+        return _unbounded(actual, expected, actual != expected)
+    ours, theirs = _flat(actual, expected)
+    norms = _norm(ours), _norm(theirs)
+    if not (_is_plain(ours, norms[0]) and _is_plain(theirs, norms[1])):
+        alike = np.ravel(actual == expected) | (np.isnan(ours) & np.isnan(theirs))
+        alike |= (np.minimum(ours, theirs) == -np.inf) & (np.maximum(ours, theirs) == _LOWEST)
+        if narrowed:
+            alike |= (np.maximum(ours, theirs) <= MASKED) & (np.minimum(ours, theirs) <= SURELY_MASKED)
+        special = ~(np.isfinite(ours) & np.isfinite(theirs))
+        if (special & ~alike).any():
+            return _unbounded(actual, expected, special & ~alike)
+        if alike.all():
             return EQUAL
-        if "O" in (actual.dtype.kind, expected.dtype.kind) or expected.dtype.kind in "US":
-            return _unbounded(actual, expected, unequal)
-        ours, theirs = _flat(actual, expected)
-        if not (_is_plain(ours) and _is_plain(theirs)):
-            alike = ~unequal | (np.isnan(ours) & np.isnan(theirs))
-            alike |= (np.minimum(ours, theirs) == -np.inf) & (np.maximum(ours, theirs) == _LOWEST)
-            if narrowed:
-                alike |= (np.maximum(ours, theirs) <= MASKED) & (np.minimum(ours, theirs) <= SURELY_MASKED)
-            special = ~(np.isfinite(ours) & np.isfinite(theirs))
-            if (special & ~alike).any():
-                return _unbounded(actual, expected, special & ~alike)
-            if alike.all():
-                return EQUAL
-            left_out = alike & (special | (theirs <= MASKED))
-            ours, theirs = np.where(left_out, 0, ours), np.where(left_out, 0, theirs)
-        numbers, worst = _numbers(ours, theirs)
-        if not numbers[0] and not is_float(actual.dtype):  # Integers past 2**53 that are the same float.
-            return _unbounded(actual, expected, unequal)
-        return Difference(*numbers, *_element(actual, expected, worst))
+        left_out = alike & (special | (theirs <= MASKED))
+        ours, theirs = np.where(left_out, 0, ours), np.where(left_out, 0, theirs)
+        norms = _norm(ours), _norm(theirs)
+    numbers, worst = _numbers(ours, theirs, *norms)
+    if not numbers[0] and not is_float(actual.dtype):  # Integers past 2**53 that are the same float.
+        return _unbounded(actual, expected, actual != expected)
+    return Difference(*numbers, *_element(actual, expected, worst))
+
+
+def is_equal(first: Array, second: Array) -> bool:
+    """For arrays of one shape. Most that differ do so in their first few elements."""
+    starts_alike = first.size <= _SAMPLE or not np.count_nonzero(first.flat[:32] != second.flat[:32])
+    return starts_alike and not np.count_nonzero(first != second)
 
 
 def why_not_comparable(actual: Any, expected: Any) -> str:
     if not (isinstance(actual, np.ndarray) and isinstance(expected, np.ndarray)):
         return "it is no tensor on one side"
+    if actual.dtype == expected.dtype:
+        return ""
     kinds = [array.dtype.kind in "iu" and array.itemsize == 1 for array in (actual, expected)]
     if any(kinds) and (is_float(actual.dtype) or is_float(expected.dtype)):
         return "one side holds it as 8-bit integers, whose scale is not known"
@@ -102,30 +113,31 @@ def beyond(actual: Array, expected: Array, slack: Any) -> Array:
     return np.where(np.abs(actual - expected) <= slack, expected, actual)
 
 
-def _is_plain(array: Array) -> bool:
-    """Whether it holds no mask, NaN or Inf."""
-    return bool(array.real.min() > MASKED and array.real.max() < np.inf)
+def _is_plain(array: Array, norm: float) -> bool:
+    """Whether it holds no mask, NaN or Inf. Mostly its norm is too small for that."""
+    return norm < -MASKED or bool(array.real.min() > MASKED and array.real.max() < np.inf)
 
 
 def _flat(actual: Array, expected: Array) -> tuple[Array, Array]:
     dtypes = actual.dtype, expected.dtype
     fits = all(is_float(dtype) and dtype.itemsize <= 4 for dtype in dtypes)
     wide = np.complex128 if any(dtype.kind == "c" for dtype in dtypes) else np.float32 if fits else np.float64
-    return np.ravel(actual.astype(wide, copy=False)), np.ravel(expected.astype(wide, copy=False))
+    return cast(actual, wide).ravel(), cast(expected, wide).ravel()
 
 
-def _numbers(ours: Array, theirs: Array) -> tuple[tuple[float, float, float, float], int]:
+def _numbers(ours: Array, theirs: Array, own_norm: float, norm: float) -> tuple[tuple[float, float, float, float], int]:
     sizes, unit = np.abs(theirs), 1.0
-    masks = theirs <= MASKED
-    own_norm, norm = _norm(ours), _norm(theirs)
+    unmasked = None if norm < -MASKED else theirs > MASKED
     if not all(_SAFE_TO_SQUARE[0] < each < _SAFE_TO_SQUARE[1] for each in (own_norm, norm)):
         unit = float(max(sizes.max(), np.abs(ours).max())) or 1.0
         ours, theirs, sizes = (array / np.float64(unit) for array in (ours, theirs, sizes))
         own_norm, norm = _norm(ours), _norm(theirs)
-    errors = np.abs(ours - theirs)
+    errors = ours - theirs
+    errors = np.abs(errors) if errors.dtype.kind == "c" else np.abs(errors, out=errors)
     largest, noise = float(errors.max()) * unit, _norm(errors)
-    scale = typical(sizes[~masks] if masks.any() else sizes) or typical(sizes) or typical(np.abs(ours)) or 1.0
-    errors /= sizes + scale
+    scale = typical(sizes, norm) if unmasked is None else typical(sizes[unmasked]) or typical(sizes)
+    sizes += scale or typical(np.abs(ours)) or 1.0
+    errors /= sizes
     worst = int(errors.argmax())
     # By the law of cosines, which keeps its digits where a dot product would round to 1.
     cosine = 1 - (noise**2 - (own_norm - norm) ** 2) / (2 * own_norm * norm) if own_norm * norm else 0.0
@@ -133,12 +145,15 @@ def _numbers(ours: Array, theirs: Array) -> tuple[tuple[float, float, float, flo
     return (largest, float(errors[worst]), min(1.0, max(-1.0, cosine)), sqnr), worst
 
 
-def typical(sizes: Array) -> float:
+def typical(sizes: Array, norm: float | None = None) -> float:
     """The median magnitude, zeros aside. Outliers lift it only as far as their own rounding reaches."""
     sample = sizes[:: sizes.size // _SAMPLE | 1]
     sample = sample[sample > 0]
-    spread = _norm(sizes) / math.sqrt(sizes.size or 1)
-    return max(float(np.partition(sample, sample.size // 2)[sample.size // 2]), spread / 100) if sample.size else spread
+    spread = (norm or _norm(sizes)) / math.sqrt(sizes.size or 1)
+    if not sample.size:
+        return spread
+    sample.partition(sample.size // 2)
+    return max(float(sample[sample.size // 2]), spread / 100)
 
 
 def _norm(array: Array) -> float:
@@ -172,19 +187,20 @@ class Layout(NamedTuple):
         return len(self.after) > 2 and self.axes == _from_channels_last(len(self.before), self.after[0] == 1)
 
 
-def layouts(theirs: tuple[int, ...], ours: tuple[int, ...]) -> Iterator[Layout]:
+@lru_cache(1024)
+def layouts(theirs: tuple[int, ...], ours: tuple[int, ...]) -> Sequence[Layout]:
     """Every way to give an array the other shape: in the same order first, and then with its axes in another."""
     if math.prod(theirs) != math.prod(ours):
-        return
-    yield Layout(theirs, None, ours)
+        return []
+    found = [Layout(theirs, None, ours)]
     before, after = (tuple(size for size in shape if size != 1) for shape in (theirs, ours))
     if len(before) == 1 and len(after) > 1 and len(ours) > 2 and ours[1] > 1:  # Flat, so only one order is likely.
         axes = _from_channels_last(len(after), ours[0] == 1)
-        yield Layout(tuple(after[at] for at in np.argsort(axes)), axes, ours)
+        found.append(Layout(tuple(after[at] for at in np.argsort(axes)), axes, ours))
     elif len(before) <= _MOST_AXES and sorted(before) == sorted(after):
-        for axes in itertools.islice(itertools.permutations(range(len(before))), 1, None):
-            if tuple(before[at] for at in axes) == after:
-                yield Layout(before, axes, ours)
+        orders = itertools.islice(itertools.permutations(range(len(before))), 1, None)
+        found += [Layout(before, axes, ours) for axes in orders if tuple(before[at] for at in axes) == after]
+    return found
 
 
 def _from_channels_last(axes: int, without_batch: bool) -> tuple[int, ...]:

@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from workbench.compare.difference import typical
+from workbench.compare.difference import is_equal, typical
 from workbench.compare.tolerance import Gauge, epsilon, grain_of, is_narrow
-from workbench.graph.dtypes import Array, DType, is_float, rounded
+from workbench.graph.dtypes import Array, DType, float_limits, is_float, rounded
+from workbench.graph.halves import cast
 from workbench.graph.iterations import Address
 from workbench.graph.order import reachable
 from workbench.graph.values import loaded
@@ -58,7 +59,7 @@ class Isolation:
         self._operands.pop(address, None)
         own = self.subject.value(address)
         fitted = narrowed(expected, own.dtype) if expected.shape == own.shape else None
-        if fitted is None or not (_starts_alike(fitted, own) and np.array_equal(fitted, own)):
+        if fitted is None or not is_equal(fitted, own):
             self._operands[address] = self._store.keep(fitted)
 
     def trial(self, address: Address, value: Any, within: Sequence[Step] = ()) -> Iterator[tuple[Step, Address, Any]]:
@@ -150,6 +151,8 @@ def narrowed(array: Array, dtype: DType) -> Array | None:
     """The array in another dtype, or None if a value is too large for that. A mask becomes the lowest number."""
     if array.dtype == dtype:
         return array
+    if dtype == np.float16 and array.dtype == np.float32 and np.abs(array).max(initial=0) <= float_limits(dtype).max:
+        return cast(array, dtype)
     with np.errstate(all="ignore"):
         result = rounded(array, dtype)
         if is_float(dtype) and array.dtype.kind != "c" and (np.isfinite(array) & ~np.isfinite(result)).any():
@@ -161,10 +164,6 @@ def _results(step: Step, value: Callable[[Address], Any]) -> Sequence[Any]:
     operands = [*map(value, step.reads)]
     is_complete = all(operand is not None for operand in operands)
     return (step.rerun and is_complete and step.rerun(operands)) or [None] * len(step.writes)
-
-
-def _starts_alike(first: Array, second: Array) -> bool:
-    return bool((first.flat[:32] == second.flat[:32]).all())
 
 
 def _nudge(array: Array, step: float, random: np.random.Generator) -> Array:

@@ -130,8 +130,9 @@ class _Measuring:
 
     def _add_input(self, address: Address) -> None:
         pair = self._pairs.get(address)
-        is_comparable = pair and not why_not_comparable(*arrays_of(self._gauge, address, pair))
-        if pair and is_comparable and (row := self._row(None, address, pair, False)).status == "differs":
+        if pair is None or why_not_comparable(*(arrays := arrays_of(self._gauge, address, pair))):
+            return
+        if (row := self._row(None, address, pair, arrays, False)).status == "differs":
             self._addresses[replace(row, note="the two sides were not given the same inputs")] = address
 
     def _add(self, step: Step, address: Address) -> None:
@@ -139,8 +140,8 @@ class _Measuring:
         is_unsettled = (step.draws and reference.may_have_drawn) or not self._unsettled.isdisjoint(step.reads)
         if pair is None:
             reason = reference.reasons.get(name, reference.absent)
-        elif not (reason := why_not_comparable(*arrays_of(self._gauge, address, pair))):
-            row = self._row(step, address, pair, is_unsettled)
+        elif not (reason := why_not_comparable(*(arrays := arrays_of(self._gauge, address, pair)))):
+            row = self._row(step, address, pair, arrays, is_unsettled)
             reason = "" if step.scope else reference.unchecked.get(name, "")
             if row.status == "differs" and is_unsettled:
                 reason = "it depends on random numbers"
@@ -154,13 +155,15 @@ class _Measuring:
         if reason and not step.scope and not address.scope and self._is_listed(address):
             self._skipped.append(Skipped(**self._place(step.node, address), reason=reason))
 
-    def _row(self, step: Step | None, address: Address, pair: Pair, is_unsettled: bool) -> Row:
+    def _row(
+        self, step: Step | None, address: Address, pair: Pair, arrays: tuple[Array, Array], is_unsettled: bool
+    ) -> Row:
         gauge, grain, is_output = self._gauge, pair.grain, address in self._outputs
         error = partial(gauge.error, grain=grain, is_output=is_output)
-        alone, expected = gauge.comparable(address, self._isolation.result(address), pair)
-        isolated = None if why_not_comparable(alone, expected) else pair.error or error(alone, expected)
         is_own = not (self._isolation.has_changed(address) or is_output)
-        accumulated = isolated if isolated and is_own else error(*arrays_of(gauge, address, pair))
+        alone, expected = arrays if is_own else gauge.comparable(address, self._isolation.result(address), pair)
+        isolated = None if why_not_comparable(alone, expected) else pair.error or error(alone, expected)
+        accumulated = isolated if isolated and is_own else error(*arrays)
         status: RowStatus = "agrees" if gauge.within(accumulated, grain) else "inherited"
         note = ""
 
@@ -184,12 +187,8 @@ class _Measuring:
             status, note = status if self._isolation.has_changed(address) else "agrees", ROUNDING
         elif pair.is_sure or status != "agrees":
             status = "differs"
-        if (
-            is_output
-            and not note
-            and gauge.padding is not None
-            and accumulated != measure(*arrays_of(gauge, address, pair), narrowed=rules.is_narrow(grain))
-        ):
+        may_be_padded = is_output and not note and gauge.padding is not None
+        if may_be_padded and accumulated != measure(*arrays, narrowed=rules.is_narrow(grain)):
             note = "padded positions are left out"
         return Row(
             **self._place(step.node if step else None, address),

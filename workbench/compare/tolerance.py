@@ -37,12 +37,12 @@ _LEAST_CHANNEL = 16  # With fewer elements, a channel's SQNR is a matter of luck
 
 def coarsest(dtypes: Iterable[DType | None]) -> DType | None:
     """None if there is no float among them."""
-    return max((dtype for dtype in dtypes if dtype is not None), key=epsilon, default=None)
+    return max(dtypes, key=epsilon, default=None)
 
 
 @cache
-def epsilon(dtype: DType) -> float:
-    return 1.0 if dtype == QUANTISED else float(float_limits(dtype).eps)
+def epsilon(dtype: DType | None) -> float:
+    return 0.0 if dtype is None else 1.0 if dtype == QUANTISED else float(float_limits(dtype).eps)
 
 
 def grain_of(array: Any) -> DType | None:
@@ -200,9 +200,9 @@ class Gauge:
     def comparable(self, address: Address, ours: Any, pair: Pair) -> tuple[Any, Any]:
         """A value of one of our tensors and its counterpart, in one layout. Integers become floats to meet floats."""
         ours, theirs = as_tensor(ours), as_tensor(self.reference.value(pair.address))
-        if grain_of(ours) is not None:
+        if pair.address in self.theirs.scales and grain_of(ours) is not None:
             theirs = self.theirs.as_floats(pair.address, theirs)
-        elif grain_of(theirs) is not None:
+        elif address in self.ours.scales and grain_of(theirs) is not None:
             ours = self.ours.as_floats(address, ours)
         return ours, pair.layout(theirs) if pair.layout else theirs
 

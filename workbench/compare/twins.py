@@ -1,8 +1,10 @@
 """Finding the reference's tensors that hold the same values as an array, whatever their names and their layout."""
 
+import itertools
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from functools import cache, cached_property, partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -41,8 +43,8 @@ class Twins:
 
     def near(self, anchors: Iterable[Address]) -> dict[Address, int]:
         """These tensors, and what the next few steps make of them, each with how many steps that takes."""
-        found = (item for anchor in anchors for item in self._near(anchor).items())
-        return dict(sorted(found, key=lambda item: -item[1]))
+        found = itertools.chain.from_iterable(self._near(anchor).items() for anchor in anchors)
+        return dict(sorted(found, key=itemgetter(1), reverse=True))
 
     def best(
         self, ours: Array, anchors: Iterable[Address], taken: Collection[Address], *, in_order: bool
@@ -56,13 +58,15 @@ class Twins:
         same_size, norm = self._by_size.get(ours.size, []), _norm(ours)
         if ours.size not in self._norms:
             self._norms[ours.size] = np.array([_norm(self.value(address)) for address in same_size])
-        near = self.near(anchors)
         found = [same_size[at] for at in np.flatnonzero(np.abs(self._norms[ours.size] - norm) <= self._leeway * norm)]
+        near = self.near(anchors) if found else {}
         if found and not self.is_telling(ours):
             found = [address for address in found if address in near]
+        if not found:
+            return []
         if len(found) > _MOST_CANDIDATES:
             found = sorted(found, key=lambda address: (address not in near, address in taken))[:_MOST_CANDIDATES]
-        distances = dict(self._distances(ours, found, in_order))
+        distances = self._distances(ours, found, in_order)
         bound = min(2 * min(distances.values(), default=0) + 1e-7, 2 * self._leeway)
 
         def unlikeliness(candidate: tuple[Address, Layout]) -> tuple[int, ...]:
@@ -79,21 +83,19 @@ class Twins:
             return is_precise and bool(array.item().real % 0.125)
         return (is_precise or array.size >= 8) and bool((array != array.flat[0]).any())
 
-    def _distances(self, ours: Array, found: list[Address], in_order: bool) -> Iterator[Any]:
+    def _distances(self, ours: Array, found: list[Address], in_order: bool) -> dict[tuple[Address, Layout], float]:
         places = np.arange(_SAMPLE) * 7919 % ours.size if ours.size > _SAMPLE else slice(None)
         sample = _plain(ours.flat[places])
-        size = max(
-            float(np.linalg.norm(sample)), _norm(ours) * math.sqrt(sample.size / ours.size) if not sample.any() else 0
-        )
-        for address in found:
-            theirs = self.value(address)
-            if (grain_of(theirs) is None) != (grain_of(ours) is None):
-                continue
-            for layout in layouts(theirs.shape, ours.shape):
-                apart = np.linalg.norm(_plain(layout.transposed(theirs).flat[places]) - sample)
-                yield (address, layout), float(apart) / (size or 1)
-                if in_order:
-                    break
+        size = _norm(sample) or _norm(ours) * math.sqrt(sample.size / ours.size)
+        arrays = {address: self.value(address) for address in found}
+        samples = {
+            (address, layout): layout.transposed(theirs).flat[places]
+            for address, theirs in arrays.items()
+            if (grain_of(theirs) is None) == (grain_of(ours) is None)
+            for layout in layouts(theirs.shape, ours.shape)[: 1 if in_order else None]
+        }
+        apart = np.linalg.norm(_plain(np.array([*samples.values()])) - sample, axis=1) if samples else np.zeros(0)
+        return dict(zip(samples, (apart / (size or 1)).tolist(), strict=True))
 
 
 def _after(run: Run, anchor: Address) -> dict[Address, int]:

@@ -16,6 +16,7 @@ from contextlib import suppress
 from typing import Any
 
 from workbench.ops.core.ort import Refused, refusing
+from workbench.tuning import reuse_freed_memory
 
 _lock = threading.Lock()
 _children: dict[int, subprocess.Popen[bytes]] = {}  # By the id of the parent, as a fork must not share the pipes.
@@ -66,6 +67,11 @@ def serve() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Runtimes print.
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # An interrupt is for the parent to act on.
+    reuse_freed_memory()
+    with suppress(ImportError, AttributeError, OSError):  # Where a pipe can be widened, tensors pass twice as fast.
+        import fcntl
+
+        fcntl.fcntl(answers, fcntl.F_SETPIPE_SZ, 2**20)
     while True:  # Until the pipe closes, which raises.
         function, arguments = pickle.load(sys.stdin.buffer)
         try:

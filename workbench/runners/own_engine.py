@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from workbench.errors import WorkbenchError
 from workbench.graph.checks import unloaded_weight
 from workbench.graph.graph import Declaration, Graph
 from workbench.graph.iterations import Address, Value
-from workbench.graph.nesting import all_nodes
+from workbench.graph.nesting import all_nodes, bodies_of
 from workbench.graph.node import EMPTY, Node
 from workbench.graph.wiring import Rows, Wiring, is_batched_scan, wirings
 from workbench.limits import Limits
@@ -176,6 +176,7 @@ class _Flattening:
         """`bound` are the inputs of a body that stand for tensors outside. Gives the addresses of its values."""
         run, graph = self._run, recording.plan.graph
 
+        @cache
         def address(value: Value) -> Address:
             return bound.get(value[0]) or Address(scope, *value)
 
@@ -187,7 +188,8 @@ class _Flattening:
             if firing is None or recording.seconds[number] is None or not any(firing.writes):
                 continue
             node, operator = firing.node, registry.find(firing.node)
-            reads, writes = (tuple(value and address(value) for value in each) for each in firing[2:4])
+            reads = [value and address(value) for value in firing.reads]
+            writes = [value and address(value) for value in firing.writes]
             rerun: Any = partial(_rerun, self._reruns, recording, firing)
             bodies = recording.inside.get(number) if node.name in graph.by_name else None
             if bodies and not is_batched_scan(node):
@@ -197,9 +199,10 @@ class _Flattening:
                 moves, draws = bool(operator.moves or node.op == "Identity"), _draws(recording, firing)
             if None in reads or None in writes:
                 rerun = partial(_with_gaps, rerun, reads, writes)
-            read, written = (tuple(filter(None, each)) for each in (reads, writes))
+            read, written = tuple(filter(None, reads)), tuple(filter(None, writes))
             run.steps.append(Step(node.op, read, written, moves, draws, node, scope, rerun))
-            run.tensors.update((address(value), recording.kept(value)) for value in firing.writes if value)
+            for value in filter(None, firing.writes):
+                run.tensors[address(value)] = recording.kept(value)
         return address
 
     def _enter(
@@ -256,7 +259,9 @@ def _draws(recording: Recording, firing: Firing) -> bool:
     """Whether it did in this run: a Dropout may be switched off. A gradient draws as its node does."""
     node = recording.plan.graph.by_name.get(firing.node.origin or "", firing.node)
     operator = registry.find(node)
-    if operator.switch is None or not operator.may_draw(node):
-        return any(registry.find(each).may_draw(each) for each in all_nodes([node]))
+    if not operator.may_draw(node):
+        return any(registry.find(each).may_draw(each) for body in bodies_of(node) for each in all_nodes(body.nodes))
+    if operator.switch is None:
+        return True
     switch = node.inputs[operator.switch]
     return bool(recording.load((switch, len(recording.written_at(switch)) - 1)).any())

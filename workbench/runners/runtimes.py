@@ -6,6 +6,7 @@ helps to say where a difference begins: asking for a tensor keeps a runtime from
 
 import importlib.util
 import itertools
+import mmap
 import pickle
 import sys
 import tempfile
@@ -221,8 +222,9 @@ def _own_file(graph: Graph) -> Path | None:
 
 def _is_same_model(one: Graph, other: Graph) -> bool:
     def facts(graph: Graph) -> list[Any]:
-        nodes = [(n.op, n.domain, n.opset, n.inputs, n.outputs, dict(n.attributes)) for n in graph.nodes]
-        return [graph.inputs, graph.outputs, nodes, dict(graph.weights), graph.functions]
+        wiring = repr([(n.op, n.domain, n.opset, n.inputs, n.outputs) for n in graph.nodes])
+        attributes = [dict(node.attributes) for node in graph.nodes]
+        return [graph.inputs, graph.outputs, wiring, attributes, dict(graph.weights), graph.functions]
 
     def is_same(ours: Any, theirs: Any) -> bool:
         if type(ours) is not type(theirs):
@@ -277,7 +279,11 @@ def _run_exposed(setup: _Setup, path: Path, tensors: Sequence[str], fed: Mapping
 def _exposed_session(setup: bytes, path: Path, tensors: tuple[str, ...]) -> Any:
     """Protobuf merges two messages that follow each other, so the model need not be parsed to get more outputs."""
     more = onnx.ModelProto(graph=onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in tensors]))
-    return _opened(pickle.loads(setup), path.read_bytes() + more.SerializeToString(), False)
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        model = b"".join([content, more.SerializeToString()])
+    runtime, providers, options = pickle.loads(setup)
+    # No tensor's memory can be used again, so an arena would only take fresh pages from the system.
+    return _opened(_Setup(runtime, providers, {**(options or {}), "enable_cpu_mem_arena": False}), model, False)
 
 
 def _run_kept(runtime: str, path: Path, fed: Mapping[str, Any]) -> Mapping[str, Any]:
