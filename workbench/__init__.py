@@ -52,6 +52,8 @@ if TYPE_CHECKING:
     from workbench.views import plots as plot
     from workbench.views.export import export_html
     from workbench.views.jupyter.widget import show
+    from workbench.views.stills.dot import to_graphviz
+    from workbench.views.stills.export import export_picture
 
 __all__ = [
     "SGD",
@@ -86,6 +88,7 @@ __all__ = [
     "differentiate",
     "events",
     "export_html",
+    "export_picture",
     "from_torch",
     "heft",
     "infer_dims",
@@ -102,13 +105,19 @@ __all__ = [
     "save_reproduction",
     "scan",
     "show",
+    "to_graphviz",
     "train",
     "unregister",
     "with_precision",
 ]
 
 # The widgets and matplotlib take long to import, and a script may need neither.
-_LAZY = {"export_html": "workbench.views.export", "show": "workbench.views.jupyter.widget"}
+_LAZY = {
+    "export_html": "workbench.views.export",
+    "export_picture": "workbench.views.stills.export",
+    "show": "workbench.views.jupyter.widget",
+    "to_graphviz": "workbench.views.stills.dot",
+}
 
 
 def __getattr__(name: str) -> Any:

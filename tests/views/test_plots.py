@@ -170,7 +170,7 @@ def test_one_nan_in_a_large_map_is_ringed_and_a_mask_does_not_set_the_scale():
     x[301, 77], x[0] = np.nan, -3e38
     ax = drawn(wb.plot.heatmap(scaled(x), "x"))
     assert ax.images[0].get_array().mask.sum() == 1 and ax.lines[0].get_xydata().tolist() == [[77, 301]]
-    assert ax.images[0].get_clim() == (-1, 1) and "1 NaN or Inf (green)\n900 off the scale" in ax.get_title("left")
+    assert ax.images[0].get_clim() == (-1, 1) and "1 NaN or Inf (magenta)\n900 off the scale" in ax.get_title("left")
 
 
 def test_heat_maps_of_a_training_share_their_colours(history):

@@ -1,17 +1,16 @@
 """A still picture with a summary, for pages where widgets do not run."""
 
 import textwrap
-from xml.etree.ElementTree import Element, SubElement, tostring
 
-from workbench.text import count, printable
-from workbench.trace.changes import change_table
-from workbench.views.drawing.boxes import Box, Drawing
-from workbench.views.labels import shape_label
+from workbench.text import count
+from workbench.views.drawing.boxes import Drawing
+from workbench.views.stills.looks import INK, PAPER, Line, Looks
+from workbench.views.stills.marks import Camera, Lettering, Rectangle, as_svg, drawn, stacked
 from workbench.views.subjects.subject import Subject
 
 _MOST_HEIGHT, _MOST_WIDTH, _LEAST_WIDTH = 900, 1000, 720
 _LINE, _COLUMNS = 16, 96
-_MARKS = {"done": ("✓", "#1a7f37"), "ready": ("▶", "#0b62d6"), "stalled": ("‖", "#cf222e"), "failed": ("✖", "#cf222e")}
+_LETTERING = Lettering(title=13, small=10, leading=14)  # What the viewer's layout leaves room for.
 
 
 def picture(subject: Subject, drawing: Drawing, step: int, focus: str | None) -> str:
@@ -29,33 +28,14 @@ def picture(subject: Subject, drawing: Drawing, step: int, focus: str | None) ->
     if left_out := nodes - _size(Drawing(list(shown))):
         lines.append(f"The picture leaves out {count(left_out, 'node')}.")
     caption = _LINE * (len(lines) + 1)
-    size = {"width": max(width, _LEAST_WIDTH), "height": height + caption}
-    page = Element(
-        "svg", {"xmlns": "http://www.w3.org/2000/svg", **{key: f"{value:.0f}" for key, value in size.items()}}
-    )
-    _add(page, "rect", fill="white", width=size["width"], height=size["height"])
-    for index, line in enumerate(lines, start=1):
-        _add(page, "text", line, x=8, y=index * _LINE, style="font: 12px monospace; white-space: pre")
-    graph = _add(page, "svg", y=caption, width=width, height=height, viewBox=f"{left} {top} {width} {height}")
-    table = change_table(subject.recording)
-    for edge in drawing.edges:
-        if edge.source in shown or edge.target in shown:
-            start, *rest = (f"{x:.0f},{y:.0f}" for x, y in edge.points)
-            _add(graph, "path", d=f"M{start} C{' '.join(rest)}", fill="none", stroke="#6e7781")
-            if edge.label:
-                label = shape_label(table.at(edge.tensor, "shape", step), table.at(edge.tensor, "axes", step))
-                _add(
-                    graph,
-                    "text",
-                    label,
-                    x=edge.label[0],
-                    y=edge.label[1] + 3,
-                    fill="#57606a",
-                    style="font: 10px sans-serif",
-                )
-    for box in shown:
-        _box(graph, box, table.at(box.name, "state", step) if box.kind == "node" else "")
-    return tostring(page, encoding="unicode")
+    edges = [edge for edge in drawing.edges if edge.source in shown or edge.target in shown]
+    page = max(width, _LEAST_WIDTH)
+    marks = [
+        *drawn(shown, edges, Looks(subject), step, _LETTERING, Camera(-left, caption - top)),
+        Rectangle(0, 0, page, caption, PAPER),
+        *stacked([Line(line, INK) for line in lines], 8, 4, 12, _LINE),
+    ]
+    return as_svg(marks, page, height + caption, "sans-serif")
 
 
 def _size(drawing: Drawing) -> int:
@@ -71,19 +51,3 @@ def _most_telling_group(drawing: Drawing, focus: str | None) -> Drawing | None:
     return next(
         (group for group in groups if any(box.members and box.name == focus for box in group.all_boxes())), None
     )
-
-
-def _box(parent: Element, box: Box, state: str) -> None:
-    mark, colour = _MARKS.get(state, ("", "#6e7781"))
-    x, y, radius = box.x - box.width / 2, box.y - box.height / 2, 6 if box.kind in ("node", "group") else 14
-    _add(parent, "rect", x=x, y=y, width=box.width, height=box.height, rx=radius, fill="#f6f8fa", stroke=colour)
-    _add(parent, "text", f"{box.title} {mark}".rstrip(), x=x + 12, y=y + 19, style="font: bold 13px sans-serif")
-    for index, line in enumerate(box.lines):
-        _add(parent, "text", line, x=x + 12, y=y + 34 + 14 * index, fill="#57606a", style="font: 10px sans-serif")
-
-
-def _add(parent: Element, tag: str, text: str | None = None, **attributes: float | str) -> Element:
-    values = {key: value if isinstance(value, str) else f"{value:.0f}" for key, value in attributes.items()}
-    element = SubElement(parent, tag, values)
-    element.text = text and printable(text)
-    return element

@@ -14,8 +14,8 @@ from matplotlib.ticker import LogLocator, NullFormatter
 from workbench.errors import WorkbenchError
 from workbench.views.plots.lettering import as_text, column_labels, legible
 
-FORWARD, BACKWARD, ERROR, MUTED, LIT = "#2f7df6", "#e8710a", "#e0202b", "#6b7280", "#22c55e"
-"""The first four are the viewer's. LIT marks NaN and Inf in a heat map, whose own colours have no green."""
+FORWARD, BACKWARD, ERROR, MUTED, NONFINITE = "#2f7df6", "#e8710a", "#e0202b", "#6b7280", "#e600c8"
+"""The viewer's."""
 
 WIDE = (7.2, 4.0)
 ACROSS_THE_LAYERS = "layer, from the input to the output"
@@ -104,7 +104,7 @@ def mark_low(ax: Axes, where: Any, label: str, marker: str = "v") -> None:
 
 
 def mark_nonfinite(ax: Axes, where: Any) -> None:
-    _mark(ax, where, 0.97, marker="X", color=ERROR, label="NaN or Inf")
+    _mark(ax, where, 0.97, marker="X", color=NONFINITE, label="NaN or Inf")
 
 
 def _mark(ax: Axes, where: Any, height: float, **style: Any) -> None:

@@ -129,7 +129,7 @@ def draw_planes(ax: Axes | None, planes: Mapping[int | None, Plane], heading: st
 
 def _subtitle(step: int | None, values: Array, peak: float) -> str:
     sizes = np.abs(values[np.isfinite(values)], dtype=np.float64)
-    counts = {"NaN or Inf (green)": values.size - sizes.size, "off the scale": np.count_nonzero(sizes > peak)}
+    counts = {"NaN or Inf (magenta)": values.size - sizes.size, "off the scale": np.count_nonzero(sizes > peak)}
     remarks = [f"{amount:,} {what}" for what, amount in counts.items() if amount]
     return "\n".join(filter(None, [sources.at_step(step), *remarks]))
 
@@ -151,8 +151,8 @@ def _draw(ax: Axes, plane: Plane, colours: ScalarMappable) -> None:
         axis.set_major_locator(ticks if label else NullLocator())
         axis.set_label_text(legible(label), **as_text())
     down, across = np.nonzero(~np.isfinite(plane.values))
-    if 0 < down.size <= _MOST_RINGS and max(rows, columns) > 32:  # One green cell among so many is easily missed.
-        ax.plot(across, down, "o", ms=14, mfc="none", mec=canvas.LIT, mew=2.5, scalex=False, scaley=False)
+    if 0 < down.size <= _MOST_RINGS and max(rows, columns) > 32:  # One magenta cell among so many is easily missed.
+        ax.plot(across, down, "o", ms=14, mfc="none", mec=canvas.NONFINITE, mew=2.5, scalex=False, scaley=False)
     if plane.picture is not None:
         _outline(ax, plane.picture)
 
@@ -182,5 +182,5 @@ def _peak(values: Array) -> float:
 
 def _colours(peak: float, is_signed: bool) -> ScalarMappable:
     """White is 0, red is positive and blue negative."""
-    colours = colormaps["RdBu_r" if is_signed else "Reds"].with_extremes(bad=canvas.LIT)
+    colours = colormaps["RdBu_r" if is_signed else "Reds"].with_extremes(bad=canvas.NONFINITE)
     return ScalarMappable(Normalize(-peak if is_signed else 0, peak), colours)

@@ -1,0 +1,218 @@
+"""What a box or an edge says at a step, and in which colours."""
+
+import math
+from bisect import bisect_right
+from functools import cached_property, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from workbench.autodiff.operators import added
+from workbench.graph.iterations import Value
+from workbench.graph.node import GRADIENT_DOMAIN, Node
+from workbench.text import number
+from workbench.trace.changes import change_table
+from workbench.views.drawing.boxes import Box, Edge
+from workbench.views.labels import is_tiny, shape_label, short_name
+from workbench.views.statistics import is_numeric, norm
+from workbench.views.subjects.subject import Subject
+from workbench.views.terms import numbers_text
+
+INK, MUTED, PAPER, SHADE = "#1f2328", "#57606a", "#ffffff", "#f6f8fa"
+FORWARD, BACKWARD, GOOD, ERROR = "#0b62d6", "#bc4c00", "#1a7f37", "#cf222e"
+_TINTS = {FORWARD: "#ddebff", BACKWARD: "#ffe8d1", ERROR: "#ffe3e3"}
+_MARKS = {"done": ("✓", GOOD), "ready": ("▶", FORWARD), "stalled": ("‖", ERROR), "failed": ("✖", ERROR)}
+
+
+class Line(NamedTuple):
+    text: str
+    colour: str = MUTED
+
+
+class BoxLook(NamedTuple):
+    title: str
+    lines: list[Line]
+    colour: str
+    fill: str
+    is_active: bool
+
+
+class EdgeLook(NamedTuple):
+    lines: list[Line]
+    colour: str
+    is_reversed: bool = False  # A gradient has come back along it.
+
+
+class Looks:
+    """States and shapes only, which is what a saved notebook may hold."""
+
+    def __init__(self, subject: Subject) -> None:
+        self._subject, self._recording, self._plan = subject, subject.recording, subject.plan
+        self._table = change_table(subject.recording)
+
+    def box(self, box: Box, step: int) -> BoxLook:
+        mark, colour = self._state(box, step) if box.kind == "node" else ("", MUTED)
+        return BoxLook(f"{box.title} {mark}".rstrip(), list(map(Line, box.lines)), colour, SHADE, False)
+
+    def edge(self, edge: Edge, step: int) -> EdgeLook:
+        return EdgeLook([Line(self._shape(edge.tensor, step))], MUTED)
+
+    def _state(self, box: Box, step: int) -> tuple[str, str]:
+        return _MARKS.get(self._table.at(box.name, "state", step), ("", MUTED))
+
+    def _shape(self, tensor: str, step: int) -> str:
+        return shape_label(self._table.at(tensor, "shape", step), self._table.at(tensor, "axes", step))
+
+
+class LooksWithNumbers(Looks):
+    """Also the node that has just fired, counters, tiny values and gradients.
+
+    scalars_only: there is room for no other tensor's elements.
+    """
+
+    def __init__(self, subject: Subject, *, scalars_only: bool = False) -> None:
+        super().__init__(subject)
+        self._scalars_only = scalars_only
+        self._texts: dict[tuple[Value, ...], str] = {}
+        self._blamed = [(at, found.node) for at, found in subject.findings() if found.severity == "error"]
+
+    def box(self, box: Box, step: int) -> BoxLook:
+        look = super().box(box, step)
+        if box.kind != "node":
+            return look
+        lines = list(look.lines)
+        for index, tensor in reversed(list(enumerate(box.weights[: len(lines) - 1], start=1))):
+            is_listed = index < len(lines) - 1 or len(box.weights) == index  # The last line may count the rest.
+            if is_listed and tensor in self._plan.graph.weights and tensor not in self._plan.graph.constants:
+                name = short_name(tensor, 14)
+                if self._is_written_out((tensor, 0)) and (text := self._numbers((tensor, 0))):
+                    lines[index] = Line(f"{name} = {text}", FORWARD)
+                lines[index + 1 : index + 1] = self._gradient((tensor, 0), box.members[0], step)
+        colour = ERROR if any(at <= step and node == box.name for at, node in self._blamed) else look.colour
+        if (firing := self.fired(step)) is None or self.host(firing) != box.name:
+            return look._replace(lines=lines, colour=colour, fill=_TINTS[ERROR] if colour == ERROR else SHADE)
+        colour = colour if colour == ERROR else FORWARD if self._plan.phase_of(firing) == "forward" else BACKWARD
+        return BoxLook(look.title, lines, colour, _TINTS[colour], True)
+
+    def edge(self, edge: Edge, step: int) -> EdgeLook:
+        tensor = edge.tensor
+        lines = [Line(self._shape(tensor, step))]
+        if step < 0:
+            return EdgeLook(lines, MUTED)
+        gradient, colour = [], MUTED
+        if value := self._carried(edge, step):
+            colour = FORWARD
+            if self._is_written_out(value) and (text := self._numbers(value)):
+                lines = [Line(text, FORWARD)]
+            if tensor in self._plan.streams:
+                lines = [lines[0]._replace(text=f"iter. {value[1]}: {lines[0].text}")]
+            gradient = self._gradient(value, edge.ports[0][0] if edge.ports else None, step)
+        counter = self._counter(edge, step)
+        colour = ERROR if counter.colour == ERROR else BACKWARD if gradient else colour
+        return EdgeLook([*lines, *gradient, counter], colour, bool(gradient))
+
+    def fired(self, step: int) -> Node | None:
+        firing = self._recording.firings[step] if step > 0 else None
+        return firing.node if firing else None
+
+    def host(self, node: Node) -> str | None:
+        """The forward node that a firing is shown on. A sum of parts is shown on its edges alone."""
+        if self._plan.phase_of(node) == "forward":
+            return node.name
+        return node.origin if node.domain == GRADIENT_DOMAIN else None
+
+    def _state(self, box: Box, step: int) -> tuple[str, str]:
+        """Once the backward pass has come to a node, the state of its gradient."""
+        states = {self._table.at(node.name, "state", step) for node in self._subject.gradient_nodes.get(box.name, ())}
+        state = next((state for state in ("failed", "stalled", "ready") if state in states), None)
+        if state in ("failed", "stalled"):
+            return _MARKS[state]
+        return ("◀", BACKWARD) if state else ("✓", BACKWARD) if states == {"done"} else super()._state(box, step)
+
+    def _counter(self, edge: Edge, step: int) -> Line:
+        if not edge.ports:
+            return Line(f"P {self._table.at(edge.tensor, 'produced', step)[0]}")
+        node, index = edge.ports[0]
+        counter = next(each for each in self._table.counters(node, step) if each.input == index)
+        colour = ERROR if self._table.at((node.name, index), "stuck", step) else MUTED
+        if self._table.at(node.name, "state", step) == "done":
+            return Line(f"C {counter.consumed} of P {counter.produced}", colour)
+        if not counter.required:  # With no elements to wait for, only the tokens tell.
+            return Line(str(counter), colour)
+        sign = "≤" if counter.satisfied else ">"
+        return Line(f"C {counter.consumed} + R {counter.required} {sign} P {counter.produced}", colour)
+
+    def _carried(self, edge: Edge, step: int) -> Value | None:
+        """In a loop: the iteration whose gradient came last, or that has just been written, or that was read last."""
+        tensor = edge.tensor
+        if tensor in self._plan.streams and (known := bisect_right(self._returns.get(tensor, ()), (step, math.inf))):
+            value = tensor, self._returns[tensor][known - 1][1]
+            return value if value in self._recording.values else None
+        steps = self._recording.written_at(tensor)
+        values = bisect_right(steps, step)
+        if values > 1 and edge.ports and steps[values - 1] < step:
+            node, index = edge.ports[0]
+            values = min(self._table.at((node.name, index), "consumed", step)[1], values) or values
+        return (tensor, values - 1) if values else None
+
+    def _gradient(self, value: Value, reader: Node | None, step: int) -> list[Line]:
+        """The whole, or until that is there, what this reader has handed back."""
+        backward = self._plan.backward
+        if backward is None or value not in backward.gradients:
+            return []
+        word, tensors = "grad", [backward.gradients[value]]
+        if not self._is_there(tensors[0], step):
+            givers = self._subject.gradient_nodes.get(reader.name, ()) if reader else ()
+            parts = (name for node in givers for name in node.outputs if backward.primals[name] == value)
+            word, tensors = "part", [name for name in parts if self._is_there(name, step)]
+        if not tensors or not (text := self._numbers(*((name, 0) for name in tensors))):
+            return []
+        return [Line(f"{word} {text}" if self._is_written_out((tensors[0], 0)) else f"|{word}| {text}", BACKWARD)]
+
+    def _is_written_out(self, value: Value) -> bool:
+        shape: Any = getattr(self._recording.values.get(value), "shape", None)
+        return is_tiny(shape) and not (self._scalars_only and math.prod(shape) > 1)
+
+    def _is_there(self, tensor: str, step: int) -> bool:
+        return any(at <= step for at in self._recording.written_at(tensor))
+
+    def _numbers(self, *values: Value) -> str:
+        """Of their sum: its elements, or its norm unless it is tiny. Nothing for what is no array of numbers."""
+        if values not in self._texts:
+            arrays: list[Any] = list(map(self._recording.load, values))
+            with np.errstate(all="ignore"):
+                total: Any = reduce(added, arrays) if all(map(is_numeric, arrays)) else None
+            is_whole = self._is_written_out(values[0])
+            self._texts[values] = "" if total is None else numbers_text(total) if is_whole else number(norm(total))
+        return self._texts[values]
+
+    @cached_property
+    def _returns(self) -> dict[str, list[tuple[int, int]]]:
+        """For each tensor of a loop: the step and the iteration of each of its gradients, in order."""
+        found: dict[str, list[tuple[int, int]]] = {}
+        for (tensor, iteration), gradient in self._plan.backward.gradients.items() if self._plan.backward else ():
+            if tensor in self._plan.streams:
+                found.setdefault(tensor, []).extend((at, iteration) for at in self._recording.written_at(gradient))
+        return {tensor: sorted(steps) for tensor, steps in found.items()}
+
+
+class FlatLooks(LooksWithNumbers):
+    """The same in fewer and longer lines, for a drawing that is too high."""
+
+    def box(self, box: Box, step: int) -> BoxLook:
+        look = super().box(box, step)
+        if not look.lines:
+            return look
+        lines: list[Line] = []
+        for line in look.lines[1:]:
+            is_a_norm = line.text.startswith("|") and line.colour == BACKWARD
+            lines.append(Line(f"{lines.pop().text}   {line.text}", BACKWARD) if is_a_norm else line)
+        return look._replace(title=f"{look.title}  {look.lines[0].text}", lines=lines)
+
+    def edge(self, edge: Edge, step: int) -> EdgeLook:
+        look = super().edge(edge, step)
+        if len(look.lines) < 2:
+            return look
+        value, *gradient, counter = look.lines
+        joined = Line(f"{value.text}   {counter.text}", ERROR if counter.colour == ERROR else value.colour)
+        return look._replace(lines=[joined, *gradient])
