@@ -19,7 +19,7 @@ MOST_STEPS_WITH_NUMBERS = 2000
 
 
 def numbers(subject: Subject, start: int) -> Json:
-    """From a step on. "values" has [tensor, step, shape, elements], and "workings" has lines for some steps."""
+    """From a step to "last". "values" has [tensor, step, shape, elements], and "workings" lines for some steps."""
     recording, last = subject.recording, min(subject.last, MOST_STEPS_WITH_NUMBERS)
     values = [
         [subject.numbers.tensors[name], step, array.shape, [portable(float(item)) for item in array.flat]]
@@ -29,7 +29,7 @@ def numbers(subject: Subject, start: int) -> Json:
     ]
     workings = Workings(recording)
     lines = {step: workings.lines(step) for step in range(max(start, 1), last + 1)}
-    return {"values": values, "workings": {step: each for step, each in lines.items() if each}}
+    return {"last": last, "values": values, "workings": {step: each for step, each in lines.items() if each}}
 
 
 def _tiny_values(recording: Recording, step: int) -> Iterator[tuple[str, Any]]:

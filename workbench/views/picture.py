@@ -4,11 +4,12 @@ import textwrap
 
 from workbench.text import count
 from workbench.views.drawing.boxes import Drawing
-from workbench.views.stills.looks import INK, PAPER, Line, Looks
+from workbench.views.stills.looks import INK, PAPER, Line, Looks, LooksWithStates
 from workbench.views.stills.marks import Camera, Lettering, Rectangle, as_svg, drawn, stacked
 from workbench.views.subjects.subject import Subject
 
 _MOST_HEIGHT, _MOST_WIDTH, _LEAST_WIDTH = 900, 1000, 720
+_MOST_NODES_WITH_STATES, _MOST_STEPS_WITH_STATES = 2000, 4000  # It is drawn at every display, so it must be quick.
 _LINE, _COLUMNS = 16, 96
 _LETTERING = Lettering(title=13, small=10, leading=14)  # What the viewer's layout leaves room for.
 
@@ -29,9 +30,11 @@ def picture(subject: Subject, drawing: Drawing, step: int, focus: str | None) ->
         lines.append(f"The picture leaves out {count(left_out, 'node')}.")
     caption = _LINE * (len(lines) + 1)
     edges = [edge for edge in drawing.edges if edge.source in shown or edge.target in shown]
+    is_small = len(subject.plan.graph.nodes) <= _MOST_NODES_WITH_STATES and subject.last <= _MOST_STEPS_WITH_STATES
+    looks = LooksWithStates(subject) if is_small else Looks(subject)
     page = max(width, _LEAST_WIDTH)
     marks = [
-        *drawn(shown, edges, Looks(subject), step, _LETTERING, Camera(-left, caption - top)),
+        *drawn(shown, edges, looks, step, _LETTERING, Camera(-left, caption - top)),
         Rectangle(0, 0, page, caption, PAPER),
         *stacked([Line(line, INK) for line in lines], 8, 4, 12, _LINE),
     ]

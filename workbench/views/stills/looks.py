@@ -44,18 +44,31 @@ class EdgeLook(NamedTuple):
 
 
 class Looks:
-    """States and shapes only, which is what a saved notebook may hold."""
+    """The graph and its shapes, which costs nothing however long the run is."""
 
     def __init__(self, subject: Subject) -> None:
         self._subject, self._recording, self._plan = subject, subject.recording, subject.plan
-        self._table = change_table(subject.recording)
 
     def box(self, box: Box, step: int) -> BoxLook:
         mark, colour = self._state(box, step) if box.kind == "node" else ("", MUTED)
-        return BoxLook(f"{box.title} {mark}".rstrip(), list(map(Line, box.lines)), colour, SHADE, False)
+        return BoxLook(f"{box.title} {mark}".rstrip(), [Line(text) for text in box.lines if text], colour, SHADE, False)
 
     def edge(self, edge: Edge, step: int) -> EdgeLook:
         return EdgeLook([Line(self._shape(edge.tensor, step))], MUTED)
+
+    def _state(self, box: Box, step: int) -> tuple[str, str]:
+        return "", MUTED
+
+    def _shape(self, tensor: str, step: int) -> str:
+        return shape_label(self._plan.info(tensor).shape, self._plan.dims.names.of(tensor))
+
+
+class LooksWithStates(Looks):
+    """Also the state of each node. That is all that a saved notebook may hold."""
+
+    def __init__(self, subject: Subject) -> None:
+        super().__init__(subject)
+        self._table = change_table(subject.recording)
 
     def _state(self, box: Box, step: int) -> tuple[str, str]:
         return _MARKS.get(self._table.at(box.name, "state", step), ("", MUTED))
@@ -64,7 +77,7 @@ class Looks:
         return shape_label(self._table.at(tensor, "shape", step), self._table.at(tensor, "axes", step))
 
 
-class LooksWithNumbers(Looks):
+class LooksWithNumbers(LooksWithStates):
     """Also the node that has just fired, counters, tiny values and gradients.
 
     scalars_only: there is room for no other tensor's elements.
