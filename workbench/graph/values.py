@@ -145,6 +145,8 @@ def count_nonfinite(value: Any) -> tuple[int, int] | None:
     # A dot product is the fastest way to read every element. It can overflow, so only a finite one is proof.
     if value.dtype.char in "fd" and value.flags.c_contiguous and math.isfinite(np.vdot(value, value)):
         return None
+    if value.dtype == np.float16 and (value.view(np.uint16) & 0x7FFF).max(initial=0) < 0x7C00:  # The bits of Inf.
+        return None
     finite = int(np.count_nonzero(np.isfinite(value)))
     if finite == value.size:
         return None

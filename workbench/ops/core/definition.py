@@ -9,6 +9,7 @@ import numpy as np
 
 from workbench.graph.dtypes import HALF_PRECISION, DType, is_ordinary
 from workbench.graph.graph import Dim
+from workbench.graph.halves import cast
 from workbench.graph.node import Node
 from workbench.ops.core.backward import Backward
 from workbench.ops.core.call import Call, Info
@@ -115,7 +116,7 @@ def numpy_kernel(
                 if value is not None and value.itemsize == 2 and value.dtype in HALF_PRECISION:
                     half = value.dtype
         if half is not None:
-            values = [v.astype(np.float32) if v is not None and v.dtype in HALF_PRECISION else v for v in values]
+            values = [cast(v, np.float32) if v is not None and v.dtype in HALF_PRECISION else v for v in values]
         if takes_call:
             result = function(*values, **{**call.attributes, "call": call})
         else:  # Unpacking even an empty mapping takes as long as a small kernel.
@@ -129,7 +130,7 @@ def numpy_kernel(
 def _rounded(arrays: Sequence[Any], call: Call, half: DType) -> list[Any]:
     dtypes = [info.dtype for info in call.outputs] or [None] * len(arrays)
     return [
-        array.astype(dtype or half) if array.dtype == np.float32 else array
+        cast(array, dtype or half) if array.dtype == np.float32 else array
         for array, dtype in zip(arrays, dtypes, strict=False)
     ]
 

@@ -52,6 +52,8 @@ def open_session(
     chosen = onnxruntime.SessionOptions()
     for key, value in settings.items():
         setattr(chosen, key, value)
+    # Idle threads would keep their cores busy, which our own engine needs between two runs. No result depends on it.
+    chosen.add_session_config_entry("session.intra_op.allow_spinning", "0")
     with refusing():
         return onnxruntime.InferenceSession(model, chosen, providers or ["CPUExecutionProvider"])
 
