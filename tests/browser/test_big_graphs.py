@@ -1,6 +1,7 @@
 import pytest
 from playwright.sync_api import expect
 
+from tests.support.examples import residual_blocks
 from tests.support.viewer import click_button, expect_cursor, node, open_tab, press
 
 
@@ -52,6 +53,50 @@ def test_a_long_run_gets_its_sentences_and_its_log_as_they_are_needed(notebook):
     expect(sentence).to_contain_text('MatMul "500.fc" fired')
     open_tab(viewer, "Log")
     expect(viewer.locator('.wb-log [data-step="2001"]').filter(has_text="fired")).to_contain_text('"500.fc"')
+
+
+def test_a_large_graph_is_laid_out_as_one_comes_to_each_part(notebook):
+    viewer = notebook.show("view = wb.show(wb.run(residual_blocks(6000))); view")
+    expect(node(viewer, "1499.tanh")).to_be_in_viewport()
+    expect_cursor(viewer, 6000)
+    expect(node(viewer, "1499.tanh")).to_have_attribute("data-state", "done")
+    notebook.python("view.selection = '700.relu'")
+    expect(node(viewer, "700.relu")).to_be_in_viewport()
+    viewer.locator(".wb-surface").hover()
+    viewer.focus()
+    seen = []
+    while len(seen) < 130:  # Through two seams between sections, with no node skipped.
+        expect(viewer.locator(".wb-section > rect")).to_have_count(0)
+        seen += [name for name in nodes_on_screen(viewer) if name not in seen]
+        viewer.locator(".wb-surface").dispatch_event("wheel", {"deltaY": 200})
+    order = [each.name for each in residual_blocks(6000).nodes]
+    assert seen == order[order.index(seen[0]) :][: len(seen)]
+    press(viewer, "Home", "ArrowRight")
+    expect(node(viewer, "0.fc")).to_be_in_viewport()
+    expect(node(viewer, "0.relu")).to_have_attribute("data-state", "ready")
+
+
+def nodes_on_screen(viewer):
+    return viewer.evaluate("""(root) => {
+        const pane = root.querySelector(".wb-pane").getBoundingClientRect();
+        return [...root.querySelectorAll("[data-node]")].map((each) => [each.dataset.node, each.getBoundingClientRect()])
+            .filter(([, {top, bottom}]) => bottom > pane.top && top < pane.bottom)
+            .sort((a, b) => a[1].top - b[1].top).map(([name]) => name);
+    }""")
+
+
+def test_the_groups_of_a_large_graph_are_fetched_when_they_open(notebook):
+    viewer = notebook.show("debugger = wb.debug(residual_blocks(2400, scoped=True)); debugger")
+    press(viewer, "ArrowRight", "ArrowRight")
+    expect_cursor(viewer, 2)
+    search = viewer.get_by_role("searchbox")
+    search.fill("stage37 block3 relu")
+    search.press("Enter")
+    expect(node(viewer, "/stage37/block3/relu")).to_be_in_viewport()
+    search.press("Escape")
+    viewer.page.keyboard.press("b")
+    viewer.page.keyboard.press("c")
+    expect(node(viewer, "/stage37/block3/relu")).to_have_attribute("data-state", "ready")
 
 
 def test_a_big_tensor_stays_in_the_kernel_and_is_seen_by_slices(notebook):

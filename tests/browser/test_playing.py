@@ -133,29 +133,35 @@ def test_the_gradient_of_a_slice_travels_back_on_its_own_edge(notebook):
 b = wb.Builder()
 x = b.input("x", (2,))
 wb.run(b.build(x[0:1] * 3 + x[1:2] * 4), backward=True)""")
-    assert sorted(edge(viewer, "x").locator(".wb-shape").all_text_contents()) == ["|g| 3", "|g| 4"]
+    expect(viewer.locator('[data-input="x"]')).to_contain_text("grad [3, 4]")
+    assert sorted(edge(viewer, "x").locator(".wb-shape").all_text_contents()) == ["part [3]", "part [4]"]
 
 
 def test_an_edge_carries_the_sum_of_all_that_its_reader_hands_back(exported):
     b = wb.Builder()
     x = b.input("x", (1,))
     viewer = exported(wb.run(b.build(x * x), [3], backward=True))
-    expect(edge(viewer, "x").locator(".wb-shape")).to_have_text("|g| 6")
+    expect(edge(viewer, "x").locator(".wb-shape")).to_have_text("grad [6]")
+
+    b = wb.Builder()
+    x = b.input("x", (16,))
+    viewer = exported(wb.run(b.build(x * x), np.full(16, 3, "float32"), backward=True))
+    expect(edge(viewer, "x").locator(".wb-shape")).to_have_text("|g| 24")
 
     b = wb.Builder()
     state = b.memorize(np.ones(1, "float32"), steps=3)
     state.update(power := b.input("x", (1,)) * state.feedback)
     viewer = exported(wb.run(b.build(b.stack(power, count=3)), [-2], backward=True))
-    expect(edge(viewer, "x").locator(".wb-shape")).to_have_text("|g| 9")  # 1 + 2x + 3x².
+    expect(edge(viewer, "x").locator(".wb-shape")).to_have_text("grad [9]")  # 1 + 2x + 3x².
     press(viewer, "ArrowLeft", "ArrowLeft")
-    expect(edge(viewer, "x").locator(".wb-shape")).to_have_text("part |g| 2")  # Of iteration 1: x · (1 + x).
+    expect(edge(viewer, "x").locator(".wb-shape")).to_have_text("part [2]")  # Of iteration 1: x · (1 + x).
 
 
 def test_the_gradient_of_a_sequence_is_not_shown_as_nan(exported):
     b = wb.Builder()
     items = b.SequenceConstruct(b.input("x", (2,)), name="items")
     viewer = exported(wb.run(b.build(b.SequenceAt(items, np.int64(0))), [3, 4], backward=True))
-    expect(edge(viewer, "x")).to_contain_text("|g| 1.41")
+    expect(edge(viewer, "x")).to_contain_text("grad [1, 1]")
     expect(edge(viewer, "items")).not_to_contain_text("NaN")
 
 

@@ -65,5 +65,33 @@ def type_into_cell(viewer, side, index, text):
     viewer.page.keyboard.press("Enter")
 
 
+def expect_nothing_covered(viewer):
+    """No label in the drawing lies on another, on a box or on a control, and no text leaves its own box."""
+    assert viewer.evaluate(_COVERED) == []
+
+
+_COVERED = """(root) => {
+    const all = (selector) => [...root.querySelectorAll(selector)]
+        .filter((each) => each.checkVisibility() && each.getBoundingClientRect().width > 0);
+    const name = (each) => each.closest("[data-node], [data-group], [data-tensor]")?.firstChild.textContent
+        + ": " + (each.textContent || each.getAttribute("class"));
+    // A line of text is a little taller than its letters.
+    const meet = (a, b) => Math.min(a.right, b.right) - Math.max(a.left, b.left) > 1
+        && Math.min(a.bottom, b.bottom) - Math.max(a.top, b.top) > 2.5;
+    const measured = (selector) => all(selector).map((each) => [each, each.getBoundingClientRect()]);
+    const labels = measured(".wb-label text, .wb-note, .wb-frame text, .wb-branch text");
+    const boxes = measured(".wb-box:not(.wb-open) > .wb-body, .wb-head-of-body");
+    const found = labels.flatMap(([label, own], index) => [...labels.slice(index + 1), ...boxes]
+        .filter(([, other]) => meet(own, other)).map(([other]) => `${name(label)} on ${name(other)}`));
+    for (const [text, own] of measured(".wb-box:not(.wb-open) > text:not(.wb-note)"))
+        if (own.right > text.parentNode.querySelector(".wb-halo").getBoundingClientRect().right)
+            found.push(`${name(text)} leaves its box`);
+    const surface = root.querySelector(".wb-pane").getBoundingClientRect();
+    const controls = measured(".wb-zoom, .wb-minimap, .wb-legend");
+    return found.concat(controls.flatMap(([control, own], index) => [[root, surface], ...controls.slice(index + 1)]
+        .filter(([, other]) => meet(own, other)).map(() => `${control.className} covers something`)));
+}"""
+
+
 def expect_queue(viewer, *names):
     expect(viewer.locator("[data-queued]")).to_have_text(list(names))

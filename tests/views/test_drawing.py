@@ -1,3 +1,6 @@
+import base64
+import json
+import zlib
 from itertools import combinations
 
 import numpy as np
@@ -8,13 +11,14 @@ from hypothesis import strategies as st
 import workbench as wb
 from tests.support.examples import awkwardly_named, from_text, mlp, residual_blocks, rnn, without_its_source
 from tests.support.oracles import as_onnx
-from workbench.views.drawing import layout
-from workbench.views.drawing.draw import drawings
+from workbench.views import paging
+from workbench.views.drawing import draw, layout
+from workbench.views.scene import Scene
 from workbench.views.subjects import subject_of
 
 
 def drawn(obj, variant="plain"):
-    return drawings(subject_of(obj).plan)[variant]
+    return draw.drawings(subject_of(obj).plan)[variant]
 
 
 def levels(drawing):
@@ -45,13 +49,13 @@ def assert_is_legible(drawing):
 
 
 @st.composite
-def scoped_graphs(draw):
+def scoped_graphs(pick):
     """The scopes are at random, so data leaves a module and comes back to it."""
     b = wb.Builder()
     tensors = [b.input("x", (2,))]
-    for index in range(draw(st.integers(1, 45))):
-        scope = "".join(f"/{part}" for part in draw(st.lists(st.sampled_from("abc"), max_size=2)))
-        operands = [tensors[-min(draw(st.sampled_from([1, 1, 2, 5, 40])), len(tensors))] for _ in range(2)]
+    for index in range(pick(st.integers(1, 45))):
+        scope = "".join(f"/{part}" for part in pick(st.lists(st.sampled_from("abc"), max_size=2)))
+        operands = [tensors[-min(pick(st.sampled_from([1, 1, 2, 5, 40])), len(tensors))] for _ in range(2)]
         tensors.append(b.Add(*operands, name=f"{scope}/n{index}"))
     return b.build(tensors[-1])
 
@@ -72,30 +76,62 @@ def test_every_node_and_input_is_drawn_once_and_data_flows_down(graph):
     "make",
     [
         lambda: drawn(residual_blocks(700)),
+        lambda: drawn(diamonds(40)),
         lambda: drawn(rnn()),
         lambda: drawn(without_its_source()),
         lambda: drawn(from_text("a = Add(x, y) y = Neg(a)")),
         lambda: drawn(wb.run(mlp(), backward=True), "backward"),
     ],
-    ids=["in chunks", "a loop", "a cut edge", "a cycle", "with its backward pass"],
+    ids=["in sections", "straightened", "a loop", "a cut edge", "a cycle", "with its backward pass"],
 )
 def test_boxes_do_not_overlap_and_edges_end_at_them(make):
     assert_is_legible(make())
 
 
-def test_past_its_effort_the_layout_places_labels_itself_and_they_cover_nothing(monkeypatch):
-    monkeypatch.setattr(layout, "_LARGE", 0)
-    monkeypatch.setattr(layout, "_BOXES_WITH_LABELS", 0)
-    drawing = drawn(residual_blocks(40))
-    assert_is_legible(drawing)
-    labels = [
-        (edge.label[0] + edge.label_width / 2, edge.label[1], edge.label_width, 24)
-        for edge in drawing.edges
-        if edge.label
-    ]
-    assert len(labels) >= 40
-    for a, b in combinations([*labels, *((box.x, box.y, box.width, box.height) for box in drawing.boxes)], 2):
-        assert abs(a[0] - b[0]) >= (a[2] + b[2]) / 2 - 1 or abs(a[1] - b[1]) >= (a[3] + b[3]) / 2 - 1
+def diamonds(blocks):
+    b = wb.Builder()
+    x = b.input("x", (2, 8))
+    for _ in range(blocks):
+        x = x + b.Tanh(x) * b.Sigmoid(x)
+    return b.build(x)
+
+
+@pytest.mark.parametrize("blocks", [70, 1250])
+def test_like_blocks_go_straight_down(blocks):
+    drawing = drawn(diamonds(blocks))
+    assert max(level.width for level in levels(drawing)) < 900
+
+
+@pytest.mark.parametrize("graph", [residual_blocks(4000), diamonds(100)], ids=["nested", "flat"])
+def test_sections_hold_every_node_and_input_once(graph):
+    drawing = drawn(graph)
+    assert {box.kind for box in drawing.boxes} == {"input", "section", "output"}
+    assert max(len(level.boxes) for level in levels(drawing)) < 70
+    assert [box.name for box in drawing.all_boxes() if box.kind == "node"] == [node.name for node in graph.nodes]
+    edges = [edge for level in levels(drawing) for edge in level.edges]
+    arriving = [(node.name, index) for edge in edges if edge.target.kind == "node" for node, index in edge.ports]
+    read = [(node.name, at) for node in graph.nodes for at, name in enumerate(node.reads) if name not in graph.weights]
+    assert sorted(arriving) == sorted(read)
+
+
+def test_a_large_run_is_sent_with_one_place_laid_out_and_no_step(monkeypatch):
+    laid_out, lay_out = [], draw.lay_out
+    monkeypatch.setattr(draw, "lay_out", lambda drawing: laid_out.extend(drawing.boxes) or lay_out(drawing))
+    subject = subject_of(wb.run(residual_blocks(6000)))
+    scene = Scene(subject)
+    assert not scene.is_whole
+    assert len(laid_out) < 200
+    assert "1499.tanh" in [box.name for box in laid_out]
+    assert subject.recording.changes is None
+    paged = []
+    while (start := subject.first + len(paged)) <= subject.last:
+        paged += json.loads(zlib.decompress(base64.b64decode(paging.page(subject, start)["steps"])))["steps"]
+    assert paged == json.loads(json.dumps(subject.steps(subject.first, worded=False)["steps"]))
+
+
+def test_a_slice_says_its_range():
+    b = wb.Builder()
+    assert "x[1:3]" in [box.title for box in drawn(b.build(b.Relu(b.input("x", (4,))[1:3]))).boxes]
 
 
 def test_weights_fold_into_their_reader():

@@ -10,7 +10,7 @@ from workbench.graph.graph import Shape
 from workbench.text import printable
 
 _LONGEST_NAME = 26
-_LONGEST_AXIS = 5
+_LONGEST_AXIS = 8
 _MOST_ELEMENTS_WRITTEN_OUT = 6
 
 
@@ -30,7 +30,7 @@ def short_name(name: str, longest: int = _LONGEST_NAME) -> str:
 def _short_axis(name: str) -> str:
     def shortened(part: str) -> str:
         word = re.split(r"[_\s]", part)[0] or part
-        return part if len(part) <= _LONGEST_AXIS else word if len(word) <= _LONGEST_AXIS else word[:3]
+        return part if len(part) <= _LONGEST_AXIS else word if len(word) <= _LONGEST_AXIS else word[:5] + "…"
 
     return "·".join(map(shortened, printable(name).split("·")))
 

@@ -41,11 +41,17 @@ def narrate(plan: Plan, log: Sequence[Event], *, is_body: bool = False, is_given
             sentences.append(f"The {event.phase} pass stalls: the given order can be followed no further.")
         elif isinstance(event, events.Stalled):
             sentences.append(f"The {event.phase} pass stalls: no node is ready, and work is left.")
-    if ready := [event.node for event in log if isinstance(event, events.Ready)]:
-        begins = any(isinstance(event, events.Started) and event.phase == "backward" for event in log)
-        when = "For the backward pass," if begins else "Now"
-        sentences.append(f"{when} {_names(ready)} {'is' if len(ready) == 1 else 'are'} ready.")
-    return " ".join(sentences)
+    return " ".join(filter(None, [*sentences, now_ready(log)]))
+
+
+def now_ready(log: Sequence[Event]) -> str:
+    """The end of a step's sentence, which gives the next step away."""
+    if not (ready := [event.node for event in log if isinstance(event, events.Ready)]):
+        return ""
+    begins = any(isinstance(event, events.Started) and event.phase == "backward" for event in log)
+    return (
+        f"{'For the backward pass,' if begins else 'Now'} {_names(ready)} {'is' if len(ready) == 1 else 'are'} ready."
+    )
 
 
 def gradient_formula(plan: Plan, node: Node) -> str:
@@ -104,11 +110,10 @@ def _is_a_part(plan: Plan, gradient: str) -> bool:
 def _backward(plan: Plan, node: Node) -> str:
     primals = _names(plan.primal(name) for name in node.outputs)
     if node.domain == GRADIENT_DOMAIN:
-        formula = gradient_formula(plan, node)
         origin = plan.graph.by_name[str(node.origin)]
         if plan.primal(node.outputs[0]) not in origin.reads:
             return f"{_title(origin)} hands its gradient on unchanged, for its slice of {_name(origin.inputs[0])}."
-        return f"{_title(origin)} passes the gradient back to {primals}{f': {formula}' if formula else ''}."
+        return f"{_title(origin)} passes the gradient back to {primals}."
     if node.op == SEED:
         start = "the seed that you gave" if node.attributes else "ones"
         return f"The gradient starts at {primals}, as {start}."

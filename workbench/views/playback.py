@@ -18,7 +18,7 @@ from workbench.trace.changes import Change, ChangeTable, change_table
 from workbench.trace.recording import Recording
 from workbench.trace.trace import Trace
 from workbench.views.labels import shape_label
-from workbench.views.narration import narrate
+from workbench.views.narration import narrate, now_ready
 from workbench.views.numbering import Json, Numbering
 from workbench.views.statistics import is_numeric, norm, portable
 
@@ -26,11 +26,12 @@ _STEP = attrgetter("step")
 
 
 def run_steps(recording: Recording, numbers: Numbering, start: int, last: int, *, worded: bool) -> list[Json]:
+    if start > last:
+        return []
     table, logs = change_table(recording), _logs(recording, start, last)
     changes: list[list[Any]] = [[] for _ in logs]
-    for change in table.rows[bisect_left(table.rows, start, key=_STEP) :]:
-        if change.step <= last:
-            changes[change.step - start].append(_change(table, numbers, change))
+    for change in table.rows[bisect_left(table.rows, start, key=_STEP) : bisect_right(table.rows, last, key=_STEP)]:
+        changes[change.step - start].append(_change(table, numbers, change))
     steps = [_step(recording, numbers, log, rows) for log, rows in zip(logs, changes, strict=True)]
     for number, facts in chain(_runs_inside(recording), _turns(recording, numbers, start, last)):
         if start <= number <= last:
@@ -92,7 +93,7 @@ def wordings(recording: Recording, start: int, last: int) -> list[Json]:
 
 def _words(recording: Recording, log: Sequence[events.Event]) -> Json:
     text = narrate(recording.plan, log, is_body=recording.scope is not None, is_given=bool(recording.order.listed))
-    return {"text": text, "log": [printable(event.describe()) for event in log]}
+    return {"text": text, "ready": now_ready(log), "log": [printable(event.describe()) for event in log]}
 
 
 def _logs(recording: Recording, start: int, last: int) -> list[Sequence[events.Event]]:

@@ -3,30 +3,39 @@
 import base64
 import json
 import zlib
+from functools import lru_cache
 
 from workbench.graph.node import Node
 from workbench.scheduler.orders import Order
 from workbench.text import shape_text
 from workbench.tuning import few_collections
-from workbench.views.drawing.boxes import Box, Drawing, Edge
-from workbench.views.drawing.draw import drawings
+from workbench.views.drawing.describing import described
 from workbench.views.numbering import Json
 from workbench.views.subjects.inner import branches
 from workbench.views.subjects.subject import Subject
 
-_MOST_STEPS_WORDED_AT_ONCE = 4000
+_MOST_NODES_AT_ONCE, _MOST_STEPS_AT_ONCE = 2000, 4000
+_shape_text = lru_cache(maxsize=1024)(shape_text)
 
 
 class Scene:
-    """`content` is packed, and `drawing` is the one that is shown first. A `whole` one leaves no words to ask for."""
+    """`content` is packed, and `drawing` is the one that is shown first.
+
+    One that `is_whole` leaves nothing to ask for but values. That of a large run has the graph, and the layout of the
+    place where it opens. The browser asks for the steps and the other places: see paging.py.
+    """
 
     def __init__(self, subject: Subject, *, whole: bool = False) -> None:
-        self._subject, self._plan, self._numbers = subject, subject.plan, subject.numbers
+        self._subject, self._plan = subject, subject.plan
         program = self._plan.full_graph
+        is_small = len(self._plan.graph.nodes) <= _MOST_NODES_AT_ONCE and subject.last <= _MOST_STEPS_AT_ONCE
+        self.is_whole = whole or is_small
         with few_collections():
-            drawn = drawings(self._plan)
-            self.drawing = drawn["plain"]
-            worded = whole or subject.last - subject.first <= _MOST_STEPS_WORDED_AT_ONCE
+            self._numbers, levels = subject.numbers, subject.levels
+            self.drawing = levels["plain"].drawing()
+            self._folded = dict.fromkeys(levels["plain"].outline.folded, "plain")
+            self._folded |= dict.fromkeys(levels.get("shapes", levels["plain"]).outline.folded, "always")
+            steps = {"run": subject.steps(subject.first)} if self.is_whole else self._first_page()
             self.content = packed({
                 "title": program.name,
                 "first": subject.first,
@@ -34,20 +43,39 @@ class Scene:
                 "nodes": list(map(self._node, program.nodes)),
                 "ports": [self._port(*port) for port in self._numbers.ports],
                 "tensors": list(map(self._tensor, self._numbers.tensors)),
-                "drawings": {variant: self._drawing(drawing) for variant, drawing in drawn.items()},
-                "run": subject.steps(subject.first, worded=worded),
+                "drawings": {
+                    variant: described(level, self._numbers, whole=self.is_whole) for variant, level in levels.items()
+                },
+                **steps,
                 **subject.particulars(),
             })  # fmt: skip
 
+    def _first_page(self) -> Json:
+        """No step yet, but the findings and the node to open on, which is laid out now to save a round trip."""
+        subject, graph = self._subject, self._plan.graph
+        step, selection = subject.opening()
+        firing = subject.trace(step).recording.firings[subject.trace(step).step]
+        name = selection or (firing and (firing.node.origin or firing.node.name)) or ""
+        node = graph.by_name.get(name) or subject.levels["plain"].group.nodes[-1 if step > 0 else 0]
+        for level in subject.levels["plain"].down_to(node):
+            level.drawing()
+        paged = {"last": subject.last, "opensAt": self._numbers.nodes[node.name]}
+        return {"run": subject.steps(subject.last + 1), "paged": paged}
+
     def _node(self, node: Node) -> Json:
-        return {
+        numbers = self._numbers
+        facts: Json = {
             "name": node.name,
             "op": node.op,
             "backward": self._plan.phase_of(node) == "backward",
-            "origin": self._numbers.nodes.get(node.origin or "", -1),
-            "outputs": [self._numbers.tensors[name] for name in node.outputs if name in self._numbers.tensors],
-            **({"branches": len(bodies)} if node.origin is None and (bodies := branches(node)) else {}),
+            "origin": numbers.nodes.get(node.origin or "", -1),
+            "outputs": [numbers.tensors[name] for name in node.outputs if name in numbers.tensors],
         }
+        if (node.attributes or node.body) and node.origin is None and (bodies := branches(node)):
+            facts["branches"] = len(bodies)
+        if node in self._folded:
+            facts["folded"] = self._folded[node]
+        return facts
 
     def _port(self, node: str, index: int) -> list[int]:
         tensor = self._plan.full_graph.by_name[node].reads[index]
@@ -55,54 +83,20 @@ class Scene:
 
     def _tensor(self, name: str) -> Json:
         plan, primal = self._plan, self._plan.primal(name)
-        described: Json = {"name": name, "shape": shape_text(plan.info(name).shape)}
+        facts: Json = {"name": name, "shape": _shape_text(plan.info(name).shape)}
         if primal != name and plan.backward:
-            described |= {
+            facts |= {
                 "primal": self._numbers.tensors[primal],
                 "whole": plan.backward.gradients.get(plan.backward.primals[name]) == name,
                 "iteration": plan.backward.primals[name][1],
             }
         if name in self._numbers.parts_on_edge:
-            described["sharesEdge"] = True
+            facts["sharesEdge"] = True
         if name in self._subject.recording.sources:
-            described["fed"] = True
+            facts["fed"] = True
         if name in plan.streams:
-            described["stream"] = True
-        return described
-
-    def _drawing(self, drawing: Drawing) -> Json:
-        numbers = {box: index for index, box in enumerate(drawing.boxes)}
-        return {
-            "width": drawing.width,
-            "height": drawing.height,
-            "boxes": list(map(self._box, drawing.boxes)),
-            "edges": [self._edge(edge, numbers) for edge in drawing.edges],
-        }
-
-    def _box(self, box: Box) -> Json:
-        width, height = box.width, box.height
-        return {
-            "kind": box.kind,
-            "name": box.name,
-            "title": box.title,
-            "lines": box.lines,
-            "family": box.family,
-            "members": [self._numbers.nodes[node.name] for node in box.members],
-            "tensors": [self._numbers.tensors[n] for n in (box.weights if box.members or box.inside else [box.name])],
-            "frame": [round(box.x - width / 2), round(box.y - height / 2), width, height],
-            **({"inside": self._drawing(box.inside)} if box.inside else {}),
-        }
-
-    def _edge(self, edge: Edge, boxes: dict[Box, int]) -> Json:
-        return {
-            "source": boxes[edge.source],
-            "target": boxes[edge.target],
-            "tensor": self._numbers.tensors[edge.tensor],
-            "ports": [self._numbers.ports[node.name, index] for node, index in edge.ports],
-            "points": [round(value) for point in edge.points for value in point],
-            "label": edge.label and [round(edge.label[0]), round(edge.label[1]), edge.label_width],
-            "long": edge.is_long,
-        }
+            facts["stream"] = True
+        return facts
 
 
 def _order(order: Order) -> Json:

@@ -1,5 +1,6 @@
 // The runs inside If, Loop, Scan and function nodes. One is fetched when it is opened or entered, and not before.
 import { unpackText } from "./packing";
+import { fetchSteps } from "./paging";
 import { type Link, Run } from "./run";
 import type { Scene } from "./scene";
 import type { Kernel } from "./store";
@@ -26,6 +27,7 @@ export class Bodies {
       try {
         const { scene } = await this.kernel.ask<{ scene: string }>("body", { scope: outer.scopeWith(link) });
         const run = new Run(await unpackText<Scene>(scene), outer, link);
+        await fetchSteps(run, this.kernel);
         runs.set(key, run);
         return run;
       } catch (error) {

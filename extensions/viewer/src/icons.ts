@@ -20,6 +20,7 @@ export const ICONS = {
   larger: "M8 3.5v9M3.5 8h9",
   smaller: "M3.5 8h9",
   fit: "M3 6V3h3M10 3h3v3M13 10v3h-3M6 13H3v-3",
+  screen: "M2.5 3.5h11v7.5h-11zM5.5 13.5h5",
   waiting: "M8 4.5a3.5 3.5 0 1 0 .01 0",
   ready: "M5.5 4l6 4-6 4z",
   running: "M8 3.5a4.5 4.5 0 1 0 .01 0z",

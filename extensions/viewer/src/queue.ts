@@ -13,6 +13,7 @@ export class Queue implements Part {
   draw(): void {
     const { store } = this;
     const { frame: run, status } = store;
+    this.element.hidden = store.predicting;
     const { nodes, order } = run.scene;
     const ready = run.queue();
     const [next, first] = [run.stepAt(run.cursor + 1)?.node, ready[0]];
@@ -21,7 +22,7 @@ export class Queue implements Part {
     const reason = isStuck
       ? "None of them fires: the order broke off."
       : turn || (ready.length > 1 && `First, as ${order.reason}.`);
-    const key = JSON.stringify([run.key, ready.slice(0, MOST_SHOWN), ready.length, reason]);
+    const key = JSON.stringify([run.key, ready.slice(0, MOST_SHOWN), ready.length, reason, run.isPaging]);
     if (key === this.drawn) return;
     this.drawn = key;
     const chips = ready.slice(0, MOST_SHOWN).map((node) => {
@@ -35,7 +36,7 @@ export class Queue implements Part {
     const words = chips.length > 0 && reason && html("span", { class: "wb-reason", title: reason }, reason);
     const rest =
       chips.length > 1 && html("span", { class: "wb-behind-it" }, !isStuck && "Then", ...chips.slice(1), more);
-    const head = chips[0] ?? html("span", { class: "wb-muted" }, "none");
+    const head = chips[0] ?? html("span", { class: "wb-muted" }, run.isPaging ? "…" : "none");
     fill(this.element, html("b", {}, "Ready"), head, ...(isStuck ? [rest, words] : [words, rest]));
   }
 }

@@ -1,10 +1,13 @@
 // The state of a run at the cursor. Seeking only assigns what the change table says: no scheduling rule lives here.
 import { clamp } from "./format";
 import { nameGroups } from "./graph/groups";
+import { Numbers } from "./numbers";
 import type { Change, Finding, Firing, Pair, Phase, Scene, State, Step, Steps } from "./scene";
+import type { Variant } from "./store";
 
 export const BRANCHES = ["then", "else"];
 const MOST_AT_ONCE = 256;
+const NOT_HERE_YET: Step = { phase: "dims", lines: 0, changes: [] };
 
 export interface Counter {
   consumed: Pair;
@@ -45,6 +48,9 @@ export class Run {
   findings: Finding[] = [];
   ended = false;
   cursor: number;
+  readonly numbers: Numbers = new Numbers(this);
+  /** While the steps of a large run are on their way: the last one. The cursor moves, but `now` says nothing yet. */
+  private awaited: number | null;
   private lastForwardStep = 0;
   /** By node. */
   readonly portsOf: number[][];
@@ -52,6 +58,8 @@ export class Run {
   readonly writerOf: number[];
   readonly readersOf: number[][];
   readonly gradientsOf: number[][];
+  /** By tensor: whether its gradient is put together from parts. */
+  readonly hasParts: boolean[];
   /** By forward node: the backward nodes that belong to it. */
   readonly backwardOf: number[][];
   readonly nodeNamed = new Map<string, number>();
@@ -84,6 +92,7 @@ export class Run {
     this.writerOf = tensors.map(() => -1);
     this.readersOf = tensors.map(() => []);
     this.gradientsOf = tensors.map(() => []);
+    this.hasParts = tensors.map(() => false);
     for (const [port, [node, , tensor]] of ports.entries()) {
       this.portsOf[node].push(port);
       this.readersOf[tensor].push(port);
@@ -98,16 +107,28 @@ export class Run {
     for (const [index, { name, whole, primal }] of tensors.entries()) {
       this.tensorNamed.set(name, index);
       if (whole && primal !== undefined) this.gradientsOf[primal].push(index);
+      else if (primal !== undefined) this.hasParts[primal] = true;
     }
     this.seconds = nodes.map(() => null);
-    for (const drawing of Object.values(scene.drawings)) nameGroups(drawing, this, this.key);
+    for (const [variant, drawing] of Object.entries(scene.drawings))
+      nameGroups(drawing, { run: this, key: this.key, variant: variant as Variant, path: [] });
+    this.awaited = scene.paged?.last ?? null;
     this.cursor = scene.first - 1;
     this.extend(scene.run);
     this.seek(scene.first);
   }
 
-  get last(): number {
+  get isPaging(): boolean {
+    return this.awaited !== null;
+  }
+
+  /** The last step that is here. */
+  get held(): number {
     return this.scene.first + this.steps.length - 1;
+  }
+
+  get last(): number {
+    return this.awaited ?? this.held;
   }
 
   get step(): Step {
@@ -249,22 +270,41 @@ export class Run {
   }
 
   stepAt(number: number): Step {
-    return this.steps[number - this.scene.first];
+    return this.isPaging ? NOT_HERE_YET : this.steps[number - this.scene.first];
   }
 
   /** Returns false if steps are missing before these. */
   extend({ start, steps, ended, findings }: Steps): boolean {
-    if (start > this.last + 1) return false;
-    if (start + steps.length <= this.last) return true;
-    for (const step of steps.slice(this.last + 1 - start)) {
+    const last = start + steps.length - 1;
+    if (this.awaited !== null) this.awaited = Math.max(this.awaited, last);
+    else if (start > this.last + 1) return false;
+    else if (last <= this.last) return true;
+    else this.append(steps.slice(this.last + 1 - start));
+    this.ended = ended;
+    this.findings = findings;
+    return true;
+  }
+
+  /** `last` is the kernel's, which a debugger may have taken further meanwhile. */
+  addPage({ start, steps, ended, findings }: Steps, last: number): void {
+    this.append(steps.slice(this.held + 1 - start));
+    this.awaited = Math.max(this.last, last);
+    if (this.held < this.awaited) return;
+    const wanted = this.cursor;
+    Object.assign(this, { awaited: null, cursor: this.scene.first - 1, ended, findings });
+    this.seek(wanted);
+  }
+
+  private append(steps: Step[]): void {
+    for (const step of steps) {
       this.steps.push(step);
-      if (step.phase !== "backward") this.lastForwardStep = this.last;
+      if (step.phase !== "backward") this.lastForwardStep = this.held;
       if (step.inside && step.node !== undefined)
         append(this.firings, this.holderOf(step.node), [step.node, step.inside]);
-      for (const [node, rank] of step.ranks ?? []) append(this.ranks, node, [this.last, rank]);
+      for (const [node, rank] of step.ranks ?? []) append(this.ranks, node, [this.held, rank]);
       for (const edited of step.edited ?? []) {
         const tensor = edited < 0 ? this.scene.nodes[step.node ?? -1]?.outputs[0] : edited;
-        if (!this.editedAt.has(tensor)) this.editedAt.set(tensor, this.last);
+        if (!this.editedAt.has(tensor)) this.editedAt.set(tensor, this.held);
       }
       if (step.node !== undefined && step.seconds !== undefined) {
         const isMeasured = this.scene.order.measured && step.phase === "forward";
@@ -272,13 +312,11 @@ export class Run {
           (this.seconds[step.node] ?? 0) + (isMeasured && step.span ? step.span[2] - step.span[1] : step.seconds);
       }
     }
-    this.ended = ended;
-    this.findings = findings;
-    return true;
   }
 
   seek(wanted: number): void {
     const target = clamp(wanted, this.start, this.last);
+    if (this.isPaging) this.cursor = target;
     const assign = ([field, index]: Change, value: unknown) => {
       (this.now[field] as unknown[])[index] = value;
       if (field === "state" && value === "ready") this.ready.add(index);
@@ -294,6 +332,7 @@ export class Run {
 
   /** The first and last step of each phase. A debugger's run is drawn as long as it is planned to be. */
   spans(): { phase: Phase; from: number; to: number }[] {
+    if (this.isPaging) return [];
     const { first, planned } = this.scene;
     const spans: { phase: Phase; from: number; to: number }[] =
       first < 0 && !this.link ? [{ phase: "dims", from: first, to: -1 }] : [];

@@ -27,6 +27,8 @@ export interface Scene {
   /** The user's graph; the same with its shape arithmetic; and, if it is small, with its backward nodes. */
   drawings: { plain: Drawing; shapes?: Drawing; backward?: Drawing };
   run: Steps;
+  /** Of a large run, which comes without its steps: the last of them, and the node to look at meanwhile. */
+  paged?: { last: number; opensAt: number };
   placement?: Placement;
   arena?: Arena;
   comparison?: Comparison;
@@ -41,6 +43,8 @@ export interface SceneNode {
   outputs: number[];
   /** How many bodies it has: 2 for an If. */
   branches?: number;
+  /** In which drawings it has no box of its own. */
+  folded?: "plain" | "always";
 }
 
 export interface Tensor {
@@ -61,13 +65,15 @@ export interface Drawing {
   height: number;
   boxes: Box[];
   edges: Edge[];
+  /** Until its layout is fetched, `boxes` has only its groups, with no frames, and this counts the others. */
+  lacks?: number;
 }
 
 export type Frame = [x: number, y: number, width: number, height: number];
 
 export interface Box {
-  /** A tensor enters and leaves a group by an entry or exit. A group that has been opened is a frame. */
-  kind: "node" | "input" | "output" | "group" | "frame" | "entry" | "exit" | "branch";
+  /** A tensor enters and leaves a group by an entry or exit. An open group or section is a frame. */
+  kind: "node" | "input" | "output" | "group" | "section" | "frame" | "entry" | "exit" | "branch";
   name: string;
   title: string;
   lines: string[];
@@ -77,11 +83,18 @@ export interface Box {
   tensors: number[];
   frame: Frame;
   inside?: Drawing;
+  /** Only a section has any. It is a stretch of a long drawing, which is open as soon as its layout is here. */
+  rows?: number;
+  /** For each tiny weight: the line that has its value, with its gradient on the next. */
+  numbered?: [line: number, tensor: number, name: string][];
   /** Of a group or a node with a body: its path, which is the same in every drawing and every iteration. */
   key?: string;
   /** Set by the browser: the run whose numbers these are, and of a branch, whether it is the one that ran. */
   run: Run;
   ran?: boolean;
+  /** Also set by the browser: how the kernel finds a group. */
+  variant: keyof Scene["drawings"];
+  path: number[];
 }
 
 export interface Edge {
@@ -91,7 +104,7 @@ export interface Edge {
   /** The inputs that it leads to; none on the way to an output. */
   ports: number[];
   points: number[];
-  label: [x: number, y: number, width: number] | null;
+  label: [x: number, y: number, width: number, height: number] | null;
   long: boolean;
   run: Run;
 }
@@ -121,6 +134,8 @@ export type Change = [field: keyof State, index: number, before: unknown, after:
 
 export interface Words {
   text: string;
+  /** The end of `text` that says what is ready now. */
+  ready?: string;
   log: string[];
 }
 

@@ -2,6 +2,7 @@
 
 import { Bodies, unrun, type Way } from "./bodies";
 import { type Colouring, colourings } from "./overlay";
+import { fetchSteps } from "./paging";
 import type { Run } from "./run";
 import type { Address, DebuggerStatus, Finding, Scene, Steps, Words } from "./scene";
 
@@ -58,6 +59,8 @@ export class Store {
   found = -1;
   playing = false;
   speed = 1;
+  /** Then only a right answer goes forward: see predict.ts. */
+  predicting = false;
   /** Null unless a debugger is shown. */
   status: DebuggerStatus | null = null;
   notice = "";
@@ -72,7 +75,7 @@ export class Store {
   private readonly awaited = new WeakSet<Promise<Run>>();
   private timer = 0;
   private commandsRunning = 0;
-  /** The first step of each page whose words have been asked for. */
+  /** The first step of each page whose words have been asked for, and each run whose steps have. */
   private readonly asked = new WeakSet<object>();
 
   constructor(
@@ -83,6 +86,13 @@ export class Store {
     this.bodies = new Bodies(kernel);
     this.tab = this.ownTab ?? "Counters";
     [this.colouring] = colourings(run.scene);
+  }
+
+  /** The node that fires at the next step. */
+  get next(): number | undefined {
+    const { frame: run } = this;
+    if (run.cursor < 0) return undefined;
+    return run.cursor < run.last ? run.stepAt(run.cursor + 1).node : run.ended ? undefined : run.queue()[0];
   }
 
   /** The panel that is the point of what is shown, if that is more than a run. */
@@ -137,7 +147,7 @@ export class Store {
   wordsAt(run: Run, step: number): Words | undefined {
     for (const wanted of [step, Math.min(step + STEPS_PER_PAGE / 2, run.last)]) {
       const start = wanted - ((wanted - run.scene.first) % STEPS_PER_PAGE);
-      if (run.stepAt(wanted).words || this.asked.has(run.stepAt(start))) continue;
+      if (run.isPaging || run.stepAt(wanted).words || this.asked.has(run.stepAt(start))) continue;
       this.asked.add(run.stepAt(start));
       const last = Math.min(start + STEPS_PER_PAGE - 1, run.last);
       this.kernel.ask<{ words: Words[] }>("words", { scope: run.scope, start, last }).then(
@@ -161,7 +171,23 @@ export class Store {
     this.animationFrame = 0;
     if (this.isReplacing) return;
     this.refreshBodies();
+    for (const run of [...this.frame.trail, ...[...this.bodies.shown.values()].flat()])
+      run.numbers.refresh(this.kernel, () => this.update());
     this.onDraw();
+    this.pageIn();
+  }
+
+  /** Says so if Predict keeps the user from going forward. */
+  isHeldBack(): boolean {
+    if (!this.predicting || this.next === undefined) return false;
+    this.update({ notice: "Predict is on: click the node that fires next, or press Show me." });
+    return true;
+  }
+
+  predict(predicting: boolean): void {
+    this.pause();
+    if (predicting && this.frame === this.run && (this.run.cursor < 0 || !this.canAdvance)) this.seek(0);
+    this.update({ predicting, notice: "" });
   }
 
   /** To a step of the outermost run. */
@@ -195,7 +221,12 @@ export class Store {
 
   step(way: Way): void {
     this.pause();
-    this.move(way);
+    if (way === "back" || !this.isHeldBack()) this.move(way);
+  }
+
+  resume(): void {
+    this.pause();
+    if (this.status && !this.isHeldBack()) this.command("advance", { steps: null });
   }
 
   fire(node: string): void {
@@ -214,6 +245,7 @@ export class Store {
   seekEnd(): void {
     const { frame } = this;
     this.pause();
+    if (this.isHeldBack()) return;
     this.goTo(frame.ended && frame.cursor === frame.last ? this.run : frame, Number.MAX_SAFE_INTEGER);
   }
 
@@ -357,14 +389,15 @@ export class Store {
     this.pick({ run, name, tensor: tensors[primal].name, iteration, element: finding.element }, true);
   }
 
-  /** While the backward pass plays, a new breakpoint is for the node's gradient. */
-  toggleBreakpoint(run: Run, node: string): void {
-    const number = run.nodeNamed.get(node);
+  /** It stops before the node and before its gradient. A gradient's own node stands for the node that it belongs to. */
+  toggleBreakpoint(run: Run, name: string): void {
+    const { nodes } = run.scene;
+    const number = run.nodeNamed.get(name);
     if (!this.status || number === undefined) return;
-    const set = this.breakpointsIn(run).find((point) => point.node === node);
-    const backward = this.run.now.progress[1] !== "pending" && (run !== this.run || run.backwardOf[number].length > 0);
+    const node = nodes[nodes[number].origin]?.name ?? name;
+    const set = this.breakpointsIn(run).find((point) => point.node === node || point.node === name);
     if (set) this.command("remove_breakpoint", { index: this.status.breakpoints.indexOf(set) });
-    else this.command("toggle_breakpoint", { node, phase: backward ? "backward" : null, inside: run.path });
+    else this.command("toggle_breakpoint", { node, inside: run.path });
   }
 
   async command(kind: string, parameters: object): Promise<{ stopped: boolean }> {
@@ -388,6 +421,7 @@ export class Store {
       this.pause();
       return;
     }
+    if (this.isHeldBack()) return;
     const restarts = !this.canAdvance;
     if (restarts) this.seek(this.run.last > 0 ? 0 : this.run.scene.first);
     this.update({ playing: true });
@@ -398,6 +432,16 @@ export class Store {
     clearTimeout(this.timer);
     this.timer = 0;
     if (this.playing) this.update({ playing: false });
+  }
+
+  /** After the first picture has been painted, so that the kernel does not keep that waiting. */
+  private pageIn(): void {
+    const { run } = this;
+    if (!run.isPaging || this.asked.has(run)) return;
+    this.asked.add(run);
+    const complain = ({ message }: Error) => this.update({ notice: `The steps could not be fetched. ${message}` });
+    const start = () => fetchSteps(run, this.kernel, () => this.update()).catch(complain);
+    requestAnimationFrame(() => setTimeout(start));
   }
 
   private entered(run: Run, node: number): Run | undefined {
@@ -464,10 +508,12 @@ export class Store {
   private schedule(milliseconds: number): void {
     const timer = setTimeout(async () => {
       const stride = Math.ceil(this.speed / 32);
-      let stopped = !this.canAdvance;
+      let stopped = !this.canAdvance || this.isHeldBack();
       // Only the kernel knows whether a breakpoint stops a debugger.
       const { run } = this;
-      if (!stopped && this.status && run.cursor >= 0) ({ stopped } = await this.command("advance", { steps: stride }));
+      if (run.isPaging) stopped = false;
+      else if (!stopped && this.status && run.cursor >= 0)
+        ({ stopped } = await this.command("advance", { steps: stride }));
       else if (!stopped && this.frame !== run) stopped = await this.move("over");
       else if (!stopped)
         this.seek(run.cursor < 0 ? Math.min(run.cursor + stride, 0) : run.endOfTick(run.cursor + stride));

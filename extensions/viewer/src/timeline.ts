@@ -17,6 +17,12 @@ export class Timeline implements Part {
 
   draw(): void {
     const { frame: run } = this.store;
+    if (run.isPaging) {
+      const share = Math.round((100 * run.steps.length) / (run.last - run.scene.first + 1));
+      this.tracks.clear();
+      fill(this.element, html("div", { class: "wb-track" }, html("span", {}, `Fetching the steps: ${share}%`)));
+      return;
+    }
     const phases = run.spans().map(({ phase }) => phase);
     if (String(phases) !== String([...this.tracks.keys()])) {
       this.tracks.clear();
@@ -64,11 +70,11 @@ export class Timeline implements Part {
     const spans = this.store.frame
       .spans()
       .map((span) => ({ ...span, box: this.tracks.get(span.phase)?.getBoundingClientRect() as DOMRect }));
+    if (!spans.length) return;
     const { from, to, box } = spans.findLast((span) => x >= span.box.left) ?? spans[0];
-    this.store.pause();
-    this.store.goTo(
-      this.store.frame,
-      clamp(from - 1 + Math.round(((x - box.left) / box.width) * (to - from + 1)), from, to),
-    );
+    const { store } = this;
+    const step = clamp(from - 1 + Math.round(((x - box.left) / box.width) * (to - from + 1)), from, to);
+    store.pause();
+    if (step <= store.frame.cursor || !store.isHeldBack()) store.goTo(store.frame, step);
   }
 }

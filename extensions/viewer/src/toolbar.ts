@@ -5,6 +5,7 @@ import type { DebuggerStatus } from "./scene";
 import type { Part, Store } from "./store";
 
 const SPEEDS = [0.5, 1, 2, 4, 16, 64, 256];
+const MOST_WORKING_LINES = 2;
 
 export class Toolbar implements Part {
   readonly element: HTMLElement;
@@ -14,9 +15,15 @@ export class Toolbar implements Part {
   private readonly out: HTMLButtonElement;
   private readonly sentence = html("div", { class: "wb-sentence", "aria-live": "polite" });
   private readonly breakpoints = html("div", { class: "wb-breakpoints" });
+  private readonly working = html("div", { class: "wb-working" });
+  private readonly words = html("div", { class: "wb-words" }, this.sentence, this.working);
+  private readonly predict: HTMLInputElement;
   private drawn = "";
 
-  constructor(private readonly store: Store) {
+  constructor(
+    private readonly store: Store,
+    toggleFullScreen: () => void,
+  ) {
     this.play = button("Play", () => store.togglePlay(), null, "wb-primary");
     this.out = button("Step out", () => store.step("out"), icon("out"));
     const hasBodies = store.run.holders.length > 0 && store.run.last >= 0;
@@ -25,10 +32,10 @@ export class Toolbar implements Part {
       { "aria-label": "Speed", title: "Speed", onchange: () => store.update({ speed: Number(speed.value) }) },
       ...SPEEDS.map((value) => html("option", { value, selected: value === store.speed }, `${value}×`)),
     );
-    const resume = () => {
-      store.pause();
-      store.command("advance", { steps: null });
-    };
+    const hasRun = store.run.last >= 0 && !store.ownTab;
+    const onchange = () => store.predict(this.predict.checked);
+    this.predict = html("input", { type: "checkbox", role: "switch", onchange });
+    const predict = html("label", { title: "Hide each step until you have said what it is" }, this.predict, "Predict");
     const controls = html(
       "div",
       { class: "wb-controls" },
@@ -39,27 +46,33 @@ export class Toolbar implements Part {
       button("Go to the end", () => store.seekEnd(), icon("end")),
       hasBodies && button("Step into", () => store.step("into"), icon("into")),
       hasBodies && this.out,
-      store.status && button("Continue", resume, html("span", {}, icon("resume"), "Continue"), "wb-labelled"),
+      store.status &&
+        button("Continue", () => store.resume(), html("span", {}, icon("resume"), "Continue"), "wb-labelled"),
       speed,
       html("span", { class: "wb-place" }, this.trail, this.position),
       store.status && this.breakpoints,
+      hasRun && predict,
+      document.fullscreenEnabled && button("Full screen", toggleFullScreen, icon("screen")),
     );
-    this.element = html("div", { class: "wb-toolbar" }, controls, this.sentence);
+    this.element = html("div", { class: "wb-toolbar" }, controls, this.words);
   }
 
   draw(): void {
-    const { frame: run, playing, status, notice, busy } = this.store;
+    const { frame: run, playing, status, notice, busy, predicting } = this.store;
     const total = run.ended ? ` of ${run.last}` : "";
     const waves = -run.scene.first;
     const place =
       run.cursor < 0
         ? `wave ${run.cursor + waves + 1} of ${waves}`
         : `${run.scene.placement ? "decision" : "step"} ${run.cursor}${total}`;
-    fill(this.position, html("b", { class: "wb-phase" }, run.nameOf(run.phase)), ` ${place}`, busy && " · running…");
+    const phase = !run.isPaging && html("b", { class: "wb-phase" }, run.nameOf(run.phase));
+    fill(this.position, phase, ` ${place}`, busy && " · running…");
+    this.predict.checked = predicting;
+    const { text: whole, ready = "" } = this.store.wordsAt(run, run.cursor) ?? {};
     const begins = run.link && run.cursor === run.start;
     const words = begins
       ? `This is the start of ${run.link?.backward ? "the backward pass through " : ""}${run.titles.join(" › ")}. Nothing has fired in it yet.`
-      : this.store.wordsAt(run, run.cursor)?.text;
+      : whole?.slice(0, whole.length - (predicting ? ready.length : 0));
     const isVerdict = (run.scene.comparison || run.scene.mending) && run.cursor === run.last; // The banner has what there is to say.
     const text = notice || [status?.stopped, !isVerdict && words].filter(Boolean).join(" ");
     setText(this.sentence, text);
@@ -68,6 +81,7 @@ export class Toolbar implements Part {
       "data-notice": Boolean(notice),
       "aria-live": playing ? "off" : "polite",
     });
+    this.drawWorking(isVerdict || begins ? [] : run.numbers.workings[run.cursor]);
     const key = JSON.stringify([
       playing,
       run.title,
@@ -85,6 +99,14 @@ export class Toolbar implements Part {
     setAttributes(this.trail, { hidden: !run.outer, title: run.title });
     fill(this.trail, html("bdi", {}, run.title));
     if (status) this.drawBreakpoints(status);
+  }
+
+  /** It is as high at every step, so that the graph holds still while the run plays. */
+  private drawWorking(lines: string[] = []): void {
+    const { frame, run, ownTab } = this.store;
+    const most = Math.min(Math.max(frame.numbers.mostLines, run.numbers.mostLines), MOST_WORKING_LINES);
+    setAttributes(this.words, { style: `--lines: ${ownTab ? 0 : most}` });
+    setText(this.working, ownTab ? "" : lines.join("\n"));
   }
 
   /** Those that a debugger can stop before: of the graph, and of the bodies that are open. */

@@ -26,12 +26,19 @@ Parents = Mapping[Node, Sequence[Node]]
 
 @dataclass(eq=False)
 class Group:
+    """`rows` is 0 for a module. For a section it tells how much room to leave until that is laid out."""
+
     module: Module
-    size: int
-    parts: "list[Node | Group]"
+    nodes: Sequence[Node]
+    parts: "Sequence[Node | Group]"
+    rows: int = 0
 
 
-def grouped(nodes: Sequence[Node], parents: Parents) -> list[Node | Group]:
+def nodes_of(part: Node | Group) -> Sequence[Node]:
+    return part.nodes if isinstance(part, Group) else (part,)
+
+
+def grouped(nodes: Sequence[Node], parents: Parents) -> Sequence[Node | Group]:
     """`nodes` have writers before readers, and `parents` lists only nodes that come earlier."""
     scopes = {node: _scope_of(node) for node in nodes}
     if not any(scopes.values()):
@@ -50,7 +57,8 @@ def _scope_of(node: Node) -> Scope:
             for (name, kind), outer in zip(zip_longest(names, kinds, fillvalue=""), ["", *names], strict=False)
             if name
         )
-    return tuple(Module(name) for name in node.name.split("/")[:-1] if name)[:_DEEPEST]
+    *path, _ = node.name.split("/")
+    return tuple(map(Module, filter(None, path)))[:_DEEPEST] if path else ()
 
 
 def _adopt_the_unscoped(nodes: Sequence[Node], parents: Parents, scopes: dict[Node, Scope]) -> None:
@@ -67,7 +75,7 @@ def _adopt_the_unscoped(nodes: Sequence[Node], parents: Parents, scopes: dict[No
             scopes[node] = tuple(module for module, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
-def _parts(nodes: Sequence[Node], parents: Parents, scopes: Mapping[Node, Scope], depth: int) -> list[Node | Group]:
+def _parts(nodes: Sequence[Node], parents: Parents, scopes: Mapping[Node, Scope], depth: int) -> Sequence[Node | Group]:
     parts: list[Node | Group] = []
     modules = {node: scopes[node][depth] if depth < len(scopes[node]) else node for node in nodes}
     for piece in _pieces(nodes, parents, modules):
@@ -77,7 +85,7 @@ def _parts(nodes: Sequence[Node], parents: Parents, scopes: Mapping[Node, Scope]
         module, inner = scopes[piece[0]][depth], _parts(piece, parents, scopes, depth + 1)
         if len(inner) == 1 and isinstance(only := inner[0], Group):
             module, inner = Module(f"{module.name}.{only.module.name}", module.kind), only.parts
-        parts.append(Group(module, len(piece), inner))
+        parts.append(Group(module, piece, inner))
     return parts
 
 

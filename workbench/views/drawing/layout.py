@@ -6,29 +6,27 @@ never a name from the model. The inside of a group is laid out on its own, and t
 """
 
 import json
-import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate
-from statistics import median
+from statistics import linear_regression, median
 from typing import Any
 
 import pygraphviz
 
 from workbench.views.drawing.boxes import Box, Drawing, Edge
+from workbench.views.drawing.sections import thin_cuts
 
 _LONGEST_EDGE = 20  # In ranks.
 _READERS_THAT_SHARE_A_LANE = 4
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 24, 300  # Boxes.
 _EFFORT = 300_000  # Boxes times the size of a chunk, which is roughly what dot's time follows.
-_LARGE = 2500  # Boxes. Labels more than double dot's time, so of a large drawing it places only those of
-_BOXES_WITH_LABELS = 500  # this many, and of the chunks that repeat them.
 _MOST_SWAY = 60
+_MOST_DRIFT, _STEEPEST_DRIFT = 250, 0.7  # Sideways from top to bottom, and for each step down.
 _RANKS_CROSSED = 1500  # By all edges of a chunk: dot makes a node for each crossing.
 _POINTS_PER_INCH = 72
 _CHUNK_GAP = 52
-_LABEL_HEIGHT = 28
 _LANES, _LANE_GAP = 12, 7
 _MARGIN = 16
 _ROOM_FOR_A_NOTE = 60
@@ -37,8 +35,6 @@ _ROOM_FOR_A_NOTE = 60
 def lay_out(drawing: Drawing) -> None:
     for box in drawing.boxes:
         box.fit_its_text()
-        if box.inside:
-            lay_out(box.inside)
     upright = [edge for edge in drawing.edges if edge.way != "across"]
     rank = _ranks(drawing.boxes, upright)
     chunks = list(_chunks(sorted(drawing.boxes, key=rank.__getitem__), upright))
@@ -54,22 +50,15 @@ def lay_out(drawing: Drawing) -> None:
     # A mask that every layer reads would fan out across the whole drawing, so it gets one lane.
     far = Counter(edge.tensor for edge in upright if span(edge) > 1)
     bused = {edge for edge in upright if span(edge) > 1 and far[edge.tensor] >= _READERS_THAT_SHARE_A_LANE}
-    top, careful, effort = 0.0, set[str](), 0
+    top = 0.0
     for boxes, edges, arrivals in zip(chunks, inside, entering, strict=True):
         short = sorted((edge for edge in edges if span(edge) <= _LONGEST_EDGE and edge not in bused), key=span)
         afforded = {
             edge for edge, total in zip(short, accumulate(map(span, short)), strict=True) if total <= _RANKS_CROSSED
         }
         given = [edge for edge in edges if edge in afforded]
-        source = _source(boxes, given, with_labels=True)
-        if source not in careful and (len(drawing.boxes) <= _LARGE or effort < _BOXES_WITH_LABELS):
-            careful.add(source)
-            effort += len(boxes)
-        if source in careful:
-            height = _place(boxes, given, source)
-        else:
-            height = _place(boxes, given, _source(boxes, given, with_labels=False))
-            _label_where_there_is_room(given)
+        height = _place(boxes, given)
+        _straighten(boxes, given, height)
         offsets = [edge.source.x - edge.target.x for edge in arrivals if span(edge) == 1]
         centred = -median(box.x for box in boxes)
         aligned = median(offsets) if offsets else centred
@@ -110,24 +99,15 @@ def _ranks(boxes: Sequence[Box], edges: Sequence[Edge]) -> dict[Box, int]:
 def _chunks(boxes: Sequence[Box], edges: Sequence[Edge]) -> Iterator[Sequence[Box]]:
     """Cuts where the fewest edges cross. Smaller chunks are quicker, and have more seams."""
     position = {box: index for index, box in enumerate(boxes)}
-    change = [0] * (len(boxes) + 1)
-    for edge in edges:
-        first, last = sorted((position[edge.source], position[edge.target]))
-        change[first + 1] += 1
-        change[last + 1] -= 1
-    crossing = list(accumulate(change))
-    start, most = 0, min(max(_EFFORT // max(len(boxes), 1), _SMALLEST_CHUNK), _LARGEST_CHUNK)
-    while len(boxes) - start > most:
-        end = min(range(start + most, start + most // 2, -1), key=crossing.__getitem__)
+    ends = ((position[edge.source], position[edge.target]) for edge in edges)
+    most = min(max(_EFFORT // max(len(boxes), 1), _SMALLEST_CHUNK), _LARGEST_CHUNK)
+    for start, end in thin_cuts(len(boxes), ((min(pair), max(pair)) for pair in ends), most):
         yield boxes[start:end]
-        start = end
-    if boxes:
-        yield boxes[start:]
 
 
-def _place(boxes: Sequence[Box], edges: Sequence[Edge], source: str) -> float:
+def _place(boxes: Sequence[Box], edges: Sequence[Edge]) -> float:
     """Positions one chunk with its top at 0, and returns its height."""
-    result = _dot(source)
+    result = _dot(_source(boxes, edges))
     height = float(result["bb"].split(",")[3])
 
     def point(text: str) -> tuple[float, float]:
@@ -150,20 +130,28 @@ def _place(boxes: Sequence[Box], edges: Sequence[Edge], source: str) -> float:
     return height
 
 
-def _label_where_there_is_room(edges: Sequence[Edge]) -> None:
-    """In the gap above the reader, from right to left. An edge whose label would cover another goes without."""
-    taken: dict[int, float] = {}  # By the height of a row's middle: where its leftmost label begins.
-    for edge in sorted((edge for edge in edges if edge.label_width and edge.points), key=lambda e: -e.points[-1][0]):
-        (x0, y0), (x1, y1), row = edge.points[0], edge.points[-1], round(edge.target.y)
-        x = (x0 + x1) / 2 + 7
-        if 0 < y1 - y0 < 2 * _CHUNK_GAP and x + edge.label_width < taken.get(row, math.inf):
-            edge.label, taken[row] = (x, (y0 + y1) / 2), x
+def _straighten(boxes: Sequence[Box], edges: Sequence[Edge], height: float) -> None:
+    """dot may set each of many like blocks a little aside from the one before. That slant is taken out."""
+    if len({box.y for box in boxes}) < 2:
+        return
+    slope = linear_regression([box.y for box in boxes], [box.x for box in boxes]).slope
+    if abs(slope) * height < _MOST_DRIFT or abs(slope) > _STEEPEST_DRIFT:
+        return
+    for box in boxes:
+        box.x -= slope * box.y
+    for edge in edges:
+        points = [(x - slope * y, y) for x, y in edge.points]
+        if points:  # A box moves as its centre does, and the ends of its edges stay with it.
+            for end, box in ((0, edge.source), (-1, edge.target)):
+                points[end] = edge.points[end][0] - slope * box.y, points[end][1]
+        edge.points = points
+        edge.label = edge.label and (edge.label[0] - slope * edge.label[1], edge.label[1])
 
 
-def _source(boxes: Sequence[Box], edges: Sequence[Edge], *, with_labels: bool) -> str:
+def _source(boxes: Sequence[Box], edges: Sequence[Edge]) -> str:
     number = {box: index for index, box in enumerate(boxes)}
     lines = [
-        f"nodesep=0.3 ranksep={0.22 if with_labels else 0.7} nslimit=20 mclimit=0.5",
+        "nodesep=0.3 ranksep=0.22 nslimit=20 mclimit=0.5",
         'node [shape=box fixedsize=true label=""] edge [dir=none]',
         *(f"{number[b]} [width={b.width / _POINTS_PER_INCH} height={b.height / _POINTS_PER_INCH}]" for b in boxes),
     ]
@@ -171,12 +159,10 @@ def _source(boxes: Sequence[Box], edges: Sequence[Edge], *, with_labels: bool) -
         lines.append(f"{{rank={rank} {' '.join(str(number[box]) for box in boxes if box.kind == kind)}}}")
     lines += (f"{{rank=same {number[box.beside]} -> {number[box]} [style=invis]}}" for box in boxes if box.beside)
     for index, edge in enumerate(edges):
-        size = f'width="{edge.label_width + 10}" height="{_LABEL_HEIGHT}"'
+        size = f'width="{edge.label_width + 10}" height="{edge.label_height}"'
         space = f'label=<<table border="0" fixedsize="true" {size}><tr><td></td></tr></table>>'
         upper, lower = edge.ends
-        lines.append(
-            f"{number[upper]} -> {number[lower]} [id={index} {space if with_labels and edge.label_width else ''}]"
-        )
+        lines.append(f"{number[upper]} -> {number[lower]} [id={index} {space if edge.label_width else ''}]")
     return "\n".join(["digraph {", *lines, "}"])
 
 

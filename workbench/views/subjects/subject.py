@@ -1,5 +1,6 @@
 """A run as the viewer sees it: a recording, and how far into it one may go."""
 
+import copy
 from collections.abc import Hashable
 from functools import cached_property
 
@@ -10,6 +11,7 @@ from workbench.limits import DEFAULT_LIMITS
 from workbench.trace.plan import Plan
 from workbench.trace.recording import Recording
 from workbench.trace.trace import Trace
+from workbench.views.drawing.draw import Level, Variant, outermost_levels
 from workbench.views.numbering import Json, Numbering
 from workbench.views.playback import run_steps
 
@@ -40,6 +42,15 @@ class Subject:
     @cached_property
     def numbers(self) -> Numbering:
         return Numbering(self.plan)
+
+    @cached_property
+    def levels(self) -> dict[Variant, Level]:
+        return outermost_levels(self.plan)
+
+    def up_to(self, step: int) -> "Subject":
+        earlier = copy.copy(self)
+        earlier.last = min(step, self.last)
+        return earlier
 
     def trace(self, step: int) -> Trace:
         """The run as it was at a step. Inputs and weights have their values throughout the dims phase."""

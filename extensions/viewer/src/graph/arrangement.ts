@@ -2,34 +2,33 @@
 // nothing overlaps and everything else keeps its place relative to its neighbours.
 import { clamp } from "../format";
 import type { Box, Drawing, Edge, Frame } from "../scene";
-import { middle } from "./camera";
-import { isOpen } from "./groups";
+import { between, middle, type Point, pairs, SAMPLES_PER_CURVE, samples } from "./geometry";
+import { awaitsItsLayout, isOpen } from "./groups";
 
-type Point = [x: number, y: number];
 type Span = [from: number, length: number, wanted: number];
 
 export const FRAME_HEADER = 20;
 export const BODY_HEADER = 30;
 const MOST_LEAN = 90;
 const ONE_RANK = 80;
-const SAMPLES_PER_CURVE = 6;
 
 /** One flat drawing, in which each open group is a frame around its contents. */
 export function arrange(drawing: Drawing, open: Set<string>): Drawing {
   const insides = new Map<number, Drawing>();
   for (const [index, box] of drawing.boxes.entries()) {
-    if (box.inside && isOpen(box, open)) insides.set(index, arrange(box.inside, open));
+    if (box.inside && isOpen(box, open) && !awaitsItsLayout(box, open)) insides.set(index, arrange(box.inside, open));
   }
-  if (!insides.size) return drawing;
+  const growing = [...drawing.boxes.keys()].filter((index) => insides.has(index) || drawing.boxes[index].rows);
+  if (!growing.length) return drawing;
   const sizes = drawing.boxes.map((box, index): Point => {
     const [inside, [, , width, height]] = [insides.get(index), box.frame];
-    if (!inside) return [width, height];
+    if (!inside) return [width, Math.max(height, (box.rows ?? 0) * ONE_RANK)];
     const least = box.kind === "node" ? roomForAHead(box) : width;
     return [Math.max(inside.width + 2 * Math.abs(lean(inside)), least), Math.max(inside.height + headOf(box), height)];
   });
   const [alongX, alongY] = [0, 1].map((axis) =>
     stretch(
-      [...insides.keys()].map((index): Span => {
+      growing.map((index): Span => {
         const { frame } = drawing.boxes[index];
         return [frame[axis], frame[axis + 2], sizes[index][axis]];
       }),
@@ -42,17 +41,17 @@ export function arrange(drawing: Drawing, open: Set<string>): Drawing {
     const inside = insides.get(index);
     const [left, top, width, height] = box.frame;
     const corners = [warp([left, top]), warp([left + width, top + height])];
-    const [x, y] = inside ? between(corners[0], corners[1]) : warp(middle(box.frame));
+    const [x, y] = inside || box.rows ? between(corners[0], corners[1]) : warp(middle(box.frame));
     const frame: Frame = [x - sizes[index][0] / 2, y - sizes[index][1] / 2, ...sizes[index]];
     const own = result.boxes.push(
-      inside && box.kind === "group" ? { ...box, kind: "frame", members: [], tensors: [], frame } : { ...box, frame },
+      inside && hasGates(box) ? { ...box, kind: "frame", members: [], tensors: [], frame } : { ...box, frame },
     );
     if (inside) {
       const by: Point = [x - inside.width / 2 + lean(inside), frame[1] + headOf(box)];
       for (const inner of inside.boxes) result.boxes.push(movedBox(inner, by));
       for (const edge of inside.edges) result.edges.push(movedEdge(edge, by, own));
       // Its own gates come last, after those of the groups that are open inside it.
-      for (const gate of box.kind === "group" ? result.boxes.slice(own) : [])
+      for (const gate of hasGates(box) ? result.boxes.slice(own) : [])
         if (gate.run === box.run) gates.set(`${index} ${gate.kind} ${gate.tensors[0]}`, gate.frame);
     }
     return own - 1;
@@ -70,14 +69,18 @@ export function arrange(drawing: Drawing, open: Set<string>): Drawing {
     const ends = [end(edge.source, "exit", points[0]), end(edge.target, "entry", points[points.length - 1])];
     const meetsABody = [edge.source, edge.target].some((at) => insides.has(at) && drawing.boxes[at].kind === "node");
     const rerouted = reroute(edge, points, warp, ends, meetsABody);
-    const label = insides.has(edge.target) && drawing.boxes[edge.target].kind === "group" ? null : rerouted.label;
+    const label = insides.has(edge.target) && hasGates(drawing.boxes[edge.target]) ? null : rerouted.label;
     result.edges.push({ ...edge, ...rerouted, label, source: placed[edge.source], target: placed[edge.target] });
   }
   return result;
 }
 
+function hasGates({ kind }: Box): boolean {
+  return kind === "group" || kind === "section";
+}
+
 function headOf({ kind }: Box): number {
-  return kind === "node" ? BODY_HEADER : FRAME_HEADER;
+  return kind === "node" ? BODY_HEADER : kind === "section" ? 0 : FRAME_HEADER;
 }
 
 /** The head of an open body has the operator, the node's name and the iteration. */
@@ -127,7 +130,7 @@ function reroute(
   [start, end]: Point[],
   meetsABody: boolean,
 ) {
-  const labelAt = ([x, y]: Point): Edge["label"] => edge.label && [x + 7, y, edge.label[2]];
+  const labelAt = ([x, y]: Point): Edge["label"] => edge.label && [x + 7, y, edge.label[2], edge.label[3]];
   const drop = points[points.length - 1][1] - points[0][1];
   if (drop > 0 && drop < ONE_RANK && !edge.long) {
     const bend = between(start, end);
@@ -152,20 +155,6 @@ function reroute(
   return { points: smoothed(path), label: labelAt(path[offsets.indexOf(Math.min(...offsets))]) };
 }
 
-function samples(points: Point[]): Point[] {
-  const found = [points[0]];
-  for (let index = 0; index + 3 < points.length; index += 3) {
-    for (let sample = 1; sample <= SAMPLES_PER_CURVE; sample++) {
-      let level = points.slice(index, index + 4);
-      while (level.length > 1) {
-        level = level.slice(1).map((point, at) => between(level[at], point, sample / SAMPLES_PER_CURVE));
-      }
-      found.push(level[0]);
-    }
-  }
-  return found;
-}
-
 /** Cubic curves that round each corner of a path, from the middle of one side to the middle of the next. */
 function smoothed(path: Point[]): number[] {
   const points = [path[0]];
@@ -174,14 +163,6 @@ function smoothed(path: Point[]): number[] {
     points.push(between(points[points.length - 1], path[index], 2 / 3), between(to, path[index], 2 / 3), to);
   }
   return points.flat();
-}
-
-function between([fromX, fromY]: Point, [toX, toY]: Point, share = 0.5): Point {
-  return [fromX + (toX - fromX) * share, fromY + (toY - fromY) * share];
-}
-
-export function pairs(points: number[]): Point[] {
-  return Array.from({ length: points.length / 2 }, (_, index) => [points[2 * index], points[2 * index + 1]]);
 }
 
 function movedBox(box: Box, [right, down]: Point): Box {
@@ -195,6 +176,6 @@ function movedEdge(edge: Edge, by: Point, boxesBefore: number): Edge {
     source: edge.source + boxesBefore,
     target: edge.target + boxesBefore,
     points: edge.points.map((value, index) => value + by[index % 2]),
-    label: edge.label && [edge.label[0] + by[0], edge.label[1] + by[1], edge.label[2]],
+    label: edge.label && [edge.label[0] + by[0], edge.label[1] + by[1], edge.label[2], edge.label[3]],
   };
 }

@@ -2,17 +2,28 @@
 import { fill, setAttributes, setText, svg } from "../dom";
 import { clamp } from "../format";
 import { ICONS } from "../icons";
+import { tinyText } from "../numbers";
 import { type Overlay, paintedNodes } from "../overlay";
 import { BRANCHES } from "../run";
-import type { Box } from "../scene";
+import type { Box, Frame } from "../scene";
 import type { Store } from "../store";
 import { BODY_HEADER } from "./arrangement";
 import type { Focus } from "./focus";
 import { IterationControl } from "./frame";
+import { grown } from "./geometry";
+import type { Label, Size } from "./labels";
+import { textWidth } from "./lettering";
 import type { Projection } from "./projection";
 
-export class BoxView {
+const NOTE_HEIGHT = 14;
+const BESIDE = 8;
+
+/** Its label is the note beside it. */
+export class BoxView implements Label {
   readonly element: SVGGElement;
+  /** What no label may cover. */
+  readonly solid: Frame;
+  private readonly lines: SVGTextElement[];
   private readonly box: Box;
   private readonly mark = svg("path", { class: "wb-state" });
   private readonly note: SVGTextElement;
@@ -36,7 +47,12 @@ export class BoxView {
     const rx = isPill ? height / 2 : 6;
     setAttributes(this.mark, { transform: `translate(${width - 22} 6)` });
     setAttributes(this.pencil, { transform: `translate(${width - 8} ${(isOpen ? BODY_HEADER : height) - 10})` });
-    this.note = svg("text", { class: "wb-note", x: width + 7, y: 18 });
+    this.note = svg("text", { class: "wb-note" });
+    const behind = opens && !isOpen ? 3 : 0;
+    this.solid = grown([x, y, width + behind, isOpen ? BODY_HEADER : height + behind], 0.5);
+    this.lines = (isOpen ? [] : lines).map((line, row) =>
+      svg("text", { class: row ? "wb-weight" : "wb-name", x: 11, y: 34 + 14 * row }, line),
+    );
     this.progress = isGroup && svg("rect", { class: "wb-group-progress", x: 11, y: height - 9, height: 3, rx: 1.5 });
     const head = [
       isOpen && svg("rect", { class: "wb-body wb-head-of-body", width, height: BODY_HEADER, rx }),
@@ -85,9 +101,7 @@ export class BoxView {
       svg("rect", { class: "wb-halo", x: -4, y: -4, width: width + 8, height: height + 8, rx: rx + 4 }),
       opens && !isOpen && svg("rect", { class: "wb-body wb-behind", x: 3, y: 3, width, height, rx }),
       svg("rect", { class: "wb-body", width, height, rx }),
-      ...(isOpen ? [] : lines).map((line, row) =>
-        svg("text", { class: row ? "wb-weight" : "wb-name", x: 11, y: 34 + 14 * row }, line),
-      ),
+      ...this.lines,
       this.progress,
       ...(this.head ? [this.head] : head),
     );
@@ -102,12 +116,12 @@ export class BoxView {
 
   draw(focus: Focus, overlay: Overlay | null): void {
     const { index, projection, box } = this;
-    const [{ run }, { playing }] = [box, this.store];
+    const [{ run }, { playing, predicting }] = [box, this.store];
     const marked = this.store.marked?.run === run ? this.store.marked.nodes : null;
     const { state, done } = focus.progressOf(index);
     const current = focus.running.has(index);
     const isRunning = focus.entered === index || (current && playing && state !== "failed");
-    const shown = isRunning ? "running" : state === "blocked" ? "waiting" : state;
+    const shown = isRunning ? "running" : state === "blocked" || (predicting && state === "ready") ? "waiting" : state;
     const backward = projection.playsBackward(index) || Boolean(run.scene.nodes[box.members[0]]?.backward);
     const hasNodes = box.members.length > 0;
     const offPath =
@@ -117,13 +131,14 @@ export class BoxView {
     const isBlamed = focus.severities.get(index) === "error";
     const paint = hasNodes ? overlay?.paint(paintedNodes(box)) : null;
     setAttributes(this.element, {
-      "data-state": hasNodes && shown,
+      "data-state": hasNodes && (run.isPaging ? "unknown" : shown),
       "data-backward": backward,
       "data-current": current,
       "data-selected": focus.selected === index,
       "data-edited": focus.edited.has(index),
       "data-unrun": !run.hasRun,
-      "data-fires": run === this.store.frame && box.kind === "node" && projection.readyNodeOf(index) >= 0,
+      "data-fires":
+        !predicting && run === this.store.frame && box.kind === "node" && projection.readyNodeOf(index) >= 0,
       "data-lit": focus.litBoxes.has(index),
       "data-dimmed": offPath || (done === 0 && (state === "blocked" || focus.dimmed.has(index))),
       "data-breakpoint": focus.breakpoints.has(index),
@@ -131,7 +146,9 @@ export class BoxView {
       "data-painted": hasNodes && overlay && (paint ? "yes" : "no"),
       style: paint && `--paint: ${paint.colour}`,
     });
-    setAttributes(this.mark, { d: run.cursor < 0 ? "" : ICONS[shown === "done" && isBlamed ? "blamed" : shown] });
+    setAttributes(this.mark, {
+      d: run.cursor < 0 || run.isPaging ? "" : ICONS[shown === "done" && isBlamed ? "blamed" : shown],
+    });
     if (this.progress) setAttributes(this.progress, { width: done * (box.frame[2] - 22) });
     const fired = box.kind === "node" ? run.now.fired[box.members[0]] : 0;
     const firings = fired > 1 || (fired && run.now.state[box.members[0]] !== "done") ? `×${fired}` : "";
@@ -141,7 +158,10 @@ export class BoxView {
       (run.repeats(ran.node)
         ? `${ran.iteration + 1}× inside`
         : run.scene.nodes[ran.node].branches === 2 && BRANCHES[ran.branch]);
-    setText(this.note, paint?.text ?? (inside || firings));
+    const gradient = this.gradient();
+    setText(this.note, paint?.text ?? [inside || firings, gradient].filter(Boolean).join(" "));
+    setAttributes(this.note, { "data-gradient": !paint && gradient !== "" });
+    this.drawWeights();
     this.iteration?.draw();
     if (focus.edited.has(index) && !this.pencil.firstChild)
       fill(
@@ -150,5 +170,45 @@ export class BoxView {
         svg("circle", { cx: 8, cy: 8, r: 8.5 }),
         svg("path", { d: ICONS.edited }),
       );
+  }
+
+  size(): Size | null {
+    const text = this.note.textContent;
+    return text ? [textWidth(text, 10.5, this.note.hasAttribute("data-gradient")), NOTE_HEIGHT] : null;
+  }
+
+  *places([wide, high]: Size): Iterable<Frame> {
+    const [x, y, width, height] = this.box.frame;
+    for (const top of [y + 7, y + height - high]) {
+      yield [x + width + BESIDE, top, wide, high];
+      yield [x - BESIDE - wide, top, wide, high];
+    }
+    yield [x + width - wide, y - high - 1, wide, high];
+    yield [x, y - high - 1, wide, high];
+  }
+
+  put(frame: Frame | null): void {
+    const [x, y] = this.box.frame;
+    setAttributes(this.note, { hidden: !frame, x: frame && frame[0] - x, y: frame && frame[1] - y + 11 });
+  }
+
+  /** Where the parts on several edges meet: the whole gradient of its tiny result. */
+  private gradient(): string {
+    const { run, kind, members, tensors } = this.box;
+    if (run.phase !== "backward" || this.store.variant === "backward") return "";
+    const results = kind === "input" ? tensors : kind === "node" ? run.scene.nodes[members[0]].outputs : [];
+    const whole = results.length === 1 && run.hasParts[results[0]] && run.numbers.gradientOf(results[0]);
+    return whole ? `grad ${tinyText(whole)}` : "";
+  }
+
+  private drawWeights(): void {
+    const { run, numbered = [], lines } = this.box;
+    for (const [line, tensor, name] of this.lines.length ? numbered : []) {
+      const [value, gradient] = [run.numbers.of(tensor), run.numbers.gradientOf(tensor)];
+      setText(this.lines[line], value ? `${name} = ${tinyText(value)}` : lines[line]);
+      if (lines[line + 1] !== "") continue;
+      setText(this.lines[line + 1], gradient ? `grad ${tinyText(gradient)}` : "");
+      setAttributes(this.lines[line + 1], { "data-gradient": true });
+    }
   }
 }

@@ -2,8 +2,8 @@
 import { prefersStillness } from "../dom";
 import { clamp } from "../format";
 import type { Drawing, Frame } from "../scene";
+import { middle } from "./geometry";
 
-const READABLE = 0.8;
 const GLIDE_MILLISECONDS = 260;
 
 export class Camera {
@@ -13,8 +13,13 @@ export class Camera {
   scale = 1;
   width = 0;
   height = 0;
+  /** The scale at which a large drawing opens, and the least at which a small one is shown whole. */
+  readable = 1;
+  legible = 1;
   onMove = () => {};
   private glide = 0;
+  /** What it was opened on, until it moves. */
+  private opening: { focus?: Frame } | null = null;
 
   constructor(public drawing: Drawing) {}
 
@@ -27,21 +32,41 @@ export class Camera {
     return this.scale <= this.fittingScale * 1.001;
   }
 
+  private get largest(): number {
+    return this.readable * 1.4;
+  }
+
   private get fittingScale(): number {
     return Math.min(this.width / this.drawing.width, this.height / this.drawing.height);
   }
 
   /** All of the drawing if its text is readable so, else the part around `focus`. */
   open(focus: Frame | undefined): void {
-    const fits = this.fittingScale >= READABLE * 0.85;
-    this.scale = fits ? Math.min(this.fittingScale, 1.25) : READABLE;
+    const fits = this.fittingScale >= this.legible;
+    this.scale = fits ? Math.min(this.fittingScale, this.largest) : this.readable;
     const [x, y] = fits || !focus ? [this.drawing.width / 2, this.drawing.height / 2] : middle(focus);
     this.moveTo(...this.withoutEmptySpace(x, y));
+    this.opening = { focus };
+  }
+
+  resize(width: number, height: number): void {
+    const hasChanged = width !== this.width || height !== this.height;
+    [this.width, this.height] = [width, height];
+    if (hasChanged && this.opening) this.open(this.opening.focus);
   }
 
   takeOver(other: Camera): void {
     this.scale = other.scale;
     this.moveTo(other.x, other.y);
+  }
+
+  /** After the drawing has been stretched: what lay at a place in a frame stays where it is on screen. */
+  follow(before: Frame, after: Frame): void {
+    const moved = (at: number, axis: number) => {
+      const within = clamp(at - before[axis], 0, before[axis + 2]);
+      return at - before[axis] + after[axis] + within * (after[axis + 2] / before[axis + 2] - 1);
+    };
+    this.moveTo(moved(this.x, 0), moved(this.y, 1));
   }
 
   /** After a box has grown or shrunk: its top stays at its height on screen, and it is brought into view. */
@@ -59,16 +84,17 @@ export class Camera {
   /** Zooms out for a body that has been opened, as far as its text stays readable. */
   makeRoomFor([, , width, height]: Frame): void {
     const fitting = 0.88 * Math.min(this.width / width, this.height / height);
-    this.scale = Math.min(this.scale, Math.max(fitting, READABLE));
+    this.scale = Math.min(this.scale, Math.max(fitting, this.readable));
   }
 
   fit(): void {
-    this.scale = this.allowed(Math.min(this.fittingScale, 1.25));
+    this.scale = this.allowed(Math.min(this.fittingScale, this.largest));
     this.moveTo(...this.withoutEmptySpace(this.x, this.y));
   }
 
   moveTo(x: number, y: number): void {
     cancelAnimationFrame(this.glide);
+    this.opening = null;
     this.x = clamp(x, 0, this.drawing.width);
     this.y = clamp(y, 0, this.drawing.height);
     this.onMove();
@@ -114,12 +140,4 @@ export class Camera {
       seen >= whole ? whole / 2 : clamp(at, seen / 2, whole - seen / 2);
     return [within(x, width, this.drawing.width), within(y, height, this.drawing.height)];
   }
-}
-
-export function middle([x, y, width, height]: Frame): [number, number] {
-  return [x + width / 2, y + height / 2];
-}
-
-export function overlap(a: Frame, b: Frame): boolean {
-  return a[0] < b[0] + b[2] && b[0] < a[0] + a[2] && a[1] < b[1] + b[3] && b[1] < a[1] + a[3];
 }

@@ -5,20 +5,24 @@ import type { Run } from "../run";
 import type { Drawing, Edge, Frame } from "../scene";
 import type { Store } from "../store";
 import { BoxView } from "./box";
-import { type Camera, overlap } from "./camera";
+import type { Camera } from "./camera";
 import { EdgeView } from "./edge";
 import { Focus } from "./focus";
 import { FrameView } from "./frame";
+import { contains, grown, overlap } from "./geometry";
 import { isGate } from "./groups";
+import { type Label, placeLabels } from "./labels";
 import { Projection } from "./projection";
 
 const ALWAYS_WHOLE = 120;
 const MOST_EDGES = 1200;
-const SPARE_PIXELS = 100;
+const SPARE_PIXELS = 250;
+const LEAST_SCALE_WITH_TEXT = 0.45;
 const NEARBY_PIXELS = 5000;
 
 interface View {
   element: Element;
+  solid?: Frame;
   draw(focus: Focus, overlay: Overlay | null): void;
   pin?(top: number): void;
 }
@@ -31,6 +35,8 @@ export class Canvas {
   /** What lies in a wide area round the camera, so that a small move need not look through everything. */
   private nearby?: { area: Frame; boxes: number[]; edges: number[] };
 
+  /** What the labels were last placed for. */
+  private labelled = "";
   private readonly edgeFrames: Frame[];
   private readonly projections = new Map<Run, Projection>();
   private readonly focuses = new Map<Run, Focus>();
@@ -78,7 +84,7 @@ export class Canvas {
       this.nearby.boxes.filter((index) => overlap(boxes[index].frame, area)),
       boxes,
       (index, projection) =>
-        ["frame", "branch"].includes(boxes[index].kind) || isGate(boxes[index])
+        ["frame", "section", "branch"].includes(boxes[index].kind) || isGate(boxes[index])
           ? [new FrameView(boxes[index], index), layers.frames]
           : [
               new BoxView(store, projection, index),
@@ -91,10 +97,22 @@ export class Canvas {
       new EdgeView(store, projection, index),
       layers.edges,
     ]);
-    setAttributes(this.element, {
-      transform: `scale(${camera.scale}) translate(${-x} ${-y})`,
-      "data-far": camera.scale < 0.45,
-    });
+    const isFar = camera.scale < LEAST_SCALE_WITH_TEXT;
+    setAttributes(this.element, { transform: `scale(${camera.scale}) translate(${-x} ${-y})`, "data-far": isFar });
+    this.label(isFar);
+  }
+
+  private label(isFar: boolean): void {
+    const inOrder = <Kind>(views: Map<number, Kind>) => [...views].sort(([a], [b]) => a - b).map(([, view]) => view);
+    const boxes = inOrder(this.boxes);
+    const labels: Label[] = [...(isFar ? [] : inOrder(this.edges)), ...boxes.filter((box) => box instanceof BoxView)];
+    const key = `${[...this.boxes.keys()]} ${[...this.edges.keys()]} ${labels.map((label) => label.size())}`;
+    if (key === this.labelled) return;
+    this.labelled = key;
+    placeLabels(
+      labels,
+      boxes.flatMap(({ solid }) => (solid ? [solid] : [])),
+    );
   }
 
   /** The scale of a colouring is that of the outermost run. */
@@ -137,14 +155,4 @@ function indices<T>(items: T[], test: (item: T) => boolean): number[] {
   const found = [];
   for (let index = 0; index < items.length; index++) if (test(items[index])) found.push(index);
   return found;
-}
-
-function grown([x, y, width, height]: Frame, by: number): Frame {
-  return [x - by, y - by, width + 2 * by, height + 2 * by];
-}
-
-function contains(outer: Frame, inner: Frame): boolean {
-  return [0, 1].every(
-    (axis) => outer[axis] <= inner[axis] && inner[axis] + inner[axis + 2] <= outer[axis] + outer[axis + 2],
-  );
 }

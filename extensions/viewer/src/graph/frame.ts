@@ -1,19 +1,27 @@
 // An open group, body or branch, and the dots by which tensors enter and leave a group.
 import { button, html, setAttributes, setText, svg } from "../dom";
 import { ICONS, icon } from "../icons";
-import type { Box } from "../scene";
+import type { Box, Frame } from "../scene";
 import type { Store } from "../store";
 import { FRAME_HEADER } from "./arrangement";
+import { textWidth } from "./lettering";
 
 const CONTROL_WIDTH = 205;
 
 export class FrameView {
   readonly element: SVGGElement;
+  /** Its title, which no label may cover. */
+  readonly solid?: Frame;
 
-  constructor({ kind, name, key, title, ran, frame: [x, y, width, height] }: Box, index: number) {
+  constructor({ kind, name, key, title, ran, rows, frame: [x, y, width, height] }: Box, index: number) {
     const place = { transform: `translate(${x} ${y})` };
     const outline = svg("rect", { class: "wb-outline", width, height, rx: 9 });
-    if (kind === "branch") {
+    if (!rows && title) this.solid = [x, y + 3, textWidth(title, 12, true) + 25, FRAME_HEADER - 1];
+    if (rows) {
+      // A section shows only while its layout is on the way.
+      const isAwaited = kind === "section" && svg("title", {}, `Fetching ${title}`);
+      this.element = svg("g", { ...place, class: "wb-section" }, isAwaited, isAwaited && outline);
+    } else if (kind === "branch") {
       const label = svg("g", { class: "wb-header" }, svg("text", { x: 10, y: 17.5 }, title));
       this.element = svg("g", { ...place, class: "wb-branch", "data-branch": name, "data-ran": ran }, outline, label);
     } else if (kind === "frame") {

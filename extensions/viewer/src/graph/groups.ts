@@ -5,20 +5,24 @@ import type { Box, Drawing } from "../scene";
 const MOST_BOXES_AT_FIRST = 18;
 
 /** Gives each group its key, and the nodes and tensors of all that it holds. All are told whose they are. */
-export function nameGroups(drawing: Drawing, run: Run, prefix: string): void {
+export function nameGroups(drawing: Drawing, around: Pick<Box, "run" | "key" | "variant" | "path">): void {
+  const { run, variant } = around;
   const seen = new Map<string, number>();
-  const holders = new Set(run.holders);
+  let groups = 0;
   for (const edge of drawing.edges) edge.run = run;
   for (const box of drawing.boxes) {
     box.run = run;
-    if (box.kind === "node" && holders.has(box.members[0])) box.key = run.keyOf(box.members[0]);
+    if (box.kind === "node" && run.scene.nodes[box.members[0]].branches && !run.scene.placement)
+      box.key = run.keyOf(box.members[0]);
     if (!box.inside) continue;
     seen.set(box.name, (seen.get(box.name) ?? 0) + 1);
-    box.key = `${prefix}/${box.name}${seen.get(box.name) === 1 ? "" : ` (${seen.get(box.name)})`}`;
-    nameGroups(box.inside, run, box.key);
-    const contents = box.inside.boxes.filter((inner) => !isGate(inner));
-    box.members = contents.flatMap((inner) => inner.members);
-    box.tensors = contents.flatMap((inner) => inner.tensors);
+    // A section adds nothing to the keys inside it, since each drawing is cut differently.
+    const own = box.rows ? "" : `/${box.name}${seen.get(box.name) === 1 ? "" : ` (${seen.get(box.name)})`}`;
+    Object.assign(box, { key: around.key + own, variant, path: [...around.path, groups++] });
+    nameGroups(box.inside, box);
+    const inner = box.inside.boxes.filter(({ inside }) => inside);
+    box.members = box.members.concat(inner.flatMap(({ members }) => members));
+    box.tensors = box.tensors.concat(inner.flatMap(({ tensors }) => tensors));
   }
 }
 
@@ -31,6 +35,7 @@ export function withBodies(run: Run, drawingOf: (run: Run) => Drawing, shown: Ma
     const boxes = runs.map(
       (body, branch): Box => ({
         ...{ kind: "branch", name: BRANCHES[branch], lines: [], family: "other", members: [], tensors: [] },
+        ...{ variant: "plain", path: [] },
         title: BRANCHES[branch] + (body.hasRun ? ": taken" : oneRan ? ": not taken" : ""),
         frame: [10 + 130 * branch, 4, 120, 30],
         inside: drawings[branch],
@@ -43,7 +48,7 @@ export function withBodies(run: Run, drawingOf: (run: Run) => Drawing, shown: Ma
   const filled = (drawing: Drawing): Drawing => ({
     ...drawing,
     boxes: drawing.boxes.map((box) => {
-      const runs = shown.get(box.key as string);
+      const runs = box.kind === "node" && shown.get(box.key as string);
       return runs ? { ...box, inside: inside(runs) } : box.inside ? { ...box, inside: filled(box.inside) } : box;
     }),
   });
@@ -55,6 +60,11 @@ export function isOpen(box: Box, open: Set<string>): boolean {
   return box.inside !== undefined && (box.kind !== "group" || open.has(box.key as string));
 }
 
+/** An open group or a section is drawn closed until its layout has been fetched. */
+export function awaitsItsLayout(box: Box, open: Set<string>): boolean {
+  return isOpen(box, open) && box.inside?.lacks !== undefined;
+}
+
 export function isGate(box: Box): boolean {
   return box.kind === "entry" || box.kind === "exit";
 }
@@ -63,6 +73,11 @@ function visibleBoxes(drawing: Drawing, open: Set<string>): Box[] {
   return drawing.boxes.flatMap((box) =>
     box.inside && isOpen(box, open) ? visibleBoxes(box.inside, open) : isGate(box) ? [] : [box],
   );
+}
+
+function countBoxes(drawing: Drawing, open: Set<string>): number {
+  const own = (box: Box) => (box.inside && isOpen(box, open) ? countBoxes(box.inside, open) : Number(!isGate(box)));
+  return drawing.boxes.reduce((total, box) => total + own(box), drawing.lacks ?? 0);
 }
 
 function closedGroups(drawing: Drawing, open: Set<string>): Box[] {
@@ -84,7 +99,7 @@ export function openAtFirst(drawing: Drawing): Set<string> {
       closed.filter((group) => group.members.length * 2 >= largest),
     );
     const isMostOfTheModel = largest > 0.6 * nodes;
-    if (!closed.length || (!isMostOfTheModel && visibleBoxes(drawing, more).length > MOST_BOXES_AT_FIRST)) return open;
+    if (!closed.length || (!isMostOfTheModel && countBoxes(drawing, more) > MOST_BOXES_AT_FIRST)) return open;
     open = more;
   }
 }
@@ -97,7 +112,7 @@ export function openOneLevel(drawing: Drawing, open: Set<string>): Set<string> {
 export function closeOneLevel(drawing: Drawing, open: Set<string>): Set<string> {
   const openIn = (within: Drawing): Box[] =>
     within.boxes.flatMap((box) =>
-      box.kind === "branch" ? openIn(box.inside as Drawing) : isOpen(box, open) ? [box] : [],
+      box.kind === "branch" || box.rows ? openIn(box.inside as Drawing) : isOpen(box, open) ? [box] : [],
     );
   const staying = (within: Drawing): Box[] =>
     openIn(within).flatMap((box) =>
@@ -113,6 +128,6 @@ export function pathTo(drawing: Drawing, holds: (box: Box) => boolean): Box[] {
 }
 
 export function openAround(path: Box[], open: Set<string>): Set<string> {
-  const closed = path.filter((box) => box.inside && !open.has(box.key as string));
+  const closed = path.filter((box) => box.inside && !box.rows && !open.has(box.key as string));
   return closed.length ? including(open, closed) : open;
 }

@@ -25,6 +25,7 @@ export class Options implements Part {
       oninput: () => store.update({ sought: this.search.value.trim(), found: -1 }),
       onkeydown: (event: KeyboardEvent) => {
         if (event.key === "Enter") store.update({ found: store.found + 1 });
+        if (event.key === "Escape") store.update({ sought: "" });
       },
     });
     const offered = colourings(scene);
@@ -64,15 +65,11 @@ export class Options implements Part {
 
   overlayOn({ boxes }: Drawing): Overlay | null {
     const { run, colouring } = this.store;
-    const inputs = [colouring, run.last, this.measured, boxes];
+    const inputs = [colouring, run.held, this.measured, boxes];
     if (inputs.some((input, index) => input !== this.madeFrom[index])) {
       this.madeFrom = inputs;
-      this.overlay = overlayOf(
-        run,
-        colouring,
-        this.measured,
-        boxes.filter((box) => box.run === run),
-      );
+      const own = boxes.filter((box) => box.run === run && !box.rows);
+      this.overlay = run.isPaging ? null : overlayOf(run, colouring, this.measured, own);
       setAttributes(this.legend, { hidden: !this.overlay });
       fill(this.legend, ...(this.overlay?.legend() ?? []));
     }

@@ -12,6 +12,8 @@ const READ_A_SLICE = ["ViewGrad", "SliceGrad"];
 export interface Returning {
   gradients: number[];
   several: boolean;
+  /** Whether no other edge hands back a part. */
+  isOnlyReader?: boolean;
 }
 
 export class Projection {
@@ -38,8 +40,9 @@ export class Projection {
       if (box.kind === "output") outputBoxes.set(box.tensors[0], index);
     }
     this.drawsBackward = nodes.some((node, index) => node.backward && this.boxOf[index] >= 0);
-    for (const [index, node] of nodes.entries()) {
+    for (let index = 0; index < nodes.length; index++) {
       if (this.boxOf[index] >= 0) continue;
+      const node = nodes[index];
       const primal = tensors[node.outputs[0]]?.primal ?? -1;
       const seeded = node.op === "Seed" ? outputBoxes.get(primal) : undefined;
       if (seeded !== undefined) this.seeds.set(primal, node.outputs);
@@ -71,9 +74,9 @@ export class Projection {
         .map((reader) => run.backwardOf[reader].flatMap((node) => partsOf(nodes[node])))
         .filter((outputs) => outputs.length);
     const parts = partsFrom(ports);
-    const isAllOfIt =
-      parts.length > 1 && !this.seeds.has(tensor) && parts.length === partsFrom(run.readersOf[tensor]).length;
-    return { gradients: isAllOfIt ? run.gradientsOf[tensor] : parts.flat(), several: parts.length > 1 && !isAllOfIt };
+    const isOnlyReader = !this.seeds.has(tensor) && parts.length === partsFrom(run.readersOf[tensor]).length;
+    if (parts.length > 1 && isOnlyReader) return { gradients: run.gradientsOf[tensor], several: false };
+    return { gradients: parts.flat(), several: parts.length > 1, isOnlyReader };
   }
 
   /** The node that makes a box ready: its own, or one of its gradient's. -1 if none does. */
