@@ -1,6 +1,5 @@
 """Large graphs in real JupyterLab: the time until they are readable, beside Netron, and what a step or a pan costs."""
 
-import math
 import statistics
 import tempfile
 import time
@@ -34,14 +33,12 @@ _FRAME_TIMES = """async (root, gesture) => {
 }"""
 
 # Timed in the page, since Playwright looks only every half second. The last frame paints what was found.
-_START_THE_CLOCK = """(selector) => {
+_CLOCK = """async (selector) => {
     const start = performance.now();
     const frame = () => new Promise(requestAnimationFrame);
-    window.secondsUntilDrawn = (async () => {
-        while (!document.querySelector(selector)) await frame();
-        await frame();
-        return (performance.now() - start) / 1000;
-    })();
+    while (!document.querySelector(selector)) await frame();
+    await frame();
+    return (performance.now() - start) / 1000;
 }"""
 
 
@@ -55,13 +52,14 @@ def irregular(nodes: int) -> wb.Graph:
     return b.build(tensors[-1])
 
 
-def until_readable(lab: Lab, graph: str) -> tuple[float, Locator]:
-    """From running the cell that calls `wb.show` on a trace, in a new kernel, to drawn nodes."""
+def until_it_opens(lab: Lab, graph: str) -> tuple[float, float, Locator]:
+    """From running the cell that calls `wb.show` on a trace, in a new kernel, to drawn nodes, and to the last step."""
     lab.new_notebook(f"{time.monotonic_ns()}.ipynb")
     lab.python(f"from benchmarks.viewer import *; trace = wb.run({graph})")
-    lab.page.evaluate(_START_THE_CLOCK, "[data-node]")
+    lab.page.evaluate(f"() => {{ window.clocks = ['[data-node]', '[data-cursor]'].map({_CLOCK}) }}")
     viewer = lab.show("wb.show(trace)")
-    return lab.page.evaluate("secondsUntilDrawn"), viewer
+    readable, playable = lab.page.evaluate("Promise.all(clocks)")
+    return readable, playable, viewer
 
 
 def until_netron_draws(page: Page, model: Path) -> float:
@@ -73,8 +71,7 @@ def until_netron_draws(page: Page, model: Path) -> float:
         page.route(lambda url: not url.startswith(origin), lambda route: route.abort())
         # It opens the model when its cookie notice is accepted.
         page.add_init_script(f"""addEventListener("click", async () => {{
-            ({_START_THE_CLOCK})("body.default .node");
-            console.log("drawn", await secondsUntilDrawn);
+            console.log("drawn", await ({_CLOCK})("body.default .node"));
         }})""")
         page.goto(origin)
         with page.expect_console_message(lambda message: message.text.startswith("drawn"), timeout=600_000) as drawn:
@@ -86,28 +83,29 @@ def until_netron_draws(page: Page, model: Path) -> float:
 
 
 def main() -> None:
-    opening, gestures = [], []
+    opening, playing, gestures = [], [], []
     with tempfile.TemporaryDirectory() as folder, jupyterlab(Path(folder)) as lab:
         for kind in (residual_blocks, irregular):
             wb.save(kind(5000), model := Path(folder, f"{kind.__name__}.onnx"))
             theirs = min(until_netron_draws(lab.page.context.browser.new_page(), model) for _ in range(REPEATS))
-            for nodes, allowed in ((5000, 5), (50_000, 20)):
+            for nodes, target in ((5000, 0.2), (50_000, 1)):
                 title = f"{nodes:,} nodes, {kind.__name__.replace('_', ' ')}"
-                ours = math.inf
+                times = []
                 for repeat in range(REPEATS):
                     if repeat:
                         lab.close_notebook()
-                    taken, viewer = until_readable(lab, f"{kind.__name__}({nodes})")
-                    ours = min(ours, taken)
-                if nodes == 5000:
-                    opening.append(Ratio(title, ours, "Netron", theirs, 0.2))
-                opening.append(Ratio(title, ours, "the time allowed", allowed, 1))
+                    *taken, viewer = until_it_opens(lab, f"{kind.__name__}({nodes})")
+                    times.append(taken)
+                readable, playable = map(min, zip(*times, strict=True))
+                opening.append(Ratio(title, readable, "Netron's 5,000", theirs, target))
+                playing.append(Ratio(title, playable, "Netron's 5,000", theirs, None))
                 viewer.press("Home")
                 for gesture in ("step", "pan"):
                     slow = statistics.quantiles(viewer.evaluate(_FRAME_TIMES, gesture), n=10)[-1]
                     gestures.append(Ratio(f"a {gesture}, {title}", slow, "a frame", FRAME_SECONDS, 2, seconds))
                 lab.close_notebook()
     print_ratios("Until a graph is readable", opening)
+    print_ratios("Until all its steps are there", playing)
     print_ratios("Gestures, 90th percentile of 200", gestures)
 
 

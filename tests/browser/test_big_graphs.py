@@ -79,7 +79,8 @@ def test_a_large_graph_is_laid_out_as_one_comes_to_each_part(notebook):
 def nodes_on_screen(viewer):
     return viewer.evaluate("""(root) => {
         const pane = root.querySelector(".wb-pane").getBoundingClientRect();
-        return [...root.querySelectorAll("[data-node]")].map((each) => [each.dataset.node, each.getBoundingClientRect()])
+        return [...root.querySelectorAll("[data-node]")]
+            .map((each) => [each.dataset.node, each.getBoundingClientRect()])
             .filter(([, {top, bottom}]) => bottom > pane.top && top < pane.bottom)
             .sort((a, b) => a[1].top - b[1].top).map(([name]) => name);
     }""")

@@ -12,7 +12,7 @@ from tests.support.models import minilm_inputs, minilm_path
 from tests.support.viewer import expect_nothing_covered, press
 from workbench.display import Displayable
 
-LESSONS = sorted((REPOSITORY / "notebooks").glob("0[1-8]*.ipynb"))
+LESSONS = sorted((REPOSITORY / "notebooks").glob("0[1-46-8]*.ipynb"))  # The fifth has only plots.
 
 
 def shown_in(lesson, monkeypatch):
