@@ -8,6 +8,7 @@ import onnx
 import pytest
 from click.testing import CliRunner
 from onnx import helper, numpy_helper
+from onnxruntime.transformers.onnx_model import OnnxModel
 
 import workbench as wb
 from tests.support import examples, quantisers
@@ -265,6 +266,97 @@ def test_padded_positions_do_not_count():
         pytest.approx(quantisers.sqnr(low, quantisers.outputs(model, sets), sets)),
     )
     assert "without padded positions" in repr(result)
+
+
+@pytest.mark.parametrize("name", ["mask", "pad_mask", "padding_mask"])
+@pytest.mark.parametrize("token", [0, 1])
+@pytest.mark.parametrize("longest", [6, 8])
+def test_real_tokens_are_never_taken_for_padding(name, token, longest):
+    weights = {"w": np.random.default_rng(0).standard_normal((WIDTH, WIDTH))}
+    model = model_of(
+        [("fc", "MatMul", ["x", "w"])], weights, {"x": [2, 8, WIDTH], name: [2, 8]}, {"fc.out": [2, 8, WIDTH]}
+    )
+    real = np.arange(8) < [[longest], [5]]
+    sets = [sets_for(model)[0] | {name: (real == token).astype(np.float32)}]
+    low = quantisers.qdq(model, sets)
+    sets[0]["x"][real] *= 50
+    result = wb.keep_in_float(low, model, sets)
+    assert result.nodes == ["fc"]
+    assert ("without padded positions" in repr(result)) == (longest == 8)
+
+
+def test_as_many_classes_as_tokens_are_all_scored():
+    weights = {"w": np.random.default_rng(0).standard_normal((WIDTH, 8))}
+    inputs = {"x": ["n", WIDTH], "attention_mask": ["n", "tokens"]}
+    model = model_of([("fc", "MatMul", ["x", "w"])], weights, inputs, {"fc.out": ["n", 8]})
+    sets = [sets_for(model)[0] | {"attention_mask": np.tile(np.arange(8) < 5, (32, 1)).astype(np.int64)}]
+    ours, theirs = (quantisers.outputs(each, sets)[0][0] for each in (quantisers.dynamic(model), model))
+    expected = 20 * np.log10(np.linalg.norm(theirs) / np.linalg.norm(ours - theirs))
+    assert wb.keep_in_float(quantisers.dynamic(model), model, sets).before == pytest.approx(expected)
+
+
+def test_a_wrong_label_is_wrong_however_near_its_number():
+    random, weights = np.random.default_rng(0), np.zeros((WIDTH, 1000))
+    weights[:, -2:] = random.standard_normal((WIDTH, 1)) + random.standard_normal((WIDTH, 2)) / 300
+    nodes = [("fc", "MatMul", ["x", "w"]), ("size", "Abs", ["fc.out"]), ("label", "ArgMax", ["size.out"], {"axis": 1})]
+    model = model_of(nodes, {"w": weights}, {"x": ["n", WIDTH]}, {"label.out": ["n", 1]})
+    model.graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.INT64
+    low, sets = quantisers.dynamic(model), sets_for(model, count=1)
+    wrong = np.mean(quantisers.outputs(low, sets)[0][0] != quantisers.outputs(model, sets)[0][0])
+    result = wb.keep_in_float(low, model, sets)
+    assert (result.before, result.nodes) == (pytest.approx(-10 * np.log10(wrong)), ["fc"])
+
+
+def test_a_metric_cannot_pass_an_overflow():
+    def agreement(ours, theirs):
+        return ours["square.out"].argmax() == theirs["square.out"].argmax()
+
+    model = model_of([("square", "Mul", ["x", "x"])], {}, {"x": [3]}, {"square.out": [3]})
+    result = wb.keep_in_float("float16", model, {"x": [300, 1, 2]}, metric=agreement, target=1)
+    assert (result.before, result.after, result.nodes) == (-np.inf, 1, ["square"])
+
+
+@pytest.mark.parametrize("masked", [-1e4, np.finfo(np.float32).min])
+def test_a_mask_that_takes_the_range_is_not_called_clipping(masked):
+    nodes = [("masked", "Add", ["x", "mask"]), ("softmax", "Softmax", ["masked.out"])]
+    model = model_of(nodes, {}, {"x": ["n", WIDTH], "mask": ["n", WIDTH]}, {"softmax.out": ["n", WIDTH]})
+    plain = sets_for(model)[0] | {"mask": np.zeros((32, WIDTH), np.float32)}
+    padded = plain | {"mask": plain["mask"] + np.float32(masked) * (np.arange(WIDTH) > 20)}
+    assert kinds(wb.keep_in_float(quantisers.qdq(model, [plain, padded]), model, plain)) == {"wide range"}
+
+
+@pytest.mark.parametrize("quantise", [quantisers.dynamic, quantisers.qdq, quantisers.qoperator])
+def test_an_outlier_in_a_weight_is_named_only_if_it_has_one_scale(quantise):
+    def is_named(**options):
+        ranking = wb.keep_in_float(quantise(model, sets, **options), model, sets, target=0).ranking
+        return any('channel 3 of "w1"' in reason.text for layer in ranking for reason in layer.reasons)
+
+    sets = sets_for(model := convnet())
+    assert is_named()
+    assert quantise is quantisers.dynamic or not is_named(per_channel=True)
+
+
+def test_saturation_is_pointed_out_on_a_cpu_that_has_it():
+    model = model_of([("fc", "MatMul", ["x", "w"])], {"w": np.ones((WIDTH, 8))}, {"x": ["n", WIDTH]}, {"fc.out": None})
+    sets = [{"x": np.random.default_rng(0).uniform(0.8, 1, (4, WIDTH)).astype(np.float32)}]
+    result = wb.keep_in_float(quantisers.dynamic(model), model, sets)
+    assert ("reduce_range" in repr(result)) == (result.before < 20)
+    assert wb.keep_in_float(quantisers.dynamic(model, reduce_range=True), model, sets).before > 20
+
+
+def test_the_advice_for_the_float16_converter_works():
+    model = rms_norm(100)
+    result = wb.keep_in_float(quantisers.float16(model), model, sets := sets_for(model), target=35)
+    assert "remove_cascaded_cast_nodes" in repr(result)
+    again = OnnxModel(quantisers.float16(model, exclude=result.nodes))
+    assert wb.keep_in_float(again.model, model, sets, target=35).before < 20
+    again.remove_cascaded_cast_nodes()
+    assert wb.keep_in_float(again.model, model, sets, target=35).before > 35
+
+
+def test_a_quantised_reference_is_pointed_out():
+    sets = sets_for(model := mlp())
+    assert "is quantised too" in repr(wb.keep_in_float(quantisers.qdq(model, sets), quantisers.dynamic(model), sets))
 
 
 def test_a_metric_in_steps_and_held_out_inputs():

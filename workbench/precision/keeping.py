@@ -27,20 +27,19 @@ from workbench.graph.rewriting import names_in
 from workbench.ops.core.ort import Refused
 from workbench.precision.halving import with_precision
 from workbench.precision.layers import Layers, Part, Side
-from workbench.precision.mending import Mending, Point, RankedLayer, score_text
-from workbench.precision.mixture import GUARD, Mixture, renamed
+from workbench.precision.mending import Mending, Point, RankedLayer
+from workbench.precision import notes
+from workbench.precision.mixture import Mixture, renamed
 from workbench.precision.reasons import Reason, reasons
-from workbench.precision.scoring import Sample, Scorer, Tensors, require_finite, sqnr
+from workbench.precision.scoring import Sample, Scorer, Tensors, real_positions, require_finite
 from workbench.precision.search import Search
-from workbench.precision.trials import Trials, Verdict, judge, on_onnxruntime, on_our_engine
+from workbench.precision.trials import Trials, judge, on_onnxruntime, on_our_engine
 from workbench.runtime.inputs.given import fed_inputs
-from workbench.text import count, listing, names, quoted
+from workbench.text import names, quoted
 
 _TARGETS = {"float16": 40.0, "bfloat16": 26.0}  # An error of 1% and of 5%, as in a comparison.
 _TARGET_IF_QUANTISED = 20.0
 _SECONDS_BEFORE_A_BAR = 1
-_LOST = 3.0  # In dB.
-_LEAST_PER_CHANNEL = 16
 
 _Reasons = Mapping[Part, tuple[Reason, ...]]
 
@@ -88,18 +87,22 @@ def keep_in_float(
             "Give the quantised or half-precision model first, and its float original second."
         )
     if target is None:
-        target = min(_TARGETS.get(dtype.name, _TARGET_IF_QUANTISED) for dtype in mixture.narrow_types)
+        targets = (_TARGETS.get(dtype.name, _TARGET_IF_QUANTISED) for dtype in mixture.narrow_types)
+        target = min(targets, default=_TARGET_IF_QUANTISED)
     trials = Trials(mixture, scorer)
     if (worst := trials.worst_sample()) is not scorer.samples[0]:
         cuts.original.values.update(
             worst.given, **_ran(cuts.original.graph, worst.given, "data", cuts.original.graph.writer)
         )
     why = {layer: tuple(reasons(layer, cuts)) for layer in mixture.layers}
+    exact = notes.without_saturation(cuts.low)
     del cuts  # It holds every tensor of both models.
-    return _searched(trials, unseen, float(target), why, original)
+    return _searched(trials, unseen, float(target), why, original, exact)
 
 
-def _searched(trials: Trials, unseen: Scorer | None, target: float, why: _Reasons, original: Graph) -> Mending:
+def _searched(
+    trials: Trials, unseen: Scorer | None, target: float, why: _Reasons, original: Graph, exact: Tensors
+) -> Mending:
     mixture, scorer, layers = trials.mixture, trials.scorer, trials.mixture.layers
     verdict = cache(lambda kept: judge(mixture, scorer, kept, trials))
     before, interrupted = verdict(frozenset()), False
@@ -143,10 +146,12 @@ def _searched(trials: Trials, unseen: Scorer | None, target: float, why: _Reason
         curve=[Point(size, points[size][0].value, points[size][1]) for size in sorted(points)],
         interrupted=interrupted,
         notes=(
-            *(_out_of_reach(mixture) if points[len(layers)][0].value < target > after.score.value else ()),
-            *_unseen_faults(scorer, after, {layer: why[layer] for layer in layers if layer not in kept}),
-            *_requantised(graph),
-            *_how_scored(scorer, before, after, unit),
+            *(notes.out_of_reach(mixture) if points[len(layers)][0].value < target > after.score.value else ()),
+            *notes.quantised_reference(original),
+            *notes.saturation(scorer.samples[0], before, exact),
+            *notes.unseen_faults(scorer, after, {layer: why[layer] for layer in layers if layer not in kept}),
+            *notes.lowered_again(mixture, kept, graph),
+            *notes.how_scored(scorer, before, after, unit),
         ),
         _trial=trial,
     )
@@ -174,9 +179,13 @@ class Pair:
             results = [_ran(self._original, inputs, place) for inputs, place in zip(given, places, strict=True)]
         samples = []
         for inputs, outputs, place in zip(given, results, places, strict=True):
-            require_finite(outputs, inputs, place)
             fed = fed_inputs(self._low, {ours: inputs[theirs] for ours, theirs in self._inputs.items()})
-            samples.append(Sample(fed, inputs, {ours: outputs[theirs] for ours, theirs in self._outputs.items()}))
+            expected, counted = (
+                {ours: each[theirs] for ours, theirs in self._outputs.items() if theirs in each}
+                for each in (outputs, real_positions(self._original, inputs, outputs))
+            )
+            samples.append(Sample(fed, inputs, expected, counted))
+            require_finite(samples[-1], place)
         return samples
 
     def cut(self, sample: Sample) -> Layers:
@@ -294,69 +303,3 @@ def _progress() -> Iterator[Callable[[str, int, int], None]]:
             bar.update(0)
 
         yield show
-
-
-def _out_of_reach(mixture: Mixture) -> Iterator[str]:
-    low = mixture.low
-    ends = [
-        name
-        for name in (*low.inputs, *low.outputs)
-        if (dtype := declaration(low, name).dtype) is not None and dtype in mixture.narrow_types
-    ]
-    cause = f"{names(ends)} must stay in the low model's type" if ends else "the models differ in more than precision"
-    yield f"Even with every layer in float it falls short: either the target is too high, or {cause}."
-
-
-def _requantised(mended: Graph) -> Iterator[str]:
-    if guarded := [node.name.removesuffix(GUARD) for node in mended.nodes if node.name.endswith(GUARD)]:
-        yield (
-            f"If you quantise again without these nodes, onnxruntime will quantise {names(guarded, most=3)} as it "
-            'loads the model, unless it gets disabled_optimizers=["WeightBiasQuantization"]. The mended model is safe.'
-        )
-
-
-def _unseen_faults(scorer: Scorer, after: Verdict, left: _Reasons) -> Iterator[str]:
-    """What a good score can hide."""
-    if sums := [layer.name for layer, why in left.items() if any(reason.kind == "long sum" for reason in why)]:
-        yield f"On a device that adds in float16, keep {names(sums, most=4)} too: a sum inside passes 65504."
-    if near := [layer.name for layer, why in left.items() if any(reason.kind == "near overflow" for reason in why)]:
-        yield f"Other inputs may overflow in {names(near, most=4)}, whose values are over half of what float16 holds."
-    if after.outputs and not scorer.metric:
-        for label, expected in scorer.samples[0].expected.items():
-            if lost := _lost_channels(after.outputs[label], expected, scorer.counted[0][label]):
-                yield f"The score hides that {quoted(label)} is lost at {lost}. Give a metric that looks there."
-
-
-def _lost_channels(ours: Any, theirs: Any, counted: Any) -> str:
-    if (
-        not isinstance(theirs, np.ndarray)
-        or theirs.ndim < 2
-        or counted is not None
-        or not sqnr(ours, theirs) > _LOST * 5
-    ):
-        return ""
-    for axis in dict.fromkeys([theirs.ndim - 1, 1]):
-        if theirs.size >= _LEAST_PER_CHANNEL * theirs.shape[axis]:
-            pairs = zip(np.moveaxis(ours, axis, 0), np.moveaxis(theirs, axis, 0), strict=True)
-            if lost := [
-                str(at) for at, pair in enumerate(pairs) if np.abs(pair[1]).max() > 1e-3 and sqnr(*pair) < _LOST
-            ]:
-                return f"{listing(lost, most=4)} along axis {axis}"
-    return ""
-
-
-def _how_scored(scorer: Scorer, before: Verdict, after: Verdict, unit: str) -> Iterator[str]:
-    inputs = f"the inputs that the search used ({count(len(scorer.samples), 'set')})"
-    what = "the mean of your metric" if scorer.metric else "the SQNR of the worst output"
-    what += " without padded positions" * (scorer.has_padding and not scorer.metric)
-    if after.on_the_file is None or before.on_the_file is None:
-        yield f"The score is {what}, on {inputs}, taken layer by layer."
-        yield f"onnxruntime could not check the file here: {after.refusal or before.refusal}."
-        return
-    yield f"The score is {what}, from onnxruntime on the written file, on {inputs}."
-    if any(each.score.sqnr < each.on_the_file.sqnr - 0.05 for each in (before, after) if each.on_the_file):
-        lenient = " and ".join(score_text(each.value, unit) for each in (before.on_the_file, after.on_the_file))
-        yield (
-            f"It is lowered to what a device gives that rounds each result to half precision. On a CPU, onnxruntime "
-            f"does not, and gives {lenient}."
-        )

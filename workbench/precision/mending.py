@@ -140,7 +140,7 @@ class Mending(Displayable):
 
 
 def score_text(score: float, unit: str, sign: str = "") -> str:
-    return (f"{score:{sign}.1f} {unit}" if unit else f"{score:{sign}.6g}").replace("inf", "Inf")
+    return (f"{score:{sign}z.1f} {unit}" if unit else f"{score:{sign}.6g}").replace("inf", "Inf")
 
 
 def _plain(value: Any) -> Any:

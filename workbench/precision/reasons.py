@@ -22,7 +22,9 @@ _FLOAT16_MOST = 65504.0
 
 
 class Reason(NamedTuple):
-    kind: Literal["outlier", "clipped", "shared scale", "overflow", "near overflow", "underflow", "long sum"]
+    kind: Literal[
+        "outlier", "clipped", "wide range", "shared scale", "overflow", "near overflow", "underflow", "long sum"
+    ]
     text: str
 
 
@@ -109,16 +111,20 @@ def _quantised(layer: Part, cuts: Layers) -> Iterator[Reason]:
         if (scale or (is_dynamic and cut in layer.reads)) and (values := _floats(cuts, cut.original)) is not None:
             axis = 1 if facts.channels_first or (values.ndim == 4 and not facts.weighted) else -1
             yield from _about(cut.original, values, scale, axis, cuts)
-    # Only a weight with one scale for all of it can lose its range to a few values.
     read = (cuts.low.values.get(name) for node in layer.low for name in node.inputs if name not in cuts.low.varying)
-    constants = [each for each in read if isinstance(each, np.ndarray)]
-    shapes = {each.size for each in constants if each.dtype.itemsize == 1}
+    integers = [each for each in read if isinstance(each, np.ndarray) and each.dtype in (np.int8, np.uint8)]
     for name in layer.nodes[0].inputs:
         if name not in cuts.original.varying and (values := _floats(cuts, name)) is not None and values.ndim > 1:
             axis = 0 if facts.channels_first or layer.nodes[0].attributes.get("transB") or facts.moves else -1
-            scales = (each for each in constants if is_float(each.dtype) and each.size > 1)
-            if values.size in shapes and sum(1 for _ in scales) <= len(layer.nodes[0].inputs[2:]):
+            if any(each.size == values.size and _has_one_scale(each, values) for each in integers):
                 yield from _about(name, values, None, axis, cuts)
+
+
+def _has_one_scale(integers: Array, values: Array) -> bool:
+    """Only then can a weight lose its range to a few values. With finer scales, its integers are further apart."""
+    step = (max(values.max(), 0) - min(values.min(), 0)) / 255
+    ours, theirs = (np.subtract(*np.percentile(each.astype(np.float32), (75, 25))) for each in (integers, values))
+    return bool(ours * step <= 2 * (theirs + step))
 
 
 def _about(name: str, values: Array, scale: Scale | None, axis: int, cuts: Layers) -> Iterator[Reason]:
@@ -130,15 +136,17 @@ def _about(name: str, values: Array, scale: Scale | None, axis: int, cuts: Layer
         low, high = ((end - scale.zero) * step for end in (ends.min, ends.max))
     elif scale or not step:
         return
-    clipped = np.clip(values, low, high)
-    rounded = np.rint(clipped / step) * step
-    if (whole := sqnr(rounded, values)) < _HARMLESS and sqnr(clipped, values) < whole + 3:
-        share = np.mean(np.abs(clipped - values) > step / 2)
-        spans = f"{quoted(name)} runs from {number(values.min())} to {number(values.max())}"
-        yield Reason(
-            "clipped",
-            f"{spans}, and calibration allows {number(low)} to {number(high)}, which clips {share * 100:.2g}% of it",
-        )
+    rounded = np.rint(np.clip(values, low, high) / step) * step
+    clipped = np.clip(values, low - step / 2, high + step / 2)  # Nearer to the range than this, it is rounding.
+    whole, span = sqnr(rounded, values), max(float(values.max()), 0) - min(float(values.min()), 0)
+    spans = f"{quoted(name)} runs from {number(values.min())} to {number(values.max())}"
+    spans += f", and calibration allows {number(low)} to {number(high)}"
+    if whole < _HARMLESS and sqnr(clipped, values) < whole + 3:
+        yield Reason("clipped", f"{spans}, which clips {np.mean(clipped != values) * 100:.2g}% of it")
+    elif whole < _HARMLESS and high - low > _UNLIKE * span and span < 32 * step:
+        is_masked = np.any(cuts.original.values[name] <= SURELY_MASKED)
+        fate = f"only {span / step:.2g} steps" if span > step else "less than one step"
+        yield Reason("wide range", f"{spans}{' for its mask' * bool(is_masked)}, so it has {fate}")
     elif shared := _unlike_parts(name, step, cuts):
         yield shared
     elif values.ndim > 1 and values.shape[axis] > 2:

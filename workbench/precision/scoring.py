@@ -8,8 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from workbench.dims.dims import declaration
 from workbench.errors import WorkbenchError
 from workbench.graph.dtypes import HALF_PRECISION, SURELY_MASKED, Array
+from workbench.graph.graph import Graph
+from workbench.runtime.inputs.padding import padding_by
 from workbench.text import quoted
 
 Tensors = Mapping[str, Any]
@@ -28,37 +31,39 @@ WORST = Score(-math.inf, -math.inf)
 
 
 class Sample(NamedTuple):
-    """One set of inputs, as each model takes it, and the original's outputs by the low model's names for them."""
+    """One set of inputs, as each model takes it, and the original's outputs by the low model's names for them.
+
+    `counted` has the real positions of each output that is padded.
+    """
 
     fed: Tensors
     given: Tensors
     expected: Tensors
+    counted: Mapping[str, Array]
 
 
 class Scorer:
     def __init__(self, samples: Sequence[Sample], metric: Callable[..., Any] | None) -> None:
         self.samples, self.metric = samples, metric
         self._takes_inputs = metric is not None and _takes_inputs(metric)
-        self.counted = [
-            {label: _real_positions(value, sample.given) for label, value in sample.expected.items()}
-            for sample in samples
-        ]
 
     @property
     def has_padding(self) -> bool:
-        return any(where is not None for counted in self.counted for where in counted.values())
+        return any(sample.counted for sample in self.samples)
 
     def __call__(self, results: Iterable[Tensors | None]) -> Score:
         """From the outputs for each sample, or None where the model failed. Errors are pooled over the samples."""
         powers: dict[str, Array] = {}
         values = []
-        for sample, counted, outputs in zip(self.samples, self.counted, results, strict=True):
+        for sample, outputs in zip(self.samples, results, strict=True):
             if outputs is None:
                 return WORST
             for label, expected in sample.expected.items():
-                powers[label] = powers.get(label, 0) + _powers(outputs[label], expected, counted[label])
+                powers[label] = powers.get(label, 0) + _powers(outputs[label], expected, sample.counted.get(label))
             if self.metric:
                 values.append(self._measured(self.metric, outputs, sample))
+        if any(math.isnan(noise) for _, noise in powers.values()):
+            return WORST  # A metric may not notice: a row of NaN has a likeliest class too.
         worst = min(_decibels(*pair) for pair in powers.values())
         mean = fmean(values) if values and -math.inf not in values else -math.inf
         return Score(mean if self.metric else worst, worst)
@@ -79,10 +84,32 @@ def sqnr(ours: Any, theirs: Any) -> float:
     return _decibels(*_powers(ours, theirs, None))
 
 
-def require_finite(expected: Tensors, given: Tensors, where: str) -> None:
-    for label, value in expected.items():
-        numbers, real = _flat(value), _real_positions(value, given)
-        if numbers.dtype.kind == "f" and np.isnan(numbers if real is None else numbers[real]).any():
+def has_labels(value: Any) -> bool:
+    """Class 8 is no nearer to class 7 than any other is. Narrow integers are amounts, such as pixels."""
+    dtype = _flat(value).dtype
+    return dtype.kind in "bOU" or (dtype.kind in "iu" and dtype.itemsize >= 4)
+
+
+def real_positions(graph: Graph, inputs: Tensors, outputs: Tensors) -> dict[str, Array]:
+    """Where each output of batch × tokens × ... is not padding, if a mask among the inputs says that some is."""
+
+    def is_fixed(name: str) -> bool:
+        return any(isinstance(size, int) for size in (declaration(graph, name).shape or ())[1:2])
+
+    masks = sorted((name for name in inputs if "mask" in name.lower()), key=lambda name: "decoder" not in name)
+    found = {}
+    for label, value in outputs.items():
+        mask = next((name for name in masks if np.shape(inputs[name]) == getattr(value, "shape", ())[:2]), None)
+        # There may be as many classes as tokens, by chance.
+        if mask and is_fixed(label) <= is_fixed(mask) and (padding := padding_by(mask, inputs[mask])) is not None:
+            found[label] = ~padding
+    return found
+
+
+def require_finite(sample: Sample, where: str) -> None:
+    for label, value in sample.expected.items():
+        numbers = _flat(value)[sample.counted.get(label, ...)]
+        if numbers.dtype.kind == "f" and np.isnan(numbers).any():
             raise WorkbenchError(
                 f"The float model itself gives NaN in {quoted(label)} on {where}, so there is nothing to reach. "
                 "wb.run says where that starts."
@@ -97,18 +124,23 @@ def _decibels(signal: float, noise: float) -> float:
 
 @np.errstate(all="ignore")
 def _powers(ours: Any, theirs: Any, counted: Array | None) -> Array:
-    """Of the signal and of the error. Masks and infinities that both sides have count for neither."""
+    """Of the signal and of the error, which is NaN if only `ours` has a NaN or an Inf.
+
+    Masks and infinities that both sides have count for neither. For labels they are how many there are, and differ.
+    """
     ours, theirs = _flat(ours), _flat(theirs)
-    if ours.shape != theirs.shape or "O" in (ours.dtype.kind, theirs.dtype.kind):
-        return np.array([1, 0 if np.array_equal(ours, theirs) else math.inf])
+    if ours.shape != theirs.shape:
+        return np.array([1, math.inf])
     if counted is not None:
         ours, theirs = ours[counted], theirs[counted]
+    if has_labels(theirs):
+        return np.array([theirs.size, np.count_nonzero(ours != theirs)], float)
     ours, theirs = ours.astype(np.float64).ravel(), theirs.astype(np.float64).ravel()
     if theirs.size and not SURELY_MASKED < theirs.min() <= theirs.max() < math.inf:
         alike = ((theirs <= SURELY_MASKED) & (ours <= _MASKED)) | (np.isinf(theirs) & (ours == theirs))
         ours, theirs = ours[~alike], theirs[~alike]
     error = ours - theirs
-    return np.array([theirs @ theirs, error @ error])
+    return np.array([theirs @ theirs, error @ error if np.isfinite(ours).all() else math.nan])
 
 
 def _flat(value: Any) -> Array:
@@ -125,17 +157,6 @@ def _for_a_metric(value: Any) -> Any:
     if not isinstance(value, np.ndarray):
         return value
     return value.astype(np.float32 if value.dtype in HALF_PRECISION else value.dtype)
-
-
-def _real_positions(output: Any, inputs: Tensors) -> Array | None:
-    """Where an output of batch × tokens × ... is not padding, if a mask among the inputs says that some is."""
-    shape = getattr(output, "shape", ())
-    for name, mask in sorted(inputs.items(), key=lambda entry: "decoder" not in entry[0]):
-        if "mask" in name.lower() and getattr(mask, "ndim", 0) == 2 and mask.shape == shape[:2]:
-            real: Array = (mask != 0) != ("padding" in name.lower())
-            hides_an_end = real.any() and not real.all() and (np.diff(real).sum(1) <= 1).all()
-            return real if hides_an_end and np.isin(mask, (0, 1)).all() else None
-    return None
 
 
 def _takes_inputs(metric: Callable[..., Any]) -> bool:
