@@ -67,7 +67,7 @@ def minilm() -> tuple[Any, ...]:
 
 def resnet() -> tuple[Any, ...]:
     model = onnx.load(models.resnet_path())
-    return wb.load(quantisers.qdq(model, [crops(2, 8)])), wb.load(model), crops(0, 2), crops(1, 8), 24
+    return wb.load(quantisers.qdq(model, [crops(2, 8)])), wb.load(model), crops(0, 8), crops(1, 8), 24
 
 
 def t5() -> tuple[Any, ...]:

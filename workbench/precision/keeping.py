@@ -25,10 +25,10 @@ from workbench.graph.nesting import all_nodes
 from workbench.graph.node import Node
 from workbench.graph.rewriting import names_in
 from workbench.ops.core.ort import Refused
+from workbench.precision import notes
 from workbench.precision.halving import with_precision
 from workbench.precision.layers import Layers, Part, Side
 from workbench.precision.mending import Mending, Point, RankedLayer
-from workbench.precision import notes
 from workbench.precision.mixture import Mixture, renamed
 from workbench.precision.reasons import Reason, reasons
 from workbench.precision.scoring import Sample, Scorer, Tensors, real_positions, require_finite

@@ -121,6 +121,8 @@ class Mending(Displayable):
             yield f"The score goes from {scores}, and the file from {' to '.join(sizes)}."
         if self.held_out is not None:
             yield f"On the held-out inputs it is {self._text(self.held_out)}."
+        if self.after >= self.target and not self.ok:
+            yield "The choice fits the search's inputs better than others. Give it more of them, or a higher target."
         if self.interrupted:
             yield "The search was interrupted. This is the best that it had found, and fewer layers may do."
         if self.spread:
