@@ -7,9 +7,10 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import asdict
 from enum import IntEnum
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -22,7 +23,7 @@ from workbench.graph.checks import unloaded_weight
 from workbench.limits import DEFAULT_LIMITS
 from workbench.runtime.job import Job
 from workbench.runtime.run import run_job
-from workbench.scanning.junit import JUNIT, write_junit
+from workbench.scanning.junit import JUNIT, write_junit, write_unfinished
 from workbench.scanning.samples import sample_paths
 from workbench.text import count, printable, quoted
 from workbench.trace.summary import passes
@@ -68,6 +69,21 @@ class _Commands(click.Group):
         except Exception:
             click.echo(traceback.format_exc(), err=True, nl=False)
         sys.exit(_Status.UNUSABLE)
+
+
+class _Reporting(click.Command):
+    """A call that Click refuses must not leave an earlier JUnit report in place either."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, list(args))
+        except click.UsageError as error:
+            words = [word for each in args for word in (each.split("=", 1) if each.startswith("--") else [each])]
+            for option, value in pairwise(words):
+                if option == "--junit" and not value.startswith("-"):
+                    with suppress(wb.WorkbenchError):
+                        write_unfinished("workbench", error.format_message(), writable(Path(value), JUNIT))
+            raise
 
 
 def _sizes(context: click.Context, option: click.Parameter, given: Sequence[str]) -> dict[str, int]:
@@ -195,7 +211,7 @@ def compare(
     _for_each(inputs, outcome, as_json, (), html)
 
 
-@main.command()
+@main.command(cls=_Reporting)
 @click.argument("model", type=_PATH)
 @click.argument("samples", type=_PATH, nargs=-1, required=True)
 @click.option(
@@ -225,13 +241,14 @@ def scan(
 
     SAMPLES are .npz, .npy or .pb files, test_data_set folders, or folders of those.
     """
-    report = junit and writable(junit, JUNIT)
+    if report := junit and writable(junit, JUNIT):  # At once, since the process may be killed.
+        write_unfinished(model.name, "The scan did not finish. Its standard error says why.", report)
     graph, paths = wb.load(model), sample_paths(*samples)
     with nullcontext() if scheduler is None else _dask_client(scheduler) as client:
         result = wb.scan(graph, paths, reference, client, tolerance=tolerance, workers=workers)
-    click.echo(json.dumps(result.to_dict(), indent=2) if as_json else repr(result))
     if report:
         write_junit(result, report)
+    click.echo(json.dumps(result.to_dict(), indent=2) if as_json else repr(result))
     if result.interrupted:
         raise KeyboardInterrupt
     if result.unreadable or result.stopped:

@@ -322,6 +322,28 @@ def test_the_command_gives_json_junit_and_the_statuses_of_compare(tmp_path, monk
     assert command(".", "--junit", "good.npz").exit_code == 2 and np.load("good.npz")["x"].shape == (1, 2)
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        "lost.onnx good.npz",
+        "model.onnx lost.npz",
+        "model.onnx good.npz --reference lost.onnx",
+        "model.onnx good.npz --workers 0",
+        "model.onnx good.npz --no-such-option",
+        "model.onnx",
+    ],
+)
+@pytest.mark.parametrize("option", ["--junit report.xml", "--junit=report.xml"])
+def test_an_unusable_call_leaves_no_earlier_pass(call, option, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    wb.save(two_faults(), "model.onnx")
+    np.savez("good.npz", **sample(1))
+    for arguments, status, errors in (("model.onnx good.npz", 0, "0"), (call, 2, "1")):
+        result = CliRunner().invoke(main, f"scan {arguments} {option} --json")
+        assert (result.exit_code, ElementTree.parse("report.xml").find("testsuite").get("errors")) == (status, errors)
+    assert not result.stdout
+
+
 @pytest.mark.models
 def test_a_loader_with_labels_against_a_module():
     import torch
