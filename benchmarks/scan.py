@@ -1,9 +1,9 @@
 """`wb.scan` on short MiniLM inputs: its time for a sample, the gain from a second worker, and its peak memory.
 
-The memory rows take MiniLM up to the end of its first layer, as 22,000 runs of the whole take minutes. For the whole,
-run `python -m benchmarks.scan whole`.
+`python -m benchmarks.scan time`, `workers` or `memory` picks one. Each takes about a minute.
 """
 
+import os
 import re
 import sys
 import time
@@ -19,15 +19,10 @@ from threadpoolctl import threadpool_limits
 import workbench as wb
 from benchmarks.timing import Ratio, best_of, best_of_each, mebibytes, print_ratios
 from tests.support import models
-from workbench.graph.order import needed_for
-from workbench.limits import DEFAULT_LIMITS
 from workbench.ops.core.ort import open_session
-from workbench.runtime.job import Job
-from workbench.runtime.run import run_for_outputs
 
 TOKENS = 8
-TIMED, SHARED, FEW, MANY = 100, 1800, 2000, 20_000
-FIRST_LAYER = "/encoder/layer.0/output/LayerNorm/Add_1"
+TIMED, SHARED, FEW, MANY = 2000, 12_000, 2000, 20_000
 
 
 def samples(count: int) -> Iterator[dict[str, Any]]:
@@ -41,28 +36,27 @@ def scan(graph: wb.Graph, given: Iterator[Any], workers: int) -> None:
         raise SystemExit(f"A healthy model did not pass: {result}")
 
 
-def time_per_sample(graph: wb.Graph) -> list[Ratio]:
-    session = open_session(models.minilm_path(), optimised=True, options={"intra_op_num_threads": 1})
-    works = [
-        lambda: scan(graph, samples(TIMED), 1),
-        lambda: [run_for_outputs(Job.of(graph, x, False, None, None, DEFAULT_LIMITS)) and 0 for x in samples(TIMED)],
-        lambda: [session.run(None, x) and 0 for x in samples(TIMED)],
-    ]
-    ours, engine, runtime = (each / TIMED for each in best_of_each(works, 3))
-    loops = sorted([(engine, "a loop over our outputs-only run"), (runtime, "a loop over onnxruntime")])
-    return [Ratio("A sample, in CPU time", ours, peer, theirs, 1.15) for theirs, peer in loops]
+def time_per_sample() -> Ratio:
+    """Each side opens its session. Our outputs-only run takes four times as long as onnxruntime, so is no peer."""
+
+    def loop() -> None:
+        session = open_session(models.minilm_path(), optimised=True, options={"intra_op_num_threads": 1})
+        for inputs in samples(TIMED):
+            session.run(None, inputs)
+
+    ours, theirs = best_of_each([lambda: scan(wb.load(models.minilm_path()), samples(TIMED), 1), loop], 3)
+    return Ratio(f"A sample of {TIMED:,}, in CPU time", ours / TIMED, "a loop over onnxruntime", theirs / TIMED, 1.15)
 
 
-def second_worker(graph: wb.Graph) -> Ratio:
+def second_worker() -> Ratio:
+    graph = wb.load(models.minilm_path())
     two, one = (best_of(lambda n=n: scan(graph, samples(SHARED), n), 1, clock=time.perf_counter) for n in (2, 1))
     return Ratio(f"{SHARED:,} samples on two workers, with their start", two, "one", one, 0.6)
 
 
-def peak_memory(count: int, whole: bool) -> int:
+def peak_memory(count: int) -> int:
     """The high-water marks of this process and its workers together, as the last sample is read."""
     graph, peak = wb.load(models.minilm_path()), []
-    if not whole:
-        graph = graph.subgraph(node.name for node in needed_for(graph, graph.node(FIRST_LAYER).outputs))
 
     def measured() -> Iterator[Any]:
         yield from samples(count)
@@ -74,20 +68,22 @@ def peak_memory(count: int, whole: bool) -> int:
     return sum(peak)
 
 
-def memory(whole: bool) -> Ratio:
+def memory() -> Ratio:
     peaks = []
     for count in (MANY, FEW):
         with loky.ProcessPoolExecutor(1) as process:  # A new one for each, as a high-water mark never falls.
-            peaks.append(process.submit(peak_memory, count, whole).result())
-    work = f"Peak memory for {MANY:,} samples{'' if whole else ', first layer'}"
-    return Ratio(work, peaks[0], f"{FEW:,} samples", peaks[1], 1.1, mebibytes)
+            peaks.append(process.submit(peak_memory, count).result())
+    return Ratio(f"Peak memory for {MANY:,} samples", peaks[0], f"{FEW:,} samples", peaks[1], 1.1, mebibytes)
+
+
+PARTS = {"time": time_per_sample, "workers": second_worker, "memory": memory}
 
 
 def main() -> None:
-    graph = wb.load(models.minilm_path())
+    os.environ["OMP_NUM_THREADS"] = "1"  # A scan's session reads it.
     with threadpool_limits(1):
-        rows = [*time_per_sample(graph), second_worker(graph)]
-    print_ratios(f"Scanning MiniLM, {TOKENS} tokens", [*rows, memory(sys.argv[1:] == ["whole"])])
+        rows = [PARTS[name]() for name in sys.argv[1:] or PARTS]
+    print_ratios(f"Scanning MiniLM, {TOKENS} tokens", rows)
 
 
 if __name__ == "__main__":

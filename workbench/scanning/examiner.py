@@ -30,6 +30,7 @@ from workbench.runners.torch_module import ModuleRunner
 from workbench.runtime.job import Job
 from workbench.runtime.run import run_for_outputs, run_job
 from workbench.scanning.samples import Reader, Sample
+from workbench.scanning.screen import Screen
 from workbench.text import names
 from workbench.trace.trace import Trace
 from workbench.tuning import few_collections
@@ -66,7 +67,12 @@ class Examiner:
     def runner(self) -> Runner:
         return runner_for(self.reference, self.graph, self._limits)
 
+    @cached_property
+    def _screen(self) -> Screen:
+        return Screen(self.graph)
+
     def close(self) -> None:
+        vars(self).pop("_screen", None)
         if runner := vars(self).pop("runner", None):
             runner.close()
 
@@ -92,12 +98,15 @@ class Examiner:
         return Job.of(self.graph, inputs, False, None, None, self._limits)
 
     def _alone(self, sample: Sample) -> Outcome:
+        if self._screen.clears(sample.inputs):
+            return Outcome("passes", 0.0)
         job = self._job(sample.inputs)
-        # The screen sees the last value of an output, and one in a Builder's loop has had others.
+        # This run sees the last value of an output, and one in a Builder's loop has had others.
         if job.plan().streams.isdisjoint(self.graph.output_tensors):
             outputs, findings = run_for_outputs(job)
             is_finite = not any(count_nonfinite(in_a_row(value)) for value in outputs.values())
             if is_finite and no_errors(findings) and outputs.keys() == set(self.graph.outputs):
+                self._screen.passed(job)
                 return Outcome("passes", 0.0)
         return _fault_in(run_job(job)) or Outcome("passes", 0.0)
 
