@@ -8,7 +8,7 @@ import pytest
 from matplotlib import pyplot as plt
 
 import workbench as wb
-from tests.support.decoders import LAYERS, POSITIONS, PROMPT, SIZE, WORDS, fused, merged, plain
+from tests.support.decoders import LAYERS, PLANTED, POSITIONS, PROMPT, SIZE, WORDS, fused, merged, plain
 from workbench.generation.divergence import kl_divergence
 from workbench.views.plots.divergence import with_verdict
 
@@ -44,7 +44,7 @@ HEALTHY = {
 def test_healthy_models_agree(case):
     result = wb.compare_generation(*HEALTHY[case](), PROMPT, 12)
     assert (result.ok, result.step, result.comparison) == (True, None, None), result
-    assert result.divergence.shape == (12,) and result.divergence.max() < 1e-3
+    assert result.divergence.shape == (12,) and result.divergence.max() < (1e-5 if "float16" in case else 1e-11)
     assert "ok for 12 steps" in repr(result)
 
 
@@ -67,34 +67,45 @@ def test_the_divergence_is_that_of_the_subject_from_the_reference(tmp_path):
     assert kl_divergence(np.array([0, -np.inf]), np.array([5, -np.inf])) == 0
 
 
+REFERENCES = {"plain": plain, "fused": fused, "no cache": lambda: plain(cached=False), "uncached": lambda: "uncached"}
 FAULTS = [
-    (plain, "rotary table", plain, 16, "pick_cos1"),
-    (plain, "rotary table", fused, 16, "pick_cos1"),
-    (fused, "rotary table", fused, 16, "attention1"),
-    (fused, "rotary table", plain, 16, "attention1"),
-    (fused, "rotary table", lambda: plain(cached=False), 16, "attention1"),
-    (plain, "positions", plain, 1, "positions"),
-    (plain, "positions", fused, 1, "positions"),
-    (plain, "positions", lambda: "uncached", 1, "positions"),
-    (plain, "positions", lambda: plain(cached=False), 1, "positions"),
-    (fused, "positions", lambda: "uncached", 1, "positions"),
-    (fused, "positions", plain, 1, "positions"),
-    (plain, "mask", plain, 0, "hide"),
-    (plain, "mask", fused, 0, "hide"),
-    (fused, "mask", plain, 0, "hide"),
-    (fused, "mask", fused, 0, "hide"),
-    (plain, "cache of keys", plain, 0, "spoil"),
-    (fused, "cache of keys", plain, 0, "spoil"),
+    (make, fault, reference)
+    for make, fault in PLANTED
+    for reference in REFERENCES
+    if reference != "uncached" or fault == "positions"  # Both runs would share any other.
 ]
 
 
-@pytest.mark.parametrize(("make", "fault", "reference", "step", "node"), FAULTS)
-def test_a_planted_fault_gets_its_step_and_its_node(make, fault, reference, step, node):
-    result = wb.compare_generation(make(fault), reference(), PROMPT, step + 3)
+@pytest.mark.parametrize(("make", "fault", "reference"), FAULTS)
+def test_a_planted_fault_gets_its_step_and_its_node(make, fault, reference):
+    step, node, most_suspects = PLANTED[make, fault]
+    result = wb.compare_generation(make(fault), REFERENCES[reference](), PROMPT, step + 3)
     assert (result.status, result.step, result.comparison.status) == ("differs", step, "differs"), result
-    assert node in blamed(result) and result.comparison.culprit, result
+    assert result.comparison.culprit == node and len(result.comparison.suspects) <= most_suspects, result
     assert not blamed(result) & {"embed", "norm0", "o0", "add0", "norm1", "o1", "lm_head"}, result
     assert f"not ok at step {step}" in repr(result)
+
+
+@pytest.mark.parametrize("make", [plain, fused])
+def test_a_wrong_cache_gets_the_step_that_wrote_it(make):
+    result = wb.compare_generation(make("cache of keys"), plain(), PROMPT, 3)
+    assert (result.step, result.comparison.culprit) == (0, "spoil"), result
+
+
+def test_a_table_that_goes_wrong_within_the_prompt_is_found():
+    result = wb.compare_generation(plain("rotary table"), fused(), range(30), 1)
+    assert blamed(result) == {"pick_cos1", "pick_sin1"} and "position 20" in repr(result), result
+
+
+def test_positions_and_masks_are_not_blamed_for_another_fault():
+    result = wb.compare_generation(with_weight(plain(), "wq1", 0.3), fused(), range(30), 2)
+    assert "q1" in blamed(result) and "mends" not in repr(result), result
+
+
+@pytest.mark.parametrize("make", [plain, fused])
+def test_the_cache_is_not_blamed_for_a_mask_that_both_runs_share(make):
+    result = wb.compare_generation(make("mask"), "uncached", PROMPT, 3)
+    assert (result.step, result.comparison.culprit) == (1, None) and "not causal" in repr(result), result
 
 
 def test_without_a_second_model_positions_are_narrowed_down_to_their_own_node():
@@ -107,11 +118,11 @@ def test_without_a_second_model_a_wrong_cache_is_found():
 
 
 @pytest.mark.parametrize(
-    ("fault", "step", "node"), [("rotary table", 16, "attention1"), ("positions", 1, "attention0")]
+    ("fault", "step", "node"), [("rotary table", 16, "attention1"), ("positions", 1, "positions"), ("mask", 0, "hide")]
 )
 def test_a_fault_shows_through_the_rounding_of_float16(fault, step, node):
     result = wb.compare_generation(fused(fault, np.float16), plain(), PROMPT, 18)
-    assert result.step == step and node in blamed(result), result
+    assert (result.step, result.comparison.culprit) == (step, node), result
 
 
 def test_a_cache_that_is_kept_otherwise_is_not_blamed_for_another_fault():
@@ -124,7 +135,7 @@ def test_a_merged_decoder_is_found_in_its_folder(tmp_path, reference):
     assert wb.compare_generation(merged(tmp_path), reference, PROMPT, 4).ok
     if reference != "onnxruntime":
         result = wb.compare_generation(merged(tmp_path, "positions"), reference, PROMPT, 4)
-        assert result.step == 1 and "later/positions" in blamed(result), result
+        assert (result.step, result.comparison.culprit) == (1, "later/positions"), result
 
 
 def test_a_session_is_a_reference_with_a_model_of_its_own(tmp_path):
@@ -132,7 +143,7 @@ def test_a_session_is_a_reference_with_a_model_of_its_own(tmp_path):
     session = onnxruntime.InferenceSession(tmp_path / "fused.onnx")
     assert wb.compare_generation(plain(), session, PROMPT, 4).ok
     result = wb.compare_generation(plain("positions"), session, PROMPT, 4)
-    assert result.step == 1 and "positions" in blamed(result), result
+    assert (result.step, result.comparison.culprit) == (1, "positions"), result
 
 
 def test_a_batch_is_generated_row_by_row():
@@ -254,7 +265,8 @@ def summing(gain):
 
 def test_errors_that_only_add_up_are_no_agreement():
     result = wb.compare_generation(summing(1.00002), summing(1), np.ones((300, 1, 8)), 300, state={"total": "new"})
-    assert result.status == "differs" and result.step > 3, result
+    # The error grows by 0.00001 a step, 0.001 is allowed, and a step is looked into whenever it has doubled.
+    assert result.status == "differs" and 100 <= result.step <= 200, result
 
 
 def with_weight(graph, name, value):
@@ -337,7 +349,7 @@ def test_no_cache_but_the_last_few_is_kept():
         tracemalloc.stop()
         return most
 
-    assert peak(100) < 1.5 * peak(5)
+    assert peak(100) < 1.1 * peak(5)
 
 
 def test_the_cache_starts_empty_with_the_size_that_its_reader_needs():

@@ -67,24 +67,21 @@ def tiny_module():
 
 
 @pytest.mark.parametrize("make", [decoders.plain, decoders.fused])
-@pytest.mark.parametrize(
-    ("fault", "step", "nodes"),
-    [
-        (None, None, set()),
-        ("rotary table", 16, {"pick_cos1", "attention1"}),
-        ("positions", 1, {"positions"}),
-        ("mask", 0, {"hide"}),
-        ("cache of keys", 0, {"spoil"}),
-    ],
-)
-def test_a_fault_is_found_against_the_module(make, fault, step, nodes):
+def test_a_healthy_model_agrees_with_the_module_and_a_wrong_cache_does_not(make):
     module = tiny_module()
-    result = wb.compare_generation(make(fault), module, decoders.PROMPT, 18)
-    assert (result.ok, result.step) == (fault is None, step), result
+    assert wb.compare_generation(make(), module, decoders.PROMPT, 18).ok
     assert all(each.training for each in module.modules())
-    if fault:
-        blamed = {result.comparison.culprit, *result.comparison.suspects}
-        assert blamed & nodes and not blamed & {"embed", "add0", "o1", "lm_head"}, result
+    result = wb.compare_generation(make("cache of keys"), module, decoders.PROMPT, 3)
+    blamed = {result.comparison.culprit, *result.comparison.suspects}
+    assert result.step == 0 and "spoil" in blamed and not blamed & {"embed", "o0", "add0", "o1", "lm_head"}, result
+
+
+@pytest.mark.parametrize(("make", "fault"), decoders.PLANTED)
+def test_a_fault_is_found_against_the_module(make, fault):
+    step, node, most_suspects = decoders.PLANTED[make, fault]
+    result = wb.compare_generation(make(fault), tiny_module(), decoders.PROMPT, 18)
+    assert (result.step, result.comparison.culprit) == (step, node), result
+    assert len(result.comparison.suspects) <= most_suspects and "o0" not in result.comparison.suspects, result
 
 
 def test_a_module_with_no_head_is_inconclusive():

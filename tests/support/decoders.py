@@ -101,6 +101,17 @@ def fused(fault=None, dtype=np.float32):
     return model.built(attend)
 
 
+# The step at which a fault shows, its node, and how many others may be suspected.
+PLANTED = {
+    (plain, "rotary table"): (16, "pick_cos1", 1),
+    (fused, "rotary table"): (16, "attention1", 0),
+    (plain, "positions"): (1, "positions", 2),
+    (fused, "positions"): (1, "positions", 1),
+    (plain, "mask"): (0, "hide", 5),
+    (fused, "mask"): (0, "hide", 1),
+}
+
+
 def merged(folder, fault=None):
     """As Optimum merges the graph for the prompt and the one for later steps, under one If."""
     branches = []

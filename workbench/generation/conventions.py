@@ -148,7 +148,11 @@ class Ports:
             fed[name] = cache[slot] if slot in cache else fed[name] if name in fed else self._empty(name, batch)
         return {name: np.asarray(fed[name], declaration(self.graph, name).dtype) for name in self.graph.inputs}
 
-    def as_logits(self, result: Array) -> Array:
+    def results_in(self, outputs: Mapping[str, Array]) -> dict[str, Array]:
+        results, first = {name: outputs[name] for name in self.results}, self.results[0]
+        return results if self.takes_floats else results | {first: self._as_logits(results[first])}
+
+    def _as_logits(self, result: Array) -> Array:
         """As batch × tokens × vocabulary. Tokens that the model has chosen itself have a last axis of 1."""
         if is_chosen(result) and (result.ndim <= len(self.shape) or result.shape[-1] != 1):
             result = result[..., None]

@@ -99,12 +99,9 @@ class GraphDecoder(Decoder):
         outputs = {labels.get(name, name): array for name, array in outputs.items()}
         if missing := [name for name in ports.graph.outputs if name not in outputs]:
             raise Refused(f"does not give {names(missing)}")
-        results = {name: outputs[name] for name in ports.results}
-        if not ports.takes_floats:
-            results[ports.results[0]] = ports.as_logits(results[ports.results[0]])
         # The encoder's keys are made once. After that, a merged decoder gives placeholders for them.
         kept = {slot: array for slot, array in cache.arrays.items() if is_cross(slot) or slot not in ports.writes}
-        return results, Cache({slot: outputs[name] for slot, name in ports.writes.items()} | kept)
+        return ports.results_in(outputs), Cache({slot: outputs[name] for slot, name in ports.writes.items()} | kept)
 
     def record(self, cache: Cache, chunks: Sequence[Array], subject: Trace, outputs: Mapping[str, str]) -> Run:
         ports, fed = self.ports(chunks), self.feed(cache.arrays, chunks)

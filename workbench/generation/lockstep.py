@@ -29,6 +29,7 @@ from workbench.generation.decoders import (
     is_transformers,
 )
 from workbench.generation.divergence import GenerationComparison, kl_divergence
+from workbench.generation.repairs import Edits, narrowed
 from workbench.generation.uncached import as_one_step, has_same_steps, newest_result
 from workbench.graph.dtypes import FLOAT32, Array, converted
 from workbench.graph.graph import Graph
@@ -40,11 +41,12 @@ from workbench.ops.core.ort import Refused
 from workbench.runners.own_engine import run_of
 from workbench.runners.runtimes import RUNTIMES, graph_of_session, is_session
 from workbench.runtime.job import Job
-from workbench.runtime.run import run_job
+from workbench.runtime.run import run_for_outputs, run_job
 from workbench.text import count, names, quoted, shape_text, suggestion
 
 _STANDS_OUT = 2  # Times the largest error that a full comparison has put down to rounding.
 _JUMP = 4  # An error this many times another has a cause of its own.
+_MENDED = 20  # A change that divides the error by this has met the fault.
 _ALIKE = 10.0  # In dB. Two caches that are further apart are not one tensor with two roundings.
 _DRIFT = 10  # Times the tolerance of one node, for what all steps may add up to.
 
@@ -242,11 +244,42 @@ class _Lockstep:
                 f"add up: on its own cache, the subject's results have an SQNR of {error.sqnr:.1f} dB."
             )
             comparison = replace(comparison, status="differs", problems=(problem,))
-        if comparison.status == "differs":
-            self._found = at.step, comparison
-        else:
+        if comparison.status != "differs":
             self._bar = _STANDS_OUT * error.relative
             self._doubts += [f"At step {at.step}: {problem}" for problem in comparison.problems if not comparison.ok]
+        elif self._looks_ahead(at, error, expected):
+            cause = "Without a cache, too, a new token changes the logits of earlier ones."
+            advice = "A wrong mask does that, and so does dynamic quantisation. Another reference can tell where."
+            blank: dict[str, Any] = {"culprit": None, "suspects": (), "source": None, "_blame": "it is not causal"}
+            self._found = at.step, replace(comparison, **blank, _causes=(cause,), notes=(advice,))
+        else:
+            self._found = at.step, self._narrowed(comparison, at, expected)
+
+    def _looks_ahead(self, at: _Moment, error: Difference, expected: Mapping[str, Array]) -> bool:
+        """Then no cache can be right, so the nodes that keep it are not to blame."""
+        now = next(iter(expected.values()))
+        if not self._is_own_reference or self._takes_floats or not at.step or now.shape[1] != self._lengths(at)[1]:
+            return False
+        before = next(iter(self._theirs.advance(Cache(), at.chunks[:-1])[0].values()))
+        return measure(before, now[:, : before.shape[1]]).relative > max(_JUMP * self._bar, error.relative / _JUMP)
+
+    def _narrowed(self, comparison: Comparison, at: _Moment, expected: Mapping[str, Array]) -> Comparison:
+        if self._takes_floats or comparison.culprit is None or not comparison.trace.ok:
+            return comparison
+        ports, fed = self._ours.ports(at.chunks), self._ours.feed({**at.ours.arrays, **at.alike()}, at.chunks)
+        job = Job.of(ports.graph, fed, False, None, None, self._limits)
+
+        def error(edits: Edits) -> float:
+            outputs = run_for_outputs(job.edited(edits))[0]
+            if not outputs.keys() >= set(ports.results):
+                return math.inf
+            return self._error(ports.results_in(outputs), expected, at).relative
+
+        (new, total), mended = self._lengths(at), error({}) / _MENDED
+        carriers = [ports.sequence, *ports.reads.values(), *ports.given]
+        return narrowed(
+            comparison, run_of(comparison.trace), carriers, total - new, lambda edits: error(edits) < mended
+        )
 
     def _compared(self, at: _Moment, slots: Sequence[str], expected: Iterable[str]) -> Comparison:
         """One step in full, with these slots among its outputs. It starts from their cache, to inherit no error."""

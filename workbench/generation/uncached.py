@@ -1,5 +1,6 @@
 """Making a run on the whole sequence stand for one step, by cutting its tensors down to the newest tokens."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,7 @@ from workbench.compare.isolation import facts
 from workbench.compare.tolerance import grain_of, relative_tolerance
 from workbench.graph.dtypes import Array
 from workbench.graph.iterations import Address
-from workbench.runners.runner import Run, at_top
+from workbench.runners.runner import Run, Step, at_top
 
 
 def newest(whole: Array, shape: tuple[int, ...], new: int, total: int) -> Array | None:
@@ -31,6 +32,19 @@ def newest_result(whole: Array, shape: tuple[int, ...], new: int, total: int) ->
 
 def has_same_steps(one: Run, other: Run) -> bool:
     return [step.writes for step in one.steps] == [step.writes for step in other.steps]
+
+
+def carried_by(run: Run, inputs: Collection[str]) -> set[Address]:
+    """The tensors that depend on the values of these inputs, and not only on their shapes."""
+    carried = set(map(at_top, inputs))
+    for step in run.steps:
+        if any(read in carried for at, read in enumerate(step.reads) if at not in facts(step).shape_only):
+            carried.update(step.writes)
+    return carried
+
+
+def is_reshaping(run: Run, step: Step) -> bool:
+    return facts(step).moves == "first" and np.size(run.value(step.reads[0])) == np.size(run.value(step.writes[0]))
 
 
 def as_one_step(whole: Run, step: Run, carriers: list[str], new: int, total: int) -> Run:
@@ -65,10 +79,7 @@ def _by_name(whole: Run, step: Run, carriers: list[str], new: int, total: int) -
         if (shape := step.shape(address)) is not None and isinstance(array := whole.value(address), np.ndarray):
             tensors[address] = newest(array, shape, new, total)
     tensors = {address: array for address, array in tensors.items() if array is not None}
-    carried = set(map(at_top, carriers))
-    for each in step.steps:
-        if any(read in carried for at, read in enumerate(each.reads) if at not in facts(each).shape_only):
-            carried.update(each.writes)
+    carried = carried_by(step, carriers)
 
     def agrees(address: Address) -> bool:
         if address not in tensors or why_not_comparable(ours := step.value(address), tensors[address]):
@@ -77,12 +88,8 @@ def _by_name(whole: Run, step: Run, carriers: list[str], new: int, total: int) -
 
     held, agreeing = set(carried), set(filter(agrees, step.tensors.keys() - carried))
     for each in (each for each in reversed(step.steps) if not held.isdisjoint(each.writes)):
-        is_reshaping = facts(each).moves == "first" and np.size(step.value(each.reads[0])) == np.size(
-            step.value(each.writes[0])
-        )
-        off = [
-            read for read in each.reads[: 1 if is_reshaping else None] if read not in agreeing and read not in carried
-        ]
+        reads = each.reads[: 1 if is_reshaping(step, each) else None]
+        off = [read for read in reads if read not in agreeing and read not in carried]
         per_token = [read for read in off if read in tensors and whole.shape(read) != step.shape(read)]
         if per_token == off or each.writes[0] in carried:
             held.update(per_token)
