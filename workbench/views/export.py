@@ -16,7 +16,8 @@ from workbench.views.subjects import subject_of
 
 STATIC = Path(__file__).parent / "static"
 
-# Apart from the escaped title and summary, all that comes from the model is in base64, so it cannot become markup.
+# Apart from the escaped title and summary, all that comes from the model is in base64 or in JSON with no "<",
+# so it cannot become markup.
 _PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -28,7 +29,7 @@ _PAGE = """<!doctype html>
 <noscript><pre>{summary}</pre></noscript>
 <script type="module">
 const {{ renderPage }} = await import("data:text/javascript;base64,{module}");
-await renderPage(document.body, "{scene}", "{answers}");
+await renderPage(document.body, "{scene}", "{answers}", [{pieces}]);
 </script>
 </body>
 </html>
@@ -42,13 +43,14 @@ def export_html(obj: object, path: str | os.PathLike[str], *, value_bytes: int =
     """Write the viewer for anything that `wb.show` takes as one HTML file, which plays with no kernel and no network.
 
     value_bytes: how much of the file the values of tensors may take. Every tensor has its statistics and histogram.
-        As many as fit have a heat map and values of one slice, and what is left holds small tensors whole.
+        Small tensors are kept whole. As many others as fit have a heat map and the values around their extremes.
     """
     target = writable(path, PAGE)
     if not (isinstance(value_bytes, Real) and value_bytes >= 0):
         raise WorkbenchError(f"value_bytes must be a number, 0 or more, not {value_bytes!r}.")
     subject = subject_of(obj.trace if isinstance(obj, Debugger) else obj)
     with replacing(target) as file, few_collections():
+        answered, pieces = answers(subject, value_bytes)
         page = _PAGE.format(
             policy=_NO_NETWORK,
             title=html.escape(printable(subject.plan.graph.name)),
@@ -56,6 +58,7 @@ def export_html(obj: object, path: str | os.PathLike[str], *, value_bytes: int =
             style=(STATIC / "viewer.css").read_text(encoding="utf-8"),
             module=as_text((STATIC / "viewer.js").read_bytes()),
             scene=as_text(Scene(subject, whole=True).content),
-            answers=as_text(packed(answers(subject, value_bytes) | {"opening": subject.opening()})),
+            answers=as_text(packed(answered | {"opening": subject.opening()})),
+            pieces=",".join(pieces).replace("<", r"\u003c"),
         )
         file.write(page.encode(errors="replace"))

@@ -1,18 +1,16 @@
-"""A tensor made small enough to look at: statistics, a histogram, a heat map and a window of values."""
+"""A whole tensor in a few numbers: its norm, its extremes and where they are, its moments and a histogram."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from workbench.diagnosis.nonfinite.elements import index_in
-from workbench.graph.dtypes import Array, is_float
+from workbench.graph.dtypes import SURELY_MASKED, Array, DType, float_limits, is_float
 
 _BINS = 32
-_HEAT_ROWS, _HEAT_COLUMNS = 64, 96
-_VALUE_ROWS, _VALUE_COLUMNS = 10, 8
-_PIECE = 2**20  # Elements converted at a time, so that looking at a tensor never doubles its memory.
+_PIECE = 2**15  # Elements converted at a time, so that they stay in the cache, and no tensor doubles its memory.
 
 
 def portable(value: float) -> float | str:
@@ -29,100 +27,91 @@ def norm(value: Any) -> float:
     if not is_numeric(value):
         return math.nan
     with np.errstate(all="ignore"):
-        return math.sqrt(sum(float(np.vdot(piece, piece)) for piece in _pieces(value)))
+        return math.sqrt(sum(float(np.vdot(piece, piece)) for piece in _pieces(value.T if value.flags.fnc else value)))
 
 
 def magnitude(array: Array) -> float:
-    """The largest absolute value, which is NaN if any is."""
-    with np.errstate(all="ignore"):
-        return float(np.max([np.abs(piece).max() for piece in _pieces(array)], initial=0))
+    """The largest absolute value, masks aside. It is NaN if any element is."""
+    if array.size <= 1:
+        largest = abs(float(array.item())) if array.size else 0.0
+    else:
+        largest = max(abs(float(array.min())), abs(float(array.max())))
+    masks = _masks(array.dtype)
+    if not any(abs(largest / abs(mask) - 1) < 0.01 for mask in masks):
+        return largest
+    rest = (piece[np.all([np.abs(piece / mask - 1) >= 0.01 for mask in masks], 0)] for piece in _pieces(array))
+    return max(float(np.abs(piece).max(initial=0)) for piece in rest)
 
 
-def look_at(array: Array, at: Sequence[int] | None) -> dict[str, Any]:
-    """All that the inspector shows of one slice. By default it is that of the first NaN or Inf."""
-    seen: dict[str, Any] = {"shape": array.shape}
-    if array.size:
-        at = first_nonfinite(array) if at is None else at
-        matrix, index = plane(array, at[:-2])
-        seen |= {"index": index, "values": value_window(matrix, *[0, 0, *at][-2:])}
-        if is_numeric(array):
-            seen |= {"statistics": statistics(array), "heat": heat_map(matrix)}
-    return seen
+@cache
+def _masks(dtype: DType) -> list[float]:
+    """The numbers that stand for "never" in an attention mask, or for "no end" in a Slice."""
+    if dtype.kind == "i" and dtype.itemsize >= 4:
+        return [2.0**31, -(2.0**31), 2.0**63, -(2.0**63)]
+    if not is_float(dtype) or dtype.itemsize < 2:
+        return []
+    return [float(float_limits(dtype).min), float(np.finfo(np.float32).min), SURELY_MASKED]
+
+
+def index_of(position: int, shape: tuple[int, ...]) -> list[int]:
+    """From a position in the flattened array."""
+    index = []
+    for size in reversed(shape):
+        position, at = divmod(position, size)
+        index.append(at)
+    return index[::-1]
 
 
 def statistics(array: Array) -> dict[str, Any]:
-    """Of the finite elements; the others are counted."""
-    finite = nans = zeros = 0
-    low, high, total, squares = math.inf, -math.inf, 0.0, 0.0
+    """Of the finite elements; the others are counted. "smallest" and "largest" are the indices of the extremes."""
+    nans = finite = zeros = 0
+    (low, lowest), (high, highest), total, squares = (math.inf, 0), (-math.inf, 0), 0.0, 0.0
     with np.errstate(all="ignore"):
-        for piece in _pieces(array):
-            nans += int(np.isnan(piece).sum())
-            piece = piece[np.isfinite(piece)]
-            finite, zeros, total = finite + piece.size, zeros + int((piece == 0).sum()), total + float(piece.sum())
-            low, high = float(piece.min(initial=low)), float(piece.max(initial=high))
+        for number, piece in enumerate(_pieces(array)):
+            least, most, kept = piece.argmin(), piece.argmax(), piece
+            if not math.isfinite(piece[least] + piece[most]):
+                nans += int(np.count_nonzero(np.isnan(piece)))
+                if not (kept := piece[mask := np.isfinite(piece)]).size:
+                    continue
+                least, most = np.flatnonzero(mask)[[kept.argmin(), kept.argmax()]]
+            if piece[least] < low:
+                low, lowest = float(piece[least]), number * _PIECE + int(least)
+            if piece[most] > high:
+                high, highest = float(piece[most]), number * _PIECE + int(most)
+            finite, zeros = finite + kept.size, zeros + int(np.count_nonzero(kept == 0))
+            total, squares = total + float(kept.sum()), squares + float(piece.dot(piece))
         counts = {"size": array.size, "nans": nans, "infinities": array.size - finite - nans, "zeros": zeros}
         if not finite:
             return counts
-        histogram = np.zeros(_BINS, int)
-        for piece in _pieces(array):
-            piece = piece[np.isfinite(piece)]
-            squares += float(np.square(piece - total / finite).sum())
-            place = (piece / 2 - low / 2) / (high / 2 - low / 2 or 1) if high > low else np.full(piece.size, 0.5)
-            histogram += np.bincount(np.minimum(place * _BINS, _BINS - 1).astype(int), minlength=_BINS)
-    moments = {"min": low, "max": high, "mean": total / finite, "std": math.sqrt(squares / finite), "norm": norm(array)}
-    return counts | {name: portable(value) for name, value in moments.items()} | {"histogram": histogram.tolist()}
+        histogram, deviation = _spread(array, finite, low, high, total / finite)
+    moments = {"min": low, "max": high, "mean": total / finite, "std": deviation, "norm": math.sqrt(squares)}
+    if finite < array.size:
+        moments["norm"] = math.nan if nans else math.inf
+    places = {"smallest": index_of(lowest, array.shape), "largest": index_of(highest, array.shape)}
+    return counts | places | {name: portable(value) for name, value in moments.items()} | {"histogram": histogram}
 
 
-def plane(array: Array, index: Sequence[int]) -> tuple[Array, list[int]]:
-    """The matrix of the last two axes at `index` of the others, and that index, made valid."""
-    leading = array.shape[:-2]
-    valid = [min(max(int(at), 0), size - 1) for at, size in zip([*index, *[0] * len(leading)], leading, strict=False)]
-    return np.atleast_2d(array[tuple(valid)] if valid else array), valid
+def _spread(array: Array, finite: int, low: float, high: float, mean: float) -> tuple[list[int], float]:
+    """The histogram and the standard deviation."""
+    if low == high:
+        return [0] * (_BINS // 2) + [finite] + [0] * (_BINS // 2 - 1), 0.0
+    bins, squares = np.zeros(_BINS + 1, int), 0.0
+    width = max(high / _BINS - low / _BINS, math.ulp(0))  # The whole range could overflow.
+    for piece in _pieces(array):
+        piece = piece if finite == array.size else piece[np.isfinite(piece)]
+        centred = piece - mean
+        squares += float(centred.dot(centred))
+        piece -= low
+        piece /= width
+        bins += np.bincount(np.minimum(piece, _BINS, out=piece).astype(np.intp), minlength=_BINS + 1)
+    *counts, last, top = bins.tolist()
+    return [*counts, last + top], math.sqrt(squares / finite)
 
 
-def first_nonfinite(array: Array) -> list[int]:
-    """Where the inspector opens: at the first NaN or Inf, if there is one."""
-    flat = int(np.argmin(np.isfinite(array))) if is_float(array.dtype) else 0
-    return list(index_in(array, flat))
-
-
-def heat_map(matrix: Array) -> dict[str, Any]:
-    """Each cell shows the element of its block that is furthest from zero, so that no NaN or spike is averaged away."""
-    starts = [
-        np.unique(np.linspace(0, size, most, endpoint=False).astype(int))
-        for size, most in zip(matrix.shape, (_HEAT_ROWS, _HEAT_COLUMNS), strict=True)
-    ]
-    extremes = []
-    with np.errstate(all="ignore"):
-        for band in np.split(matrix, starts[0][1:]):
-            high = np.maximum.reduceat(band.max(0).astype(np.float64), starts[1])
-            low = np.minimum.reduceat(band.min(0).astype(np.float64), starts[1])
-            extremes += np.where(-low > high, low, high).tolist()
-    return {
-        "rows": len(starts[0]),
-        "columns": len(starts[1]),
-        "cells": [portable(float(f"{cell:.4g}")) for cell in extremes],
-    }
-
-
-def value_window(matrix: Array, row: int, column: int) -> dict[str, Any]:
-    row = max(0, min(row, matrix.shape[0] - _VALUE_ROWS))
-    column = max(0, min(column, matrix.shape[1] - _VALUE_COLUMNS))
-    return {
-        "row": row,
-        "column": column,
-        "cells": cells(matrix[row : row + _VALUE_ROWS, column : column + _VALUE_COLUMNS]),
-    }
-
-
-def cells(matrix: Array) -> list[list[str]]:
-    return [[_cell(item) for item in line] for line in matrix.tolist()]
-
-
-def _cell(item: Any) -> str:
-    return f"{item:.5g}".replace("nan", "NaN").replace("inf", "Inf") if isinstance(item, float) else str(item)[:40]
-
-
-def _pieces(array: Array) -> Any:
-    flat = array.ravel("K") if array.flags.forc else array.flat
+def _pieces(array: Array) -> Iterator[Array]:
+    """Copies in float64, in the order of the indices."""
+    if array.flags.c_contiguous or array.size <= 32 * _PIECE:
+        flat: Any = array.ravel()
+    else:
+        flat = array.flat
     return (flat[start : start + _PIECE].astype(np.float64) for start in range(0, array.size, _PIECE))

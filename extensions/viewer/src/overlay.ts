@@ -26,6 +26,7 @@ export type Values = (Portable | null)[];
 /** What the kernel has to measure for a colouring. */
 export const MEASURES: Partial<Record<Colouring, string>> = { memory: "bytes", "value range": "magnitude" };
 
+const LARGE_ERROR = 0.1;
 const LOW = "#35a0e8";
 const HIGH = "#f5560c";
 const NONFINITE = "#e600c8";
@@ -66,12 +67,15 @@ export function overlayOf(run: Run, colouring: Colouring, measured: Values, boxe
       return scaled(run.seconds, hasFired, sum, formatSeconds);
     case "memory":
       return scaled(measured, hasFired, sum, formatBytes);
-    case "value range":
-      return scaled(measured, hasFired, Math.max, (value) => (Number.isFinite(value) ? "±" : "") + formatNumber(value));
+    case "value range": {
+      const format = (value: number) => (Number.isFinite(value) ? "±" : "") + formatNumber(value);
+      const overlay = scaled(measured, hasFired, Math.max, format);
+      return { ...overlay, legend: () => [...overlay.legend(), html("span", { class: "wb-muted" }, "masks aside")] };
+    }
     case "isolated error":
-      return scaled(errors(run, "isolated"), hasFired, Math.max, formatNumber);
+      return scaled(errors(run, "isolated"), hasFired, Math.max, formatNumber, leastTop(run));
     case "accumulated error":
-      return scaled(errors(run, "accumulated"), hasFired, Math.max, formatNumber);
+      return scaled(errors(run, "accumulated"), hasFired, Math.max, formatNumber, leastTop(run));
     case "gradient norm": {
       const gradientsOf = (node: number) => run.scene.nodes[node].outputs.flatMap((tensor) => run.gradientsOf[tensor]);
       const isKnown = (node: number) => run.latestNorm(gradientsOf(node)) !== null;
@@ -84,11 +88,15 @@ function sum(a: number, b: number): number {
   return a + b;
 }
 
+/** Where nothing differs, mere rounding must not get the worst colour. */
+function leastTop({ scene }: Run): number {
+  return scene.comparison?.rows.some(({ status }) => status === "differs") ? 0 : LARGE_ERROR;
+}
+
 function errors(run: Run, kind: "isolated" | "accumulated"): Values {
   const values: (number | null)[] = run.scene.nodes.map(() => null);
-  for (const { node, status, [kind]: error } of run.scene.comparison?.rows ?? []) {
-    if (node >= 0 && status !== "overwritten" && error !== null)
-      values[node] = Math.max(values[node] ?? 0, Number(error));
+  for (const { node, [kind]: error } of run.scene.comparison?.rows ?? []) {
+    if (node >= 0 && error !== null) values[node] = Math.max(values[node] ?? 0, Number(error));
   }
   return values;
 }
@@ -110,13 +118,15 @@ type Scale = [
   isKnown: (node: number) => boolean,
   combine: (a: number, b: number) => number,
   format: (value: number) => string,
+  leastTop?: number,
 ];
 
 /** It spans the boxes of the drawing over all recorded steps, so that it holds still while they play. */
-function logScale(boxes: Box[], ...[values, isKnown, combine, format]: Scale): Overlay {
+function logScale(boxes: Box[], ...[values, isKnown, combine, format, leastTop = 0]: Scale): Overlay {
   const combined = (nodes: number[]) => nodes.reduce((total, node) => combine(total, Number(values[node] ?? 0)), 0);
   const sizes = boxes.map((box) => combined(paintedNodes(box))).filter((size) => size > 0 && Number.isFinite(size));
-  const [least, most] = [Math.min, Math.max].map((pick) => sizes.reduce((a, b) => pick(a, b), sizes[0] ?? 0));
+  const most = sizes.reduce((a, b) => Math.max(a, b), leastTop);
+  const least = sizes.reduce((a, b) => Math.min(a, b), most);
   const colourOf = (value: number) => {
     if (value === 0) return "var(--paper)";
     const share = value >= most ? 1 : clamp(Math.log(value / least) / Math.log(most / least), 0, 1) || 0;

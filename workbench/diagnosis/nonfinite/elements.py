@@ -91,7 +91,7 @@ def spread(recording: Recording, firing: Firing, result: Value, chosen: Array) -
     operands = operands_of(recording, firing)
     if lines_up(recording, firing, chosen.shape):
         inherited, reached = _through_broadcast(node, operands, spoiled, chosen)
-    elif (places := _places(firing, operands, result)) is not None and places[0].shape == chosen.shape:
+    elif (places := moved_places(firing, operands, result)) is not None and places[0].shape == chosen.shape:
         inherited, reached = _through_moves(*places, spoiled, chosen)
     else:
         inherited, reached = chosen, spoiled
@@ -118,7 +118,7 @@ def _through_broadcast(
     return inherited, reached
 
 
-def _places(firing: Firing, operands: list[Any], result: Value) -> tuple[Array, dict[int, int]] | None:
+def moved_places(firing: Firing, operands: list[Any], result: Value) -> tuple[Array, dict[int, int]] | None:
     """Numbers the elements of the moved operands from 1, and lets the kernel move the numbers.
 
     Gives the moved numbers, and the first number of each operand.

@@ -9,8 +9,8 @@ from workbench.compare.comparison import Comparison, Place, Row
 from workbench.compare.difference import Difference
 from workbench.compare.verdict import explanation, headline, tolerance_text
 from workbench.findings import Finding, Severity
-from workbench.text import number, shape_text
-from workbench.views import statistics
+from workbench.text import count, number, shape_text
+from workbench.views import looks, statistics
 from workbench.views.numbering import Json
 from workbench.views.subjects.subject import Subject
 
@@ -25,17 +25,29 @@ class ComparisonSubject(Subject):
         super().__init__(comparison.trace.recording, comparison.trace.step, comparison)
         self.comparison = comparison
         self._culprit = comparison.culprit and _drawn_culprit(comparison)
-        self._first_shown = comparison.first or next(iter(comparison.worst(1)), None)
+        self._first_shown = comparison.first or min(
+            (row for row in comparison.rows if (error := _added(row)) and error.sqnr < math.inf),
+            key=lambda row: (_added(row) or row.accumulated).sqnr,
+            default=None,
+        )
 
     def opening(self) -> tuple[int, str | None]:
         return self.last, self._culprit or (_drawn_node(self._first_shown) if self._first_shown else None)
 
     def findings(self) -> list[tuple[int, Finding]]:
         comparison = self.comparison
-        head, totals = headline(comparison), [line.strip() for line in self.summary.splitlines()[1:]]
-        lines = totals if comparison.ok else explanation(comparison)
-        text = " ".join([f"{head[0].upper()}{head[1:]}.", f"Compared with {comparison.reference}.", *lines])
-        verdict = Finding("kernel", _SEVERITIES[comparison.status], text, self._culprit)
+        head, first = headline(comparison), comparison.first
+        skipped = f", and skipped {len(comparison.skipped):,}" if comparison.skipped else ""
+        compared = f"Compared {count(len(comparison.rows), 'tensor')} with {comparison.reference}{skipped}."
+        lines = [f"{head[0].upper()}{head[1:]}.", compared]
+        if first is None and not comparison.ok:
+            lines += explanation(comparison)[:1]
+        elif (row := self._first_shown) and (error := _added(row)):
+            size = f"{_share(error):.3g} ({error.sqnr:.1f} dB)" if math.isfinite(error.sqnr) else "unbounded"
+            which = "The first to differ is" if first else "The furthest off is"
+            lines.append(f"{which} {row.title}: its isolated error is {size}.")
+        details = "\n".join(line.strip() for line in self.summary.splitlines()[1:])
+        verdict = Finding("kernel", _SEVERITIES[comparison.status], " ".join(lines), self._culprit, details=details)
         return [(self.last, verdict), *super().findings()]
 
     def steps(self, start: int, *, worded: bool = True) -> Json:
@@ -65,27 +77,44 @@ class ComparisonSubject(Subject):
             }
         if ours.size and statistics.is_numeric(ours) and statistics.is_numeric(theirs):
             wanted = (error.index or ())[:-2] if at is None else at
-            (left, index), (right, _) = (statistics.plane(array, wanted) for array in (ours, theirs))
+            (left, index), (right, _) = (looks.plane(array, wanted) for array in (ours, theirs))
             with np.errstate(all="ignore"):
                 apart = np.where(left == right, 0, left.astype(np.float64) - right.astype(np.float64))
-            answer |= {"index": index, "heats": list(map(statistics.heat_map, (left, right, apart)))}
+            answer |= {"index": index, "heats": list(map(looks.heat_map, (left, right, apart)))}
         return answer
 
     def _row(self, row: Row) -> Json:
-        """Colours, chart and table rank as the verdict does: by the norm of the error over that of the tensor."""
-
-        def share(error: Difference | None) -> float | str | None:
-            return statistics.portable(float(f"{np.power(10.0, -error.sqnr / 20):.4g}")) if error else None
-
-        is_excused = bool(row.note) and row.status != "differs"
+        added = _added(row)
         return {
             "label": _label(row),
             "node": self.numbers.nodes.get(_drawn_node(row) or "", -1),
+            "tensor": None if row.inside else [row.tensor, row.turn, row.phase == "backward"],
             "status": row.status,
-            "accumulated": share(row.accumulated),
-            "isolated": None if is_excused else share(row.isolated),
-            "sqnr": statistics.portable(math.inf if is_excused else round((row.isolated or row.accumulated).sqnr, 1)),
+            "note": row.note,
+            "accumulated": statistics.portable(_share(row.accumulated)) if _counts(row) else None,
+            "isolated": statistics.portable(_share(added)) if added else None,
+            "sqnr": statistics.portable(round(added.sqnr, 1)) if added else None,
         }
+
+
+def _counts(row: Row) -> bool:
+    """A note excuses an error, such as that of an epsilon which float16 cannot hold."""
+    return row.status == "differs" or not (row.note or row.status == "overwritten")
+
+
+def _added(row: Row) -> Difference | None:
+    """The one measure of the banner, the colours, the chart and the table: the error that the node itself adds.
+
+    A node that is blamed without one, as it could not run alone, answers for all that its tensor has.
+    """
+    if row.status == "differs" and (row.isolated is None or row.isolated.sqnr == math.inf):
+        return row.accumulated
+    return row.isolated if _counts(row) else None
+
+
+def _share(error: Difference) -> float:
+    """The norm of the error over that of the tensor."""
+    return float(f"{np.power(10.0, -error.sqnr / 20):.4g}")
 
 
 def _drawn_node(place: Place) -> str | None:

@@ -33,6 +33,6 @@ class MemorySubject(Subject):
             "first": block.first,
             "last": block.last,
             "kept": any(member.kept for member in block.members),
-            "members": [[tensors[member.tensor], member.step, member.role] for member in block.members],
+            "members": [[tensors[each.tensor], each.step, each.role, each.iteration] for each in block.members],
             "readers": [[nodes[reader.node], reader.step] for reader in block.readers_after(-1)],
         }

@@ -1,6 +1,8 @@
 """A placement. Its steps are its decisions."""
 
+import re
 from collections.abc import Hashable
+from functools import cached_property
 from typing import Any
 
 from workbench.dims.dims import infer_dims
@@ -16,6 +18,8 @@ from workbench.views.drawing.draw import TASK_DOMAIN
 from workbench.views.labels import shape_label, short_name
 from workbench.views.numbering import Json
 from workbench.views.subjects.subject import Subject, without_a_run
+
+_MOST_TASKS_EXPLAINED = 6
 
 
 class PlacementSubject(Subject):
@@ -46,8 +50,15 @@ class PlacementSubject(Subject):
         return [(refused.get(finding.node or "", self.last), finding) for finding in self._placement.findings]
 
     def why(self, node: Node, step: int) -> list[str]:
-        decisions = (event for event in self._placement.events if self._nodes[event.task] == node.name)
-        return [self._sentence(decision)] if (decision := next(decisions, None)) else []
+        return [self._sentence(decision) for decision in self._decisions.get(node.name, ())[:_MOST_TASKS_EXPLAINED]]
+
+    @cached_property
+    def _decisions(self) -> dict[str, list[Decision]]:
+        """By the name of their node."""
+        found: dict[str, list[Decision]] = {}
+        for event in self._placement.events:
+            found.setdefault(self._nodes[event.task], []).append(event)
+        return found
 
     def particulars(self) -> Json:
         placement = self._placement
@@ -105,9 +116,11 @@ class PlacementSubject(Subject):
 
     def _decision(self, event: Decision) -> Json:
         lanes = self._lanes
+        iteration = event.node and re.match(r"\[(\d+)\]", str(event.task).removeprefix(event.node))
         return {
             "task": str(event.task),
             "node": self.numbers.nodes[self._nodes[event.task]],
+            "iteration": int(iteration[1]) if iteration else 0,
             "lane": lanes.get(event.backend, -1),
             "offers": [
                 {"lane": lanes[offer.backend], "start": offer.start, "finish": offer.finish, "reason": offer.reason}

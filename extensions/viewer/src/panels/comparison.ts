@@ -13,21 +13,24 @@ export interface Comparison {
   skipped: [label: string, reason: string][];
 }
 
-/** An error is its norm over that of the reference. A row may have no isolated one. */
+/** An error is its norm over that of the reference. It is null if it is unknown, or excused by the note. */
 export interface ComparedRow {
   label: string;
   node: number;
+  /** Null inside a body. */
+  tensor: [name: string, iteration: number, isGradient: boolean] | null;
   status: "agrees" | "inherited" | "differs" | "overwritten";
-  accumulated: Portable;
+  note: string;
+  accumulated: Portable | null;
   isolated: Portable | null;
-  sqnr: Portable;
+  sqnr: Portable | null;
 }
 
 const COLUMNS = {
   tensor: "In the order in which they were computed",
   isolated: "The size of the error that this node adds, beside that of the tensor",
-  sqnr: "The ratio of signal to the error that this node adds, in dB",
-  accumulated: "The same, with each side on its own values",
+  sqnr: "The same, as the ratio of signal to error in dB",
+  accumulated: "The size of the error with each side on its own values",
 };
 type Column = keyof typeof COLUMNS;
 
@@ -48,7 +51,7 @@ export class ComparisonPanel implements Part {
   constructor(private readonly store: Store) {
     this.comparison = store.run.scene.comparison as Comparison;
     this.chosen = this.comparison.opening;
-    this.selection = store.selection;
+    this.selection = null;
     this.difference = new DifferenceView(store);
     this.element = html(
       "div",
@@ -58,7 +61,7 @@ export class ComparisonPanel implements Part {
       this.list.element,
       this.difference.element,
     );
-    this.sortBy("tensor", false);
+    this.sortBy("isolated", false);
   }
 
   draw(): void {
@@ -66,7 +69,7 @@ export class ComparisonPanel implements Part {
     const { rows, skipped } = this.comparison;
     const node = run.nodeNamed.get(selection ?? "");
     if (selection !== this.selection && node !== undefined && rows[this.chosen]?.node !== node) {
-      this.chosen = rows.findIndex((row) => row.node === node);
+      this.chosen = this.order.find((index) => rows[index].node === node) ?? -1;
     }
     this.selection = selection;
     setAttributes(this.marker, { d: `M${this.chosen + 0.5} 0v1` });
@@ -98,7 +101,7 @@ export class ComparisonPanel implements Part {
       },
       bars("wb-accumulated", (row) => row.accumulated),
       bars("wb-isolated", (row) => row.isolated),
-      bars("wb-differs", (row) => (row.status === "differs" ? (row.isolated ?? row.accumulated) : null)),
+      bars("wb-differs", (row) => (row.status === "differs" ? row.isolated : null)),
       this.marker,
     );
     chart.addEventListener("click", ({ clientX }) => {
@@ -127,7 +130,7 @@ export class ComparisonPanel implements Part {
   private sortBy(column: Column, reversed: boolean): void {
     const { rows } = this.comparison;
     const rank = (index: number) =>
-      column === "tensor" ? index : Number(rows[index][column] ?? -1) * (column === "sqnr" ? 1 : -1);
+      column === "tensor" ? index : -Number(rows[index][column === "sqnr" ? "isolated" : column] ?? -1);
     this.order = [...rows.keys()].sort((a, b) => (rank(a) - rank(b) || 0) * (reversed ? -1 : 1));
     const heading = (other: Column) => {
       const onclick = () => this.sortBy(other, other === column && !reversed);
@@ -135,7 +138,7 @@ export class ComparisonPanel implements Part {
       return html("button", { type: "button", title: COLUMNS[other], onclick }, text);
     };
     fill(this.head, ...(Object.keys(COLUMNS) as Column[]).map(heading));
-    if (column !== "tensor") this.list.toTop(this.order.indexOf(this.chosen));
+    this.list.toTop(column === "tensor" || !this.element.isConnected ? -1 : this.order.indexOf(this.chosen));
     this.store.update();
   }
 
@@ -143,7 +146,11 @@ export class ComparisonPanel implements Part {
     const row = this.comparison.rows[index ?? -1];
     if (!row) return;
     this.chosen = index as number;
-    this.store.select(this.store.run.scene.nodes[row.node]?.name ?? null, true);
+    const { store } = this;
+    const name = store.run.scene.nodes[row.node]?.name;
+    if (row.tensor) store.side = row.tensor[2] ? "gradient" : "value";
+    const [tensor, iteration] = row.tensor ?? [];
+    store.pick(name === undefined ? null : { run: store.run, name, tensor, iteration: iteration || undefined }, true);
   }
 
   private row(position: number): HTMLElement {
@@ -153,20 +160,24 @@ export class ComparisonPanel implements Part {
       const why = html("span", { title: reason }, `skipped: ${reason}`);
       return html("div", { class: "wb-row wb-skipped-row wb-muted" }, nameCell(label), why);
     }
-    const { label, status, isolated, accumulated, sqnr } = rows[this.order[position]];
+    const { label, status, note, isolated, accumulated, sqnr } = rows[this.order[position]];
     return html(
       "div",
       {
         class: "wb-row wb-error-row",
-        title: status,
+        title: note ? `${status}: ${note}` : status,
         "data-compared": label,
         "data-status": status,
         "data-current": this.order[position] === this.chosen,
       },
       nameCell(label),
       html("span", {}, `${status === "differs" ? "✖ " : ""}${isolated === null ? "–" : formatNumber(isolated)}`),
-      html("span", {}, formatNumber(sqnr)),
-      html("span", {}, status === "overwritten" ? status : formatNumber(accumulated)),
+      html("span", {}, sqnr === null ? "–" : formatNumber(sqnr)),
+      html(
+        "span",
+        {},
+        accumulated === null ? (status === "overwritten" ? status : "excused") : formatNumber(accumulated),
+      ),
     );
   }
 }

@@ -8,7 +8,7 @@ export class CountersPanel implements Part {
   readonly element: HTMLElement;
   private readonly list = new List(
     (index) => this.row(index),
-    (index) => this.store.select(this.store.viewed.scene.nodes[this.rows[index].node].name, true, this.store.viewed),
+    (index) => this.pick(this.rows[index]),
   );
   /** A heading per node, whose port is -1, and then a row per port. */
   private rows: { node: number; port: number }[] = [];
@@ -17,8 +17,8 @@ export class CountersPanel implements Part {
   private followed = { cursor: Number.NaN, selection: null as string | null, row: -1 };
 
   constructor(private readonly store: Store) {
-    const titles = { C: "Consumed so far", R: "Required by one firing", P: "Produced so far" };
-    const [c, r, p] = Object.entries(titles).map(([letter, title]) => html("span", { title }, letter));
+    const titles = { consumed: "C: so far", required: "R: by one firing", produced: "P: so far" };
+    const [c, r, p] = Object.entries(titles).map(([word, title]) => html("span", { title }, word));
     const head = html(
       "div",
       { class: "wb-row wb-port wb-head" },
@@ -51,6 +51,12 @@ export class CountersPanel implements Part {
     this.list.draw(this.rows.length, followed.row);
   }
 
+  private pick({ node, port }: { node: number; port: number }): void {
+    const run = this.store.viewed;
+    const { nodes, ports, tensors } = run.scene;
+    this.store.pick({ run, name: nodes[node].name, tensor: tensors[ports[port]?.[2]]?.name }, true);
+  }
+
   private listPass(backward: boolean): void {
     const run = this.store.viewed;
     this.backward = backward;
@@ -76,15 +82,11 @@ export class CountersPanel implements Part {
     const { consumed, required, produced, satisfied } = run.counter(port);
     const spent = run.isSpent(port);
     const tensor = run.scene.tensors[run.scene.ports[port][2]];
-    const verdict = spent
-      ? "spent"
-      : run.now.stuck[port]
-        ? "stuck"
-        : satisfied
-          ? "met"
-          : tensor.fed
-            ? "on demand"
-            : "short";
+    // As `can_ask` in workbench/scheduler/state.py. Such a tensor is never what a node waits for.
+    const comesAgain = produced[1] > 0 && !tensor.stream && op !== "Stack";
+    const isOnDemand = !spent && !satisfied && !run.now.stuck[port] && (tensor.fed || comesAgain);
+    const open = run.now.stuck[port] ? "stuck" : satisfied ? "met" : "short";
+    const verdict = spent ? "spent" : isOnDemand ? "on demand" : open;
     return html(
       "div",
       {
@@ -97,8 +99,14 @@ export class CountersPanel implements Part {
       html("span", {}, formatPair(consumed)),
       html("i", {}, spent ? "" : "+"),
       html("span", { class: "wb-required" }, formatPair(required)),
-      html("i", {}, spent ? "" : satisfied ? "≤" : ">"),
-      html("span", { title: tensor.fed && "An input or weight is delivered on demand" }, formatPair(produced)),
+      html("i", {}, spent ? "" : satisfied || isOnDemand ? "≤" : ">"),
+      isOnDemand
+        ? html(
+            "span",
+            { class: "wb-muted", title: "It is delivered when the node's other inputs are there" },
+            "on demand",
+          )
+        : html("span", {}, formatPair(produced)),
     );
   }
 }

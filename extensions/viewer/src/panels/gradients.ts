@@ -2,7 +2,7 @@
 import { fill, html, setAttributes, svg } from "../dom";
 import { formatNumber } from "../format";
 import type { Part, Store } from "../store";
-import { choices, List, nameCell } from "./list";
+import { choices, List, nameCell, pickTensor } from "./list";
 
 type Of = "layers" | "inputs and weights";
 
@@ -110,10 +110,10 @@ export class GradientsPanel implements Part {
 
   private pick(row: Row | undefined): void {
     const { store } = this;
-    const { tensors, nodes } = store.viewed.scene;
-    const primal = tensors[row?.gradient ?? -1]?.primal;
-    if (primal !== undefined)
-      store.select(nodes[store.viewed.writerOf[primal]]?.name ?? tensors[primal].name, true, store.viewed);
+    const { primal, iteration } = store.viewed.scene.tensors[row?.gradient ?? -1] ?? {};
+    if (primal === undefined) return;
+    store.side = "gradient";
+    pickTensor(store, store.viewed, primal, iteration);
   }
 
   private row(index: number): HTMLElement {

@@ -1,5 +1,7 @@
 // A list of any length, of which only the rows on screen are in the page.
 import { html } from "../dom";
+import type { Run } from "../run";
+import type { Store } from "../store";
 
 const ROW_PIXELS = 22;
 const SPARE_ROWS = 6;
@@ -12,17 +14,19 @@ export class List {
   private followed = -1;
   private pressed = false;
 
+  /** Rows that `wrap` are as tall as their text, so the list scrolls by whole rows. */
   constructor(
     private readonly row: (index: number) => HTMLElement,
     onPick: (index: number) => void,
+    private readonly wrap = false,
   ) {
     // Rows are replaced as the run plays, so a click is placed by where it fell and not by what it hit.
     this.rows.addEventListener("pointerdown", () => {
       this.pressed = true;
     });
     this.rows.addEventListener("pointerup", (event) => {
-      const index = Math.floor((event.clientY - this.rows.getBoundingClientRect().top) / ROW_PIXELS);
-      if (this.pressed && event.button === 0 && index < this.count) onPick(index);
+      const hit = [...this.shown].find(([, row]) => event.clientY < row.getBoundingClientRect().bottom);
+      if (this.pressed && event.button === 0 && hit) onPick(hit[0]);
       this.pressed = false;
     });
   }
@@ -31,10 +35,12 @@ export class List {
   draw(count: number, follow: number): void {
     const { element } = this;
     this.count = count;
-    this.rows.style.height = `${count * ROW_PIXELS}px`;
-    const offset = follow * ROW_PIXELS - element.scrollTop;
-    if (follow >= 0 && follow !== this.followed && (offset < 0 || offset > element.clientHeight - 4 * ROW_PIXELS)) {
-      element.scrollTop = follow * ROW_PIXELS - element.clientHeight / 3;
+    this.rows.style.height = `${count * ROW_PIXELS + (this.wrap ? element.clientHeight - 2 * ROW_PIXELS : 0)}px`;
+    if (follow >= 0 && follow !== this.followed) {
+      const [box, row] = [element, this.shown.get(follow)].map((each) => each?.getBoundingClientRect());
+      const margin = Math.min(3 * ROW_PIXELS, element.clientHeight / 4);
+      if (!box || !row || row.top < box.top || row.bottom > box.bottom - margin)
+        element.scrollTop = follow * ROW_PIXELS - element.clientHeight / (this.wrap ? 6 : 3);
     }
     this.followed = follow;
     this.drawRows();
@@ -48,7 +54,7 @@ export class List {
 
   private drawRows(): void {
     const { scrollTop, clientHeight } = this.element;
-    const first = Math.max(0, Math.floor(scrollTop / ROW_PIXELS) - SPARE_ROWS);
+    const first = Math.max(0, Math.floor(scrollTop / ROW_PIXELS) - (this.wrap ? 0 : SPARE_ROWS));
     const end = Math.min(this.count, Math.ceil((scrollTop + clientHeight) / ROW_PIXELS) + SPARE_ROWS);
     this.rows.style.paddingTop = `${first * ROW_PIXELS}px`;
     // Most rows are as they were, and those that stay in the page need no new layout.
@@ -65,6 +71,14 @@ export class List {
     }
     this.shown = shown;
   }
+}
+
+/** What was clicked is a tensor: it is shown with the node that writes it. */
+export function pickTensor(store: Store, run: Run, tensor: number, iteration?: number): void {
+  const { nodes, tensors } = run.scene;
+  const { name, stream } = tensors[tensor];
+  const writer = nodes[run.writerOf[tensor]]?.name ?? name;
+  store.pick({ run, name: writer, tensor: name, iteration: stream ? iteration : undefined }, true);
 }
 
 /** A name that loses its start, not its end, when there is no room. */

@@ -7,6 +7,7 @@ export class LogPanel implements Part {
   private readonly list = new List(
     (index) => this.row(index),
     (index) => this.store.visit(this.store.viewed, this.lines[index].step),
+    true,
   );
   readonly element = html("div", { class: "wb-column wb-log" }, this.list.element);
   private readonly lines: { step: number; line: number }[] = [];
@@ -30,12 +31,16 @@ export class LogPanel implements Part {
     const text = this.store.wordsAt(run, step)?.log[line] ?? "…";
     const attributes = {
       class: "wb-row",
-      title: text,
       "data-step": step,
       "data-current": step === run.cursor,
       "data-future": step > run.cursor,
     };
     const number = this.lines[index - 1]?.step === step ? "" : String(step);
-    return html("div", attributes, html("span", { class: `wb-step wb-${run.stepAt(step).phase}` }, number), text);
+    return html(
+      "div",
+      attributes,
+      html("span", { class: `wb-step wb-${run.stepAt(step).phase}` }, number),
+      html("span", {}, text),
+    );
   }
 }

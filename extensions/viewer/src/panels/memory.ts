@@ -1,8 +1,8 @@
 // The arena: each block at its offset, for the steps that it lives. Below it, what is alive now and who needs it.
-import { button, fill, html, setAttributes, setText, svg } from "../dom";
+import { button, type Child, fill, html, setAttributes, setText, svg } from "../dom";
 import { clamp, formatBytes } from "../format";
 import type { Part, Store } from "../store";
-import { List, nameCell } from "./list";
+import { List, nameCell, pickTensor } from "./list";
 
 export interface Arena {
   bytes: number;
@@ -18,9 +18,14 @@ export interface Block {
   first: number;
   last: number;
   kept: boolean;
-  members: [tensor: number, step: number, role: string][];
+  members: Member[];
   readers: [node: number, step: number][];
 }
+
+type Member = [tensor: number, step: number, role: string, iteration: number];
+
+const LEAST_LABEL = [22, 9]; // Pixels along the text, and across it.
+const MOST_NAMED = 6;
 
 export class MemoryPanel implements Part {
   readonly element: HTMLElement;
@@ -34,6 +39,9 @@ export class MemoryPanel implements Part {
     (index) => this.row(this.alive[index]),
     (index) => this.select(this.alive[index]),
   );
+  private readonly labels = html("div");
+  private readonly plot = html("div", { class: "wb-plot" });
+  private labelledFor = "";
   private alive: Block[] = [];
   private selected?: Block;
 
@@ -50,13 +58,17 @@ export class MemoryPanel implements Part {
       this.picked,
       this.cursor,
     );
-    chart.addEventListener("click", ({ clientX, clientY }) => {
-      const { left, bottom, width, height } = chart.getBoundingClientRect();
-      this.pick(
-        clamp(Math.floor(((clientX - left) / width) * live.length), 0, live.length - 1),
-        ((bottom - clientY) / height) * bytes,
-      );
+    chart.addEventListener("click", (event) => {
+      const [step, hit] = this.under(event);
+      store.pause();
+      store.seek(step);
+      if (hit) this.select(hit);
     });
+    chart.addEventListener("pointermove", (event) => {
+      const [, hit] = this.under(event);
+      setAttributes(this.plot, { title: hit && `${this.names(hit)}: ${place(hit)}` });
+    });
+    fill(this.plot, chart, this.labels);
     const span = (text: string) => html("span", {}, text);
     this.element = html(
       "div",
@@ -67,23 +79,33 @@ export class MemoryPanel implements Part {
         html("span", {}, this.now, ` of an arena of ${formatBytes(bytes)}`),
         button("Go to the peak", () => store.seek(peak), `Peak: ${formatBytes(live[peak])}`, "wb-labelled"),
       ),
-      html("div", { class: "wb-plot" }, chart, ...blocks.map((block) => this.label(block))),
-      html("div", { class: "wb-scale wb-muted" }, span("0"), span("step →, offset ↑"), span(String(live.length - 1))),
+      html(
+        "div",
+        { class: "wb-depth" },
+        html("div", { class: "wb-ends" }, ...[bytes, bytes / 2, 0].map((offset) => span(formatBytes(offset)))),
+        this.plot,
+        html("div", { class: "wb-caption wb-scale" }, span("0"), span("step →, offset ↑"), span(`${live.length - 1}`)),
+      ),
       this.needs,
-      html("div", { class: "wb-row wb-block-row wb-head" }, span("alive now"), span("needed next by"), span("size")),
+      html(
+        "div",
+        { class: "wb-row wb-block-row wb-head" },
+        ...["alive now", "needed next by", "offset", "size"].map(span),
+      ),
       this.list.element,
     );
   }
 
   draw(): void {
-    const { run, selection } = this.store;
+    const { run, selection, picked } = this.store;
     const { blocks, live } = this.arena;
     const step = run.cursor;
     this.alive = blocks.filter(({ first, last }) => first <= step && step <= last).sort((a, b) => b.size - a.size);
-    const own = run.scene.nodes[run.nodeNamed.get(selection ?? "") ?? -1]?.outputs ?? [
-      run.tensorNamed.get(selection ?? ""),
-    ];
-    const holdsIt = (block: Block) => block.members.some(([tensor]) => own.includes(tensor));
+    const written = run.scene.nodes[run.nodeNamed.get(selection ?? "") ?? -1]?.outputs;
+    const own = (!picked?.tensor && written) || [run.tensorNamed.get(picked?.tensor ?? selection ?? "")];
+    const isPicked = ([tensor, , , iteration]: Member) =>
+      own.includes(tensor) && (!run.scene.tensors[tensor].stream || iteration === (picked?.iteration ?? iteration));
+    const holdsIt = (block: Block) => block.members.some(isPicked);
     this.selected = selection === null ? undefined : (this.alive.find(holdsIt) ?? blocks.find(holdsIt));
     setText(this.now, `${formatBytes(live[step] ?? 0)} alive`);
     setAttributes(this.lit, { d: this.outline(this.alive) });
@@ -91,22 +113,38 @@ export class MemoryPanel implements Part {
     setAttributes(this.cursor, { d: `M${step + 0.5} 0v1` });
     const unplanned =
       selection === null ? "Click a block or a node to see who still needs it." : "It takes no room in the arena.";
-    fill(this.needs, this.selected ? this.explain(this.selected) : unplanned);
+    const member = this.selected?.members.find(isPicked);
+    fill(this.needs, ...(this.selected && member ? this.explain(this.selected, member) : [unplanned]));
+    this.drawLabels();
     this.list.draw(this.alive.length, this.selected ? this.alive.indexOf(this.selected) : -1);
   }
 
-  /** Only where there is room. */
-  private label({ first, last, offset, size, members }: Block): HTMLElement | false {
-    const { bytes, live } = this.arena;
-    const [left, width, bottom, height] = [
-      first / live.length,
-      (last + 1 - first) / live.length,
-      offset / bytes,
-      size / bytes,
-    ];
-    const style = `left: ${left * 100}%; width: ${width * 100}%; bottom: ${bottom * 100}%; height: ${height * 100}%`;
-    const name = members.map(([tensor]) => this.store.run.scene.tensors[tensor].name).join(" → ");
-    return width >= 0.08 && height >= 0.08 && html("span", { class: "wb-block-name", style }, name);
+  /** Only where there is room, which a tall block may have on its side. */
+  private drawLabels(): void {
+    const { clientWidth, clientHeight } = this.plot;
+    if (this.labelledFor === `${clientWidth} ${clientHeight}`) return;
+    this.labelledFor = `${clientWidth} ${clientHeight}`;
+    const [across, up] = [clientWidth / this.arena.live.length, clientHeight / this.arena.bytes];
+    const label = (block: Block) => {
+      const [width, height] = [(block.last + 1 - block.first) * across, block.size * up];
+      if (Math.max(width, height) < LEAST_LABEL[0] || Math.min(width, height) < LEAST_LABEL[1]) return null;
+      const style = `left: ${block.first * across}px; bottom: ${block.offset * up}px; width: ${width}px; height: ${height}px`;
+      return html(
+        "span",
+        { class: "wb-block-name wb-cut", "data-upright": height > width, style },
+        html("bdi", {}, this.names(block).replace(/_output_0\b/g, "")),
+      );
+    };
+    fill(this.labels, ...this.arena.blocks.map(label));
+  }
+
+  private name([tensor, , , iteration]: Member): string {
+    const { name, stream } = this.store.run.scene.tensors[tensor];
+    return stream ? `${name}[${iteration}]` : name;
+  }
+
+  private names({ members }: Block): string {
+    return members.map((member) => this.name(member)).join(" → ");
   }
 
   private outline(blocks: Block[]): string {
@@ -117,50 +155,72 @@ export class MemoryPanel implements Part {
   }
 
   /** A block passes from tensor to tensor, as views are taken and results are written in place. */
-  private occupant({ members }: Block): number {
-    return (members.findLast(([, step]) => step <= this.store.run.cursor) ?? members[0])[0];
+  private occupant({ members }: Block): Member {
+    return members.findLast(([, step]) => step <= this.store.run.cursor) ?? members[0];
   }
 
   private readersLeft({ readers }: Block): Block["readers"] {
     return readers.filter(([, step]) => step > this.store.run.cursor);
   }
 
-  private explain(block: Block): string {
-    const { nodes, tensors } = this.store.run.scene;
-    const names = block.members.map(
-      ([tensor, , role]) => `"${tensors[tensor].name}"${role === "owner" ? "" : ` (${role})`}`,
-    );
+  private explain(block: Block, member: Member): Child[] {
+    const { nodes } = this.store.run.scene;
+    const quoted = (each: Member) => `"${this.name(each)}"`;
     const readers = this.readersLeft(block).map(([node, step]) => `"${nodes[node].name}" at step ${step}`);
     const needed = readers.length
-      ? `Its block is still needed by ${readers.join(", ")}.`
+      ? `Its block is still needed by ${some(readers)}.`
       : "No node reads it after this step.";
-    const held = `${formatBytes(block.size)}, steps ${block.first} to ${block.last}: ${names.join(", then ")}.`;
-    return `${needed}${block.kept ? " It is a result, so it stays." : ""} ${held}`;
+    const held = block.members.map((each) => quoted(each) + (each[2] === "owner" ? "" : ` (${each[2]})`));
+    const sharing = this.arena.blocks.filter(
+      ({ offset, size }) => offset < block.offset + block.size && block.offset < offset + size,
+    );
+    const before = sharing.filter(({ last }) => last < block.first).sort((a, b) => b.last - a.last);
+    const after = sharing.filter(({ first }) => first > block.last).sort((a, b) => a.first - b.first);
+    const owners = (blocks: Block[]) => some(blocks.map(({ members }) => quoted(members[0])));
+    const sentences = [
+      `: ${place(block)}, steps ${block.first} to ${block.last}.`,
+      needed,
+      block.kept && "It is a result, so it stays.",
+      held.length > 1 && `The block holds ${some(held, ", then ")}.`,
+      before.length && `Before it, its bytes hold ${owners(before)}.`,
+      after.length && `After it, its bytes hold ${owners(after)}.`,
+      !before.length && !after.length && "No other block shares its bytes.",
+    ];
+    return [html("b", {}, this.name(member)), sentences.filter(Boolean).join(" ")];
   }
 
   private select(block: Block): void {
-    const { run } = this.store;
-    const tensor = this.occupant(block);
-    this.store.select((run.scene.nodes[run.writerOf[tensor]] ?? run.scene.tensors[tensor]).name, true);
+    const [tensor, , , iteration] = this.occupant(block);
+    pickTensor(this.store, this.store.run, tensor, iteration);
   }
 
-  private pick(step: number, at: number): void {
-    const hit = this.arena.blocks.find(
-      ({ first, last, offset, size }) => first <= step && step <= last && offset <= at && at < offset + size,
-    );
-    this.store.pause();
-    this.store.seek(step);
-    if (hit) this.select(hit);
+  private under({ clientX, clientY }: MouseEvent): [step: number, block?: Block] {
+    const { bytes, live, blocks } = this.arena;
+    const { left, bottom, width, height } = this.plot.getBoundingClientRect();
+    const step = clamp(Math.floor(((clientX - left) / width) * live.length), 0, live.length - 1);
+    const at = ((bottom - clientY) / height) * bytes;
+    const holds = ({ first, last, offset, size }: Block) =>
+      first <= step && step <= last && offset <= at && at < offset + size;
+    return [step, blocks.find(holds)];
   }
 
   private row(block: Block): HTMLElement {
-    const { nodes, tensors } = this.store.run.scene;
-    const { name } = tensors[this.occupant(block)];
+    const name = this.name(this.occupant(block));
     const [next] = this.readersLeft(block);
     const reader = next
-      ? nameCell(nodes[next[0]].name)
+      ? nameCell(this.store.run.scene.nodes[next[0]].name)
       : html("span", { class: "wb-muted" }, block.kept ? "the caller" : "this step only");
     const attributes = { class: "wb-row wb-block-row", "data-block": name, "data-current": block === this.selected };
-    return html("div", attributes, nameCell(name), reader, html("span", {}, formatBytes(block.size)));
+    const numbers = [block.offset.toLocaleString("en"), formatBytes(block.size)].map((text) => html("span", {}, text));
+    return html("div", attributes, nameCell(name), reader, ...numbers);
   }
+}
+
+function place({ offset, size }: Block): string {
+  return `${formatBytes(size)} at offset ${offset.toLocaleString("en")}`;
+}
+
+function some(items: string[], separator = ", "): string {
+  const more = items.length - MOST_NAMED;
+  return items.slice(0, MOST_NAMED).join(separator) + (more > 0 ? ` and ${more} more` : "");
 }

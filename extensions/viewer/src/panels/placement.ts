@@ -15,6 +15,8 @@ export interface Placement {
 export interface Decision {
   task: string;
   node: number;
+  /** Which of its node's tasks it is: in a loop, the iteration. */
+  iteration: number;
   lane: number;
   offers: { lane: number; start: number | null; finish: number | null; reason: string | null; simulated: boolean }[];
   transfers: [fromLane: number, start: number, toLane: number, finish: number][];
@@ -54,13 +56,15 @@ export class PlacementPanel implements Part {
   }
 
   draw(): void {
-    const { run, selection } = this.store;
+    const { run, selection, picked } = this.store;
     const { decisions, backends, simulated } = this.placement;
     const made = decisions.slice(0, run.cursor);
-    const current = made.findLast(({ node }) => node === run.nodeNamed.get(selection ?? "")) ?? made.at(-1);
+    const isPicked = ({ node, iteration }: Decision) =>
+      node === run.nodeNamed.get(selection ?? "") && iteration === (picked?.iteration ?? iteration);
+    const current = made.findLast(isPicked) ?? made.at(-1);
     this.offers.style.height = `${Math.min(backends.length + 1, 5) * 19 + 10}px`;
     this.size = [this.chart.clientWidth, this.chart.clientHeight];
-    const key = JSON.stringify([run.cursor, selection, this.size]);
+    const key = JSON.stringify([run.cursor, current?.task, this.size]);
     if (key === this.drawn) return;
     this.drawn = key;
     const done = `${made.length === decisions.length ? "Makespan" : "So far"} ${this.time(finishOf(made))}`;
@@ -180,11 +184,16 @@ export class PlacementPanel implements Part {
     const { store } = this;
     const { left, top } = this.chart.getBoundingClientRect();
     const lane = Math.floor((clientX - left - AXIS) / this.laneWidth);
-    const hit = this.placement.decisions.slice(0, store.run.cursor).find((decision) => {
+    const distance = (decision: Decision) => {
       const [from, to] = spanOf(decision).map((time) => top + this.y(time));
-      return decision.lane === lane && from - 1 <= clientY && clientY <= to + 1;
-    });
-    store.select(hit ? store.run.scene.nodes[hit.node].name : null, true);
+      return decision.lane === lane ? Math.max(from - clientY, clientY - to) : Number.POSITIVE_INFINITY;
+    };
+    const near = this.placement.decisions.slice(0, store.run.cursor).filter((decision) => distance(decision) <= 1);
+    const [hit] = near.sort((a, b) => distance(a) - distance(b));
+    const { run } = store;
+    const isOneOfMany = this.placement.decisions.some(({ node, iteration }) => node === hit?.node && iteration > 0);
+    const iteration = isOneOfMany ? hit.iteration : undefined;
+    store.pick(hit ? { run, name: run.scene.nodes[hit.node].name, iteration } : null, true);
   }
 }
 
