@@ -23,6 +23,7 @@ from workbench.views.labels import shape_label
 from workbench.views.numbering import Json
 from workbench.views.numbers import numbers
 from workbench.views.operands import source, ties
+from workbench.views.paging import inside, page
 from workbench.views.playback import wordings
 from workbench.views.scene import Scene, as_text
 from workbench.views.subjects.compared import ComparisonSubject
@@ -145,6 +146,8 @@ QUERIES: dict[str, Callable[..., Json]] = {
         words,
         numbers,
         body,
+        page,
+        inside,
         Subject.steps,
         ComparisonSubject.difference,
         MendingSubject.trial,
