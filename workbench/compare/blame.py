@@ -104,29 +104,29 @@ class _Locating:
 
     def added_to(self, comparison: Comparison, charge: Charge) -> Comparison:
         first, steps = self._measured.first, charge.steps or self._region()
+        evidence = causes.Evidence(self._alignment, steps, self._address, self._agreeing, first)
         nodes = [*dict.fromkeys(filter(None, map(self._answering, steps)))]
         if first and not (charge.steps or first.inside) and (own := self._graph.by_name.get(first.node or "")):
             nodes = [*(node for node in nodes if node is not own), own]
-        evidence = causes.Evidence(self._alignment, steps, self._address, self._agreeing, first)
         module, source = evidence.module_and_source(nodes)
         sentences, listed = [*evidence.sentences(self._measured)], [*dict.fromkeys(node.name for node in nodes)]
+        nodes = [*dict.fromkeys([*filter(None, map(self._answering, evidence.before_the_gap)), *nodes])]
         if not charge.gist and self._is_unlocated(steps):
             sentences.append(causes.what_to_supply(self._reference, nodes))
             culprit, blame = None, "but the fault could not be located"
             module, source = (module, source) if evidence.is_stand_in else (None, None)
             blame = blame if module is None else f"the fault is in {causes.module_title(module)}"
         else:
-            is_live = self._reference.trace is None and bool(self._reference.steps)
             culprit = nodes[-1].name if nodes else None
             gist = "the inputs differ" if first and first.kind == "input" else charge.gist
-            blame = causes.headline(nodes, module if is_live else None, gist)
+            blame = evidence.headline(nodes, module, gist)
         outermost = [*dict.fromkeys(filter(None, map(self._outermost, steps)))]
         operands = {read for step in steps for read in step.reads if read in self._subject.tensors and not read.scope}
         values = {read.name: self._alignment.isolation.operand(read) for read in operands}
         return replace(
             comparison,
             culprit=culprit,
-            suspects=tuple(name for name in listed if name != culprit),
+            suspects=tuple(dict.fromkeys(node.name for node in nodes if node.name != culprit)),
             module=module,
             source=source,
             _blame=blame,
@@ -199,7 +199,7 @@ class _Locating:
 
 
 def _idle(alignment: Alignment) -> set[Address]:
-    """The tensors that have a twin only because another operand changed nothing, as a rotation by 0 or a mask of zeros.
+    """The tensors that have a twin only because another operand changed nothing, as a factor of 1 or a mask of zeros.
 
     The twin is that of what they came from, so it does not show that the other operand is right.
     """
@@ -217,7 +217,8 @@ def _idle(alignment: Alignment) -> set[Address]:
     behind: dict[Address, dict[Address, bool]] = {}
     for step in subject.varying(subject.steps):
         varying = [read for read in dict.fromkeys(step.reads) if read not in subject.stored]
-        meets, before = len(varying) > 1 and not step.moves, dict[Address, bool]()
+        meets = not step.moves and (len(varying) > 1 or (facts(step).broadcasts and len({*step.reads}) > 1))
+        before = dict[Address, bool]()
         for twin, has_met in (item for read in varying for item in behind.get(read, {}).items()):
             before[twin] = before.get(twin, False) or has_met or meets
         for address in step.writes:

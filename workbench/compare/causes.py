@@ -4,14 +4,15 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import onnx
 
 from workbench.compare import tolerance as rules
 from workbench.compare.alignment import Alignment
 from workbench.compare.comparison import Row
-from workbench.compare.difference import is_function_of, is_rescaled, layouts, measure, relation, why_not_comparable
+from workbench.compare.difference import factors, is_function_of, layouts, measure, relation, why_not_comparable
 from workbench.compare.isolation import cleared, narrowed, region
 from workbench.compare.measuring import Measurement
 from workbench.compare.tolerance import Pair
@@ -30,6 +31,13 @@ _LONG_NAME = 30
 _MOST_LACKING = 12
 
 
+class _Gap(NamedTuple):
+    """The reference's `steps` that we leave out, and our tensor that they would have come after."""
+
+    steps: Sequence[Step] = ()
+    after: Address | None = None
+
+
 class Evidence:
     """The two regions that should have given the same: our `steps` up to `address`, and the reference's."""
 
@@ -46,9 +54,36 @@ class Evidence:
         self._steps, self._address, self._agreeing, self._row = steps, address, agreeing, row
         self.is_stand_in = is_stand_in(self._subject)
 
+    def headline(self, nodes: Sequence[Node], module: str | None, gist: str) -> str:
+        """What follows "not ok". It calls a node the culprit only if no other shares the blame."""
+        if not nodes:
+            return gist
+        last = short_title(nodes[-1])
+        if gist:
+            return f"{gist} at {last}"
+        if module is not None and self._reference.trace is None and self._reference.steps:
+            folded = {step.callers[-1].module for step in self._folded} - {module}
+            return f"the fault is in {module_title(module)}" + f", or in {names(folded)} folded into it" * bool(folded)
+        if self._lacking_after:
+            return f"a step is missing after {last}"
+        if self._gap.steps and (len(self._subject.varying(self._steps)) < 2 or _computing(self._gap.steps)):
+            return f"a step is missing before {last}"
+        if self._row is None:
+            return f"the subject stops at {last}"
+        if len(nodes) > 1:
+            return f"the fault is in one of {len(nodes)} nodes, up to {last}"
+        is_turned = any(self._pairs[at].is_transposed for step in self._steps for at in step.reads if at in self._pairs)
+        return f"the axes are in another order before {last}" if is_turned and self._twin else f"the culprit is {last}"
+
+    @property
+    def before_the_gap(self) -> list[Step]:
+        """A step that is missing lies between two of ours, and neither is more to blame than the other."""
+        return [self._subject.maker[self._gap.after]] if self._gap.after in self._subject.maker else []
+
     def module_and_source(self, nodes: Sequence[Node]) -> tuple[str | None, str | None]:
         """The innermost module that holds all the steps at fault. Without a live one, by what the exporter wrote."""
-        if self._reference.trace is None and (callers := [step.callers for step in self._at_fault() if step.callers]):
+        steps = [] if self._reference.trace else [step for step in self._at_fault if step not in self._folded]
+        if callers := [step.callers for step in steps if step.callers]:
             return callers[0][len(_shared_start([each.module for each in chain] for chain in callers)) - 1]
         nodes = [node for node in nodes if node.reads] or nodes
         modules, sources = [*map(module_of, nodes)], {node.source for node in nodes}
@@ -68,24 +103,30 @@ class Evidence:
 
     def sentences(self, measured: Measurement) -> Iterator[str]:
         row, address = self._row, self._address
-        if row is None or address is None:
-            return
-        ours, theirs = self._alignment.isolated(address) if row.isolated and not row.note else measured.arrays[row]()
-        if how := relation(ours, theirs, max(row.tolerance, 1e-4)):
-            yield f"It equals the reference's once that is {how}."
-        if row.phase != "forward" or row.kind == "input" or self._reference.naming != "own":
+        if row and address:
+            is_alone = row.isolated and not row.note
+            ours, theirs = self._alignment.isolated(address) if is_alone else measured.arrays[row]()
+            if how := relation(ours, theirs, max(row.tolerance, 1e-4)):
+                yield f"It equals the reference's once that is {how}."
+        if not self._has_two_regions:
             return
         if not self._reference.may_have_drawn and (drawing := next((s for s in self._steps if s.draws), None)):
             yield f"{_title(drawing)} draws random numbers, and the reference draws none. Is this a model for training?"
         elif self._lacking_after:
             yield f"It equals what the reference has before {listing(map(_title, self._lacking_after), 3)}."
-        elif computing := [step for step in self._lacking if not step.moves]:
-            yield f"In the reference it comes after {listing(map(_title, computing), 3)}, which has no counterpart."
-        elif self._lacking:
+        elif lacking := _computing(self._gap.steps) or [step for step in self._gap.steps if step.node]:
+            yield f"In the reference it comes after {listing(map(_title, lacking), 3)}, which has no counterpart."
+        elif self._gap.steps:
             yield "The reference gives it an operand with the same elements in another order."
-        else:
+        elif row:
             yield from self._changed_nodes(row)
             yield from self._changed_weights()
+
+    @property
+    def _has_two_regions(self) -> bool:
+        """Whether a forward step of ours is wrong or has failed, and the reference has steps of its own."""
+        row = self._row
+        return self._reference.naming == "own" and (row is None or (row.phase == "forward" and row.kind != "input"))
 
     @cached_property
     def _theirs(self) -> list[Step]:
@@ -97,11 +138,14 @@ class Evidence:
             exact = [pair.address for pair in pairs.values() if pair.sqnr > 110]
             return region(self._reference, pairs[self._address].address, cleared(self._reference, exact, ()))
         taken, pair = {pair.address for at, pair in pairs.items() if at != self._address}, pairs[self._address]
-        settled = taken | cleared(self._reference, [pairs[at].address for at in self._agreeing], {*taken, pair.address})
+        agreeing = [pairs[at].address for at in self._agreeing if pairs[at].address != pair.address]
+        settled = taken | cleared(self._reference, agreeing, {*taken, pair.address})
         earlier = {pairs[at].address for at in itertools.takewhile(self._address.__ne__, pairs)}
         is_added = pair.address in earlier and pair.matched_by == "structure"
-        return [] if is_added else region(self._reference, pair.address, settled)
+        steps = region(self._reference, pair.address, settled)
+        return [] if is_added and _computing([*self._subject.varying(self._steps), *steps[-1:]]) else steps
 
+    @cached_property
     def _at_fault(self) -> Sequence[Step]:
         reference, row = self._reference, self._row
         if row and row.phase == "backward":
@@ -109,26 +153,34 @@ class Evidence:
             nodes = filter(None, (self._gauge.trace.graph.by_name.get(name or "") for name in (row.node, *rules_of)))
             pairs = filter(None, (self._pairs.get(at_top(node.outputs[0])) for node in nodes))
             return [reference.maker[pair.address] for pair in pairs if pair.address in reference.maker]
-        steps = reference.varying(self._lacking_after or self._lacking or self._theirs)
-        computing = [step for step in steps if not step.moves]
+        steps = reference.varying(self._lacking_after or self._gap.steps or self._theirs)
+        computing = _computing(steps)
         if self.is_stand_in:
             return computing[:1]
         if len(computing) > 1 and self._address:
             computing = self._unfused(computing, *self._alignment.isolated(self._address))
         return computing or steps or self._theirs or self._neighbours()
 
+    @property
+    def _folded(self) -> Sequence[Step]:
+        """The batch normalisations at fault that we hold in the weights of the layer before them."""
+        rest = self._at_fault[1:]
+        return rest if all(map(_is_batch_norm, rest)) and not (self._gap.steps or self._lacking_after) else ()
+
     def _unfused(self, steps: list[Step], ours: Any, theirs: Any) -> list[Step]:
         """Of several steps that we take as one, those that can hold the fault."""
         reference, last = self._reference, steps[-1]
-        weighted = [step for step in steps if _weights_of(reference, [step])]
         operand = reference.value(last.reads[0]) if last.reads else None
         stale = {name for _, name, _, _ in self._differing_weights()}
-        if stale and not any("batch_norm" in step.op for step in steps):  # That would be folded into our weights.
+        if stale and not any(map(_is_batch_norm, steps)):  # That would be folded into our weights.
             return [step for step in steps if stale & {at.name for at in _weights_of(reference, [step])}] or steps
-        if len(weighted) == 1 and last not in weighted and is_function_of(theirs, operand):  # An activation.
-            return [last] if is_function_of(ours, operand) else steps[:-1]
-        # A BatchNormalization only rescales, so it can hold no fault that does more than that.
-        return steps[:-1] if is_rescaled(theirs, operand) and not is_rescaled(ours, theirs) else steps
+        if _weights_of(reference, steps) and not _weights_of(reference, [last]) and is_function_of(theirs, operand):
+            return [last] if is_function_of(ours, operand) else steps[:-1]  # An activation.
+        if factors(theirs, operand) is None:
+            return steps
+        # A step that only rescales can do no other harm. And it alone has a factor for each channel.
+        found = factors(ours, theirs)
+        return steps[:-1] if found is None else [last] if np.ptp(found) > 1e-4 else steps
 
     def _neighbours(self) -> list[Step]:
         """Where we compute what the reference does not, or have stopped: its steps on both sides of the last twin."""
@@ -144,16 +196,40 @@ class Evidence:
     def _lacking_after(self) -> list[Step]:
         """The reference's last steps, if our result is already there before them."""
         steps = self._reference.varying(self._theirs)
-        ours: Any = self._address and self._alignment.isolation.result(self._address)
+        ours: Any = self._has_two_regions and self._address and self._alignment.isolation.result(self._address)
         for at in range(max(len(steps) - _MOST_LACKING, 0), len(steps) - 1):
             theirs = self._reference.value(steps[at].writes[0])
             if not why_not_comparable(ours, theirs) and measure(ours, theirs).sqnr > 100 and ours.size > 1:
-                return [step for step in steps[at + 1 :] if not step.moves]
+                return _computing(steps[at + 1 :])
         return []
 
     @cached_property
-    def _lacking(self) -> list[Step]:
-        """The reference's steps that we leave out: ours agree if they start from what those give."""
+    def _gap(self) -> _Gap:
+        gaps = itertools.chain(self._gaps_by_wiring(), self._gaps_by_trial())
+        return next((gap for gap in gaps if gap.steps), _Gap()) if self._has_two_regions else _Gap()
+
+    @cached_property
+    def _twin(self) -> Step | None:
+        """The reference's step for our last, if it is the very same node. Then only their operands can differ."""
+        ours = self._steps[-1] if self._steps and self._has_two_regions else None
+        if ours is None or ours.node is None:
+            return None
+        result = self._pairs[self._address].address if self._address else at_top(ours.node.outputs[0])
+        theirs = self._reference.maker.get(result)
+        if not (theirs and theirs.node and (ours.op, len(ours.reads)) == (theirs.op, len(theirs.reads))):
+            return None
+        return None if any(_changed_attributes(ours.node, theirs.node)) or any(self._differing_weights()) else theirs
+
+    def _gaps_by_wiring(self) -> Iterator[_Gap]:
+        """Where the twin of our last step reads what the reference has made of our operand."""
+        taken = {pair.address for pair in self._pairs.values()}
+        for read, other in zip(self._steps[-1].reads, self._twin.reads, strict=True) if self._twin else ():
+            steps = region(self._reference, other, taken) if read in self._pairs and other not in taken else []
+            if any(self._pairs[read].address in step.reads for step in steps):
+                yield _Gap(self._reference.varying(steps) or steps, read)
+
+    def _gaps_by_trial(self) -> Iterator[_Gap]:
+        """Where our steps agree if they start from a later tensor of the reference."""
         reference, isolation, address = self._reference, self._alignment.isolation, self._address
         reads = (read for step in self._steps for read in step.reads if read not in self._subject.stored)
         operands = [read for read in dict.fromkeys(reads) if read in isolation.pinned]
@@ -166,8 +242,7 @@ class Evidence:
             for at, result, pair in ((at, result, self._pairs[at]) for _, at, result in trial if at == address):
                 error = self._gauge.error(*self._gauge.comparable(at, result, pair), pair.grain)
                 if self._gauge.within(error, pair.grain):
-                    return [step for step in region(reference, other) if step in self._theirs]
-        return []
+                    yield _Gap([step for step in region(reference, other) if step in self._theirs], operand)
 
     def _changed_nodes(self, row: Row) -> Iterator[str]:
         ours, theirs = _computing_nodes(self._steps), _computing_nodes(self._theirs)
@@ -209,17 +284,9 @@ def is_stand_in(subject: Run) -> bool:
     return all(step.moves for step in subject.steps) and not subject.varying(subject.steps)
 
 
-def headline(nodes: Sequence[Node], module: str | None, gist: str) -> str:
-    """What follows "not ok". It calls a node the culprit only if no other shares the blame."""
-    if not nodes:
-        return gist
-    last, own = nodes[-1], module_of(nodes[-1])
-    title = f"{printable(last.op)} in {quoted(own)}" if own and len(last.name) > _LONG_NAME else last.title
-    if gist:
-        return f"{gist} at {title}"
-    if module is not None:
-        return f"the fault is in {module_title(module)}"
-    return f"the culprit is {title}" if len(nodes) == 1 else f"the fault is in one of {len(nodes)} nodes, up to {title}"
+def short_title(node: Node) -> str:
+    module = module_of(node)
+    return f"{printable(node.op)} in {quoted(module)}" if module and len(node.name) > _LONG_NAME else node.title
 
 
 def module_title(module: str) -> str:
@@ -267,6 +334,14 @@ def _title(step: Step) -> str:
         if step.node
         else f"{step.op} in {module_title(step.callers[-1].module if step.callers else '')}"
     )
+
+
+def _is_batch_norm(step: Step) -> bool:
+    return "batch_norm" in step.op
+
+
+def _computing(steps: Iterable[Step]) -> list[Step]:
+    return [step for step in steps if not step.moves]
 
 
 def _computing_nodes(steps: Sequence[Step]) -> list[Node]:

@@ -304,12 +304,22 @@ def _is_misleading(gauge: rules.Gauge) -> bool:
 
 
 def _swapped(gauge: rules.Gauge) -> dict[str, str]:
-    """Each output that is off → the one in whose place the reference has it, if that accounts for all of them."""
+    """Output → the one in whose place the reference has it. They need only be alike, as more may be wrong besides."""
     theirs = gauge.reference.output
     labels = [label for label in gauge.subject.outputs if label in gauge.reference.outputs]
     off = [label for label in labels if len(labels) > 1 and not _output_agrees(gauge, label, theirs(label))]
-    places = {label: next((each for each in off if _output_agrees(gauge, label, theirs(each))), "") for label in off}
-    return places if sorted(places.values()) == sorted(off) else {}
+    places = {}
+    for label in off:
+        likeness = {each: _sqnr(gauge.subject.output(label), theirs(each)) for each in off}
+        best = max(off, key=likeness.__getitem__)
+        if likeness[best] > max(likeness[label], 0) + rules.LEAST_SQNR:
+            places[label] = best
+    return places if sorted(places.values()) == sorted(places) else {}
+
+
+def _sqnr(ours: Any, theirs: Any) -> float:
+    ours, theirs = as_tensor(ours), as_tensor(theirs)
+    return -math.inf if why_not_comparable(ours, theirs) else measure(ours, theirs).sqnr
 
 
 def _with_outputs_swapped(gauge: rules.Gauge, places: Mapping[str, str]) -> Comparison:

@@ -232,7 +232,7 @@ def relation(ours: Array, theirs: Array, tolerance: float) -> str:
         if fits(array):
             return listing(how)
     for how, array in arranged if ours.size > 3 else ():
-        for words, fitted in _linear_fits(ours, array):
+        for words, _, fitted in _linear_fits(ours, array):
             if fits(fitted):
                 return listing([*how, words])
     for axis, step in itertools.product(range(ours.ndim), (1, -1)) if ours.shape == theirs.shape else ():
@@ -247,12 +247,12 @@ def relation(ours: Array, theirs: Array, tolerance: float) -> str:
 
 
 @np.errstate(all="ignore")
-def is_rescaled(ours: Any, theirs: Any) -> bool:
-    """Whether one is the other times a factor and plus a term, which may differ from channel to channel."""
+def factors(ours: Any, theirs: Any) -> Array | None:
+    """If ours is theirs times a factor and plus a term, which may differ from channel to channel: those factors."""
     if why_not_comparable(ours, theirs) or ours.shape != theirs.shape or not is_float(ours.dtype):
-        return False
+        return None
     ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
-    return any(measure(ours, fitted).sqnr > 100 for _, fitted in _linear_fits(ours, theirs))
+    return next((gains for _, gains, fitted in _linear_fits(ours, theirs) if measure(ours, fitted).sqnr > 100), None)
 
 
 def is_function_of(result: Any, operand: Any) -> bool:
@@ -263,20 +263,19 @@ def is_function_of(result: Any, operand: Any) -> bool:
     return bool(curve.size > 16 and np.abs(np.diff(curve)).sum() <= 1.5 * np.ptp(curve))
 
 
-def _linear_fits(ours: Array, theirs: Array) -> Iterator[tuple[str, Array]]:
+def _linear_fits(ours: Array, theirs: Array) -> Iterator[tuple[str, Any, Array]]:
+    """Each in words, its factors, and what it makes of theirs."""
     gain, shift = np.vdot(ours, theirs) / np.vdot(theirs, theirs), np.mean(ours - theirs)
-    yield f"multiplied by {number(gain)}", gain * theirs
-    yield f"shifted by {number(shift)}", theirs + shift
+    yield f"multiplied by {number(gain)}", gain, gain * theirs
+    yield f"shifted by {number(shift)}", 1.0, theirs + shift
     for channels in (None, *(axis for axis, size in enumerate(ours.shape) if 1 < size <= ours.size // 4)):
         rest = tuple(axis for axis in range(ours.ndim) if axis != channels)
         centred, mean = theirs - theirs.mean(rest, keepdims=True), ours.mean(rest, keepdims=True)
         gains = np.nan_to_num((ours * centred).sum(rest, keepdims=True) / (centred**2).sum(rest, keepdims=True))
         fitted = gains * centred + mean
         if channels is None:
-            yield (
-                f"multiplied by {number(gains.item())} and shifted by {number(np.mean(fitted - gains * theirs))}",
-                fitted,
-            )
+            how = f"multiplied by {number(gains.item())} and shifted by {number(np.mean(fitted - gains * theirs))}"
         else:
-            how = "shifted" if np.allclose(gains, 1, 1e-3) else "scaled and shifted"
-            yield f"{how} by other numbers at each place along axis {channels}", fitted
+            verb = "shifted" if np.allclose(gains, 1, 1e-3) else "scaled and shifted"
+            how = f"{verb} by other numbers at each place along axis {channels}"
+        yield how, gains, fitted

@@ -6,6 +6,7 @@ ones before it. The steps between one pinned tensor and the next form a *region*
 
 import heapq
 import math
+import re
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
@@ -134,6 +135,8 @@ def cleared(run: Run, agreeing: Sequence[Address], paired: Container[Address]) -
             return []  # A further result, such as an attention's cache, needs only some of the operands.
         size, unread = math.prod(run.shape(address) or ()), facts(step).shape_only
         reads = [read for position, read in enumerate(step.reads) if read not in paired and position not in unread]
+        if re.search("norm|softmax", step.op, re.IGNORECASE):  # It gives the same for an operand scaled or shifted.
+            reads = [read for read in reads if read != step.reads[0]]
         if step.moves or size == 1:  # A slice says nothing of the rest, and one number little of many.
             reads = [read for read in reads if read != step.reads[0] or math.prod(run.shape(read) or ()) <= size]
         if reads and not grain_of(run.value(address)):  # Nor does a comparison say much of the floats behind it.

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.compare.causes import headline, module_of
+from workbench.compare.causes import module_of, short_title
 from workbench.compare.comparison import Comparison
 from workbench.graph.node import Node
 from workbench.graph.order import needed_for
@@ -38,7 +38,7 @@ def with_mixed_rows(comparison: Comparison, runner: Runner, fed: Mapping[str, An
             suspects=(),
             module=comparison.module if is_live else module_of(node),
             source=comparison.source if is_live else node.source,
-            _blame=headline([node], None, ""),
+            _blame=f"the culprit is {short_title(node)}",
             _causes=(f"{note[:-1]}, and in the reference it does not.", *comparison._causes[: is_live or None][:-1]),
         )
     return replace(comparison, notes=(*comparison.notes, note)) if is_suspect or comparison.ok else comparison

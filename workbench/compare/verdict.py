@@ -20,14 +20,10 @@ _WORTH_RANKING = 80.0  # In dB. Rounding in float32 stays above it.
 
 def headline(comparison: "Comparison") -> str:
     """The outcome in a few words, for the first line and the viewer's banner."""
-    if comparison.status != "differs":
-        return (
-            "inconclusive"
-            if not comparison.ok
-            else "ok"
-            if comparison.trace.ok
-            else "they agree, but both have a fault"
-        )
+    if comparison.ok:
+        return "ok" if comparison.trace.ok else "they agree, but both have a fault"
+    if comparison.status == "inconclusive":
+        return "inconclusive"
     return ", ".join(filter(None, ["not ok", comparison._blame]))
 
 
@@ -71,24 +67,19 @@ def _first(comparison: "Comparison", row: "Row") -> str:
     when = "" if row.phase == "forward" else f" in the {row.phase} phase"
     if any(other.iteration or other.kind in ("loss", "updated weight") for other in comparison.rows):
         when = f" in iteration {row.iteration}, {row.phase} phase"
-    error = (
-        row.accumulated
-        if row.isolated is None
-        or (
-            row.isolated.relative <= row.tolerance
-            and row.accumulated.relative > row.tolerance
-            and row.isolated.index is None
-        )
-        else row.isolated
-    )
+    error = row.isolated or row.accumulated
+    if error.index is None and error.relative <= row.tolerance < row.accumulated.relative:
+        error = row.accumulated
     if error.index is None:
         ours, theirs = comparison.arrays(row)
         what = f"is {shape_text(ours.shape)}, and the reference's is {shape_text(theirs.shape)}"
     else:
         place = f" at {index_text(error.index)}" if error.index else ""
-        what = f"is {_value(error.value)}{place}, and the reference has {_value(error.expected)}"
-        if row.tolerance and math.isfinite(error.relative):
-            what += f" ({_size(error)}; the tolerance is {tolerance_text(row)})"
+        what = f"is {_value(error.value)}{place}"
+        if error.value != error.expected:  # Else the note says what is wrong with it.
+            what += f", and the reference has {_value(error.expected)}"
+            if row.tolerance and math.isfinite(error.relative):
+                what += f" ({_size(error)}; the tolerance is {tolerance_text(row)})"
     note = f" {row.note[0].upper()}{row.note[1:]}." if row.note else ""
     return f"First difference{when}: {row.title} {what}.{note}"
 
