@@ -201,7 +201,24 @@ def test_planted_faults(architecture):
     assert len(outcomes) >= 30
     assert {each.status for each in outcomes} == {"differs"}
     assert [each for each in outcomes if not (each.in_region and each.size <= 12)] == []
-    assert sum(each.right_module for each in outcomes) >= 0.9 * len(outcomes)
+    assert [each for each in outcomes if not each.right_module] == []
+
+
+def test_a_fault_that_a_normalisation_hides_from_one_reader(tmp_path):
+    module, x = planted.built("decoder")
+    (stale := copy.deepcopy(module)).embed.weight.data *= 1.02
+    assert wb.compare(legacy(stale, (x,), tmp_path), module, x).module == "embed"
+
+
+def test_a_batch_norm_that_the_export_has_folded(tmp_path):
+    module, x = planted.built("resnet")
+    graph, block = legacy(module, (x,), tmp_path), module[3]
+    block.norm2.bias.data += 0.1  # A bias of the convolution would do the same.
+    assert 'the module "3.conv2", or in "3.norm2" folded into it' in repr(wb.compare(graph, module, x))
+    block.norm2.running_var *= torch.linspace(1, 2, 8)
+    assert wb.compare(graph, module, x).module == "3.norm2"
+    block.conv2.weight.data[0, 0, 0, 0] += 1
+    assert wb.compare(graph, module, x).module == "3.conv2"
 
 
 def test_an_argmax_does_not_move_the_blame(tmp_path):

@@ -70,6 +70,7 @@ def test_the_outputs_are_those_of_the_plain_session(tmp_path):
     comparison = wb.compare(graph, "onnxruntime", inputs)
     np.testing.assert_array_equal(comparison.arrays("y")[1], session(graph, tmp_path).run(None, inputs)[0])
     assert (comparison.culprit, comparison.arrays("y")[1].tolist()) == ("square", [1, 1])
+    assert 'First difference: "s" is Inf at [0]. It overflows float16' in repr(comparison)
 
 
 def test_it_is_the_untouched_file_that_must_load(tmp_path):

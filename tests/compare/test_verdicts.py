@@ -410,6 +410,65 @@ def test_an_output_that_no_node_computes_is_compared_too():
     assert wb.compare(parsed(text % 1), {"x": [1.0, 2.0], "y": [-1.0, -2.0]}).status == "inconclusive"
 
 
+CHAIN = """[a] a = Sin(x)  [turn] t = Transpose(a)  [s] s = Sigmoid(t)  [m] m = Mul(t, s)
+    [sum] r = ReduceSum<keepdims = 0>(m, k)  [y] y = Add(r, w)"""
+
+
+@pytest.mark.parametrize(
+    ("dropped", "before"),
+    [("s", "turn"), ("m", "turn"), ("sum", "m")],
+    ids=["read twice", "plain", "another shape"],
+)
+def test_the_reader_of_a_dropped_node_is_not_called_the_culprit(dropped, before):
+    whole = parsed(f"g (float[4,6] x) => (float[6] y) <int64[1] k = {{1}}, float[1] w = {{2}}> {{ {CHAIN} }}")
+    (result,), graph = whole.node(dropped).outputs, whole
+    for reader in whole.readers[result]:
+        inputs = (whole.node(dropped).inputs[0] if name == result else name for name in reader.inputs)
+        graph = with_node(graph, reader.name, inputs=tuple(inputs))
+    graph = graph.subgraph(node.name for node in graph.nodes if node.name != dropped)
+    comparison = wb.compare(graph, whole, X)
+    assert headline(comparison).startswith("not ok, a step is missing before"), comparison
+    assert before in comparison.suspects and f"comes after {whole.node(dropped).title}" in repr(comparison)
+
+
+def test_a_transposition_that_is_missing_is_found_where_the_layouts_part():
+    signature = "(float[4,6] x) => (float[n,m] y)"
+    whole = from_text("[a] a = Sin(x)  [turn] t = Transpose(a)  b = Exp(t)  c = Cos(b)  [y] y = Abs(c)", signature)
+    comparison = wb.compare(from_text("[a] p = Sin(x)  q = Exp(p)  r = Cos(q)  [y] y = Abs(r)", signature), whole, X)
+    assert (headline(comparison), comparison.suspects) == ('not ok, a step is missing before Abs "y"', ("a",))
+
+
+def test_a_subject_that_fails_has_no_sure_culprit():
+    text = "g (float[4,6] x) => (float[2,12] y) <int64[2] k = {2, %d}> { [y] y = Reshape(x, k) }"
+    assert headline(wb.compare(parsed(text % 11), parsed(text % 12), X)) == 'not ok, the subject stops at Reshape "y"'
+
+
+def test_swapped_outputs_are_told_though_something_else_is_off_too():
+    graph = from_text(
+        "a = Sin(x)  b = Cos(x)  c = Exp(x)", "(float[4,6] x) => (float[4,6] a, float[4,6] b, float[4,6] c)"
+    )
+    x = X["x"]
+    for a, b, c in ((np.cos(x), np.sin(x), np.exp(x) + 1), (1.001 * np.cos(x), np.sin(x), np.exp(x))):
+        comparison = wb.compare(graph, {"a": a, "b": b, "c": c}, X)
+        assert headline(comparison) == "not ok, outputs are swapped"
+        assert comparison.first.tensor == ("c" if c[0, 0] != np.exp(x)[0, 0] else "b")
+    assert "swapped" not in repr(wb.compare(graph, {"a": 1.001 * np.sin(x), "b": np.sin(x), "c": np.exp(x)}, X))
+
+
+def test_the_scale_of_few_elements_is_their_true_median():
+    graph, x = from_text("y = Neg(x)", "(float[4] x) => (float[4] y)"), np.float32([0.1, 1, 9, 10])
+    comparison = wb.compare(graph, np.float32([0.0007, 0, 0, 0]) - x, x)
+    assert comparison.status == "differs"
+    assert comparison.rows[0].accumulated.relative == pytest.approx(0.0007 / (0.0993 + np.median(x)), 1e-3)
+
+
+@pytest.mark.parametrize(("name", "mask"), [("pad_mask", [0, 0, 1]), ("padding_mask", [1, 1, 0])])
+def test_real_tokens_count_whatever_the_mask_is_called(name, mask):
+    graph = from_text("y = Sin(x)", f"(float[1,tokens,2] x, int64[1,tokens] {name}) => (float[1,tokens,2] y)")
+    inputs = {"x": np.ones((1, 3, 2), np.float32), name: [mask]}
+    assert not wb.compare(graph, np.sin(inputs["x"]) + np.float32([[5], [0], [0]]), inputs).ok
+
+
 def test_empty_outputs_are_no_evidence():
     text = "g (float[4] x) => (float[n] y) <float least = {50}> { found = Greater(x, least) y = Compress(x, found) }"
     assert wb.compare(parsed(text), parsed(text.replace("50", "60"))).status == "inconclusive"

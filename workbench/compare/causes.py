@@ -12,7 +12,15 @@ import onnx
 from workbench.compare import tolerance as rules
 from workbench.compare.alignment import Alignment
 from workbench.compare.comparison import Row
-from workbench.compare.difference import factors, is_function_of, layouts, measure, relation, why_not_comparable
+from workbench.compare.difference import (
+    factors,
+    is_function_of,
+    is_reordered,
+    layouts,
+    measure,
+    relation,
+    why_not_comparable,
+)
 from workbench.compare.isolation import cleared, narrowed, region
 from workbench.compare.measuring import Measurement
 from workbench.compare.tolerance import Pair
@@ -52,6 +60,7 @@ class Evidence:
         self._alignment, self._gauge, self._pairs = alignment, alignment.gauge, alignment.pairs
         self._subject, self._reference = alignment.gauge.subject, alignment.gauge.reference
         self._steps, self._address, self._agreeing, self._row = steps, address, agreeing, row
+        self._taken = {pair.address for pair in self._pairs.values()}
         self.is_stand_in = is_stand_in(self._subject)
 
     def headline(self, nodes: Sequence[Node], module: str | None, gist: str) -> str:
@@ -72,8 +81,9 @@ class Evidence:
             return f"the subject stops at {last}"
         if len(nodes) > 1:
             return f"the fault is in one of {len(nodes)} nodes, up to {last}"
-        is_turned = any(self._pairs[at].is_transposed for step in self._steps for at in step.reads if at in self._pairs)
-        return f"the axes are in another order before {last}" if is_turned and self._twin else f"the culprit is {last}"
+        if self._twin and self._transposed_operands(self._steps):
+            return f"the axes are in another order before {last}"
+        return f"the culprit is {last}"
 
     @property
     def before_the_gap(self) -> list[Step]:
@@ -205,7 +215,7 @@ class Evidence:
 
     @cached_property
     def _gap(self) -> _Gap:
-        gaps = itertools.chain(self._gaps_by_wiring(), self._gaps_by_trial())
+        gaps = itertools.chain(self._gaps_by_wiring(), self._gaps_by_trial(), self._gaps_by_layout())
         return next((gap for gap in gaps if gap.steps), _Gap()) if self._has_two_regions else _Gap()
 
     @cached_property
@@ -222,9 +232,10 @@ class Evidence:
 
     def _gaps_by_wiring(self) -> Iterator[_Gap]:
         """Where the twin of our last step reads what the reference has made of our operand."""
-        taken = {pair.address for pair in self._pairs.values()}
         for read, other in zip(self._steps[-1].reads, self._twin.reads, strict=True) if self._twin else ():
-            steps = region(self._reference, other, taken) if read in self._pairs and other not in taken else []
+            steps = (
+                region(self._reference, other, self._taken) if read in self._pairs and other not in self._taken else []
+            )
             if any(self._pairs[read].address in step.reads for step in steps):
                 yield _Gap(self._reference.varying(steps) or steps, read)
 
@@ -243,6 +254,21 @@ class Evidence:
                 error = self._gauge.error(*self._gauge.comparable(at, result, pair), pair.grain)
                 if self._gauge.within(error, pair.grain):
                     yield _Gap([step for step in region(reference, other) if step in self._theirs], operand)
+
+    def _gaps_by_layout(self) -> Iterator[_Gap]:
+        """Where the reference transposes and we do not. Steps that mind no layout have kept that from showing."""
+        subject, pairs = self._subject, self._pairs
+        chain = reachable(
+            filter(None, [self._address]), lambda at: self._transposed_operands(region(subject, at, pairs))
+        )
+        if len(chain) > 1 and is_reordered(*self._alignment.isolated(chain[0])):
+            theirs = self._reference.varying(region(self._reference, pairs[chain[-1]].address, self._taken))
+            operand = subject.varying(region(subject, chain[-1], pairs))[0].reads[0]
+            yield _Gap([*itertools.takewhile(lambda step: step.moves, theirs)], operand)
+
+    def _transposed_operands(self, steps: Sequence[Step]) -> list[Address]:
+        reads = (read for step in steps for read in step.reads if read not in self._subject.stored)
+        return [read for read in reads if read in self._pairs and self._pairs[read].is_transposed]
 
     def _changed_nodes(self, row: Row) -> Iterator[str]:
         ours, theirs = _computing_nodes(self._steps), _computing_nodes(self._theirs)

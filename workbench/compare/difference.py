@@ -152,8 +152,9 @@ def typical(sizes: Array, norm: float | None = None) -> float:
     spread = (norm or _norm(sizes)) / math.sqrt(sizes.size or 1)
     if not sample.size:
         return spread
-    sample.partition(sample.size // 2)
-    return max(float(sample[sample.size // 2]), spread / 100)
+    sample.partition(middle := sample.size // 2)
+    below = sample[middle] if sample.size % 2 else sample[:middle].max()
+    return max(float(below) / 2 + float(sample[middle]) / 2, spread / 100)
 
 
 def _norm(array: Array) -> float:
@@ -253,6 +254,11 @@ def factors(ours: Any, theirs: Any) -> Array | None:
         return None
     ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
     return next((gains for _, gains, fitted in _linear_fits(ours, theirs) if measure(ours, fitted).sqnr > 100), None)
+
+
+def is_reordered(ours: Any, theirs: Any) -> bool:
+    """Whether the two have the same elements, in whatever order."""
+    return not why_not_comparable(ours, theirs) and measure(np.sort(ours, None), np.sort(theirs, None)).sqnr > 100
 
 
 def is_function_of(result: Any, operand: Any) -> bool:

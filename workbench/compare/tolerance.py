@@ -15,6 +15,7 @@ from workbench.graph.graph import Graph
 from workbench.graph.iterations import Address
 from workbench.graph.order import reachable
 from workbench.runners.runner import Run, Step
+from workbench.runtime.inputs.padding import padding_by
 
 QUANTISED: DType = np.dtype(np.int8)
 """Stands for every quantised type."""
@@ -323,14 +324,9 @@ def _plain(ours: Array, theirs: Array) -> tuple[Array, Array]:
 
 
 def padding_in(graph: Graph, inputs: Mapping[str, Any]) -> Array | None:
-    """For the first mask of batch × tokens that hides the start or the end of a sequence: true where it does."""
-    for name, mask in inputs.items():
-        label = name.lower()
-        if "mask" in label and getattr(mask, "ndim", 0) == 2 and np.isin(mask, (0, 1)).all():
-            hidden = (mask == 0) != ("padding" in label)
-            if hidden.any() and not hidden.all() and (np.diff(hidden).sum(1) <= 1).all():
-                return None if _has_a_second_sequence(graph, inputs, mask.shape) else np.asarray(hidden)
-    return None
+    """True at the padded positions, by the first mask that surely tells them."""
+    hidden = next((found for name, mask in inputs.items() if (found := padding_by(name, mask)) is not None), None)
+    return None if hidden is None or _has_a_second_sequence(graph, inputs, hidden.shape) else hidden
 
 
 def _has_a_second_sequence(graph: Graph, inputs: Mapping[str, Any], shape: tuple[int, ...]) -> bool:
