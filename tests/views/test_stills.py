@@ -16,9 +16,11 @@ from PIL import Image
 import workbench as wb
 from tests.support import examples
 from tests.support.examples import AWKWARD_NAMES
+from workbench.views.picture import picture
 from workbench.views.stills.painting import figure_of
 from workbench.views.stills.slides import Slides
 from workbench.views.stills.story import Story
+from workbench.views.subjects import subject_of
 
 ENDINGS = ["svg", "png", "pdf", "gif"]
 
@@ -169,7 +171,7 @@ def test_it_replaces_only_its_own_pictures(ending, tmp_path):
 def test_what_it_refuses(tmp_path):
     b = wb.Builder()
     h = b.input("x", ())
-    for _ in range(5001):
+    for _ in range(10_001):
         h = -h
     refused = [
         (fork(), "run.jpg", None, "writes .svg, .png, .pdf or .gif"),
@@ -179,7 +181,7 @@ def test_what_it_refuses(tmp_path):
         (fork(), "missing/run.png", None, "a folder that exists"),
         (3, "run.png", None, "not int"),
         (wb.run(examples.residual_blocks(204)), "run.gif", None, "up to 200 steps, and this has 204"),
-        (b.build(h), "run.svg", None, "up to 5,000 nodes, and this graph has 5,001"),
+        (b.build(h), "run.svg", None, "up to 10,000 nodes, and this graph has 10,001"),
     ]
     for obj, name, step, message in refused:
         with pytest.raises(wb.WorkbenchError, match=message):
@@ -199,6 +201,15 @@ def test_a_digraph_has_the_graphs_names_and_can_be_restyled():
     assert set(parsed.edges()) == {("x", "square"), ("x", "times"), ("square", "v"), ("times", "v"), ("v", "v_1")}
     assert parsed.get_node("square").attr["color"] == "purple"
     assert {"Step 7 of 8 · backward", "part 6", "w = 5", "C 1 of P 1"} <= {text.strip() for text in rendered(dot)}
+
+
+def test_the_picture_in_a_notebook_has_no_value_and_draws_only_what_it_shows():
+    view = wb.show(fork())
+    assert not {"9", "w = 5", "grad 11"} & set(texts(view._repr_mimebundle_()[0]["image/svg+xml"]))
+    subject = subject_of(examples.residual_blocks(3000))
+    level, late = subject.levels["plain"], subject.plan.graph.nodes[2900].name
+    assert late in texts(picture(subject, level.drawing(), -1, late))
+    assert sum(inner.laid_out is not None for inner in level.inner) == 1 < len(level.inner)
 
 
 def test_modules_are_clusters():

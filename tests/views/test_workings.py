@@ -257,6 +257,10 @@ def test_edits():
     assert gradient_formula(trace.plan, trace.plan.backward.nodes[1], trace.recording).endswith("3 · root^2")
 
 
+def test_a_placement_has_none():
+    assert steps_of(wb.heft({"a": {"cpu": 1}, "b": {"cpu": 2}}, {("a", "b"): 1})) == {}
+
+
 def test_a_saved_trace_has_the_same_workings(tmp_path):
     trace = wb.run(examples.rnn(), backward=True)
     trace.save(tmp_path / "run.wbtrace")

@@ -12,6 +12,7 @@ from workbench.trace.recording import Recording
 from workbench.views.labels import is_tiny
 from workbench.views.numbering import Json
 from workbench.views.statistics import is_numeric, portable
+from workbench.views.subjects.placement import PlacementSubject
 from workbench.views.subjects.subject import Subject
 from workbench.views.workings import Workings
 
@@ -21,6 +22,8 @@ MOST_STEPS_WITH_NUMBERS = 2000
 def numbers(subject: Subject, start: int) -> Json:
     """From a step to "last". "values" has [tensor, step, shape, elements], and "workings" lines for some steps."""
     recording, last = subject.recording, min(subject.last, MOST_STEPS_WITH_NUMBERS)
+    if isinstance(subject, PlacementSubject):  # Its steps are decisions, and compute nothing.
+        return {"last": last, "values": [], "workings": {}}
     values = [
         [subject.numbers.tensors[name], step, array.shape, [portable(float(item)) for item in array.flat]]
         for step in range(start, last + 1)

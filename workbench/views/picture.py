@@ -2,8 +2,9 @@
 
 import textwrap
 
+from workbench.graph.node import Node
 from workbench.text import count
-from workbench.views.drawing.boxes import Drawing
+from workbench.views.drawing.boxes import Box, Drawing
 from workbench.views.stills.looks import INK, PAPER, Line, Looks, LooksWithStates
 from workbench.views.stills.marks import Camera, Lettering, Rectangle, as_svg, drawn, stacked
 from workbench.views.subjects.subject import Subject
@@ -16,8 +17,8 @@ _LETTERING = Lettering(title=13, small=10, leading=14)  # What the viewer's layo
 
 def picture(subject: Subject, drawing: Drawing, step: int, focus: str | None) -> str:
     """SVG. Of a large drawing it shows the part around `focus`, so that a notebook stays small."""
-    nodes = _size(drawing)
-    while inside := _most_telling_group(drawing, focus):
+    nodes = sum(map(_size, drawing.boxes))
+    while inside := _most_telling_group(drawing, subject.plan.graph.by_name.get(focus or "")):
         drawing = inside
     step = subject.trace(step).step if step >= 0 else step
     centre = next((box for box in drawing.boxes if box.name == focus), drawing.boxes[0] if drawing.boxes else None)
@@ -26,7 +27,7 @@ def picture(subject: Subject, drawing: Drawing, step: int, focus: str | None) ->
     top = min(max((centre.y if centre else 0) - height / 2, 0), drawing.height - height)
     shown = {box: None for box in drawing.boxes if left <= box.x <= left + width and top <= box.y <= top + height}
     lines = [part for line in subject.summary.splitlines() for part in textwrap.wrap(line, _COLUMNS)]
-    if left_out := nodes - _size(Drawing(list(shown))):
+    if left_out := nodes - sum(map(_size, shown)):
         lines.append(f"The picture leaves out {count(left_out, 'node')}.")
     caption = _LINE * (len(lines) + 1)
     edges = [edge for edge in drawing.edges if edge.source in shown or edge.target in shown]
@@ -41,16 +42,14 @@ def picture(subject: Subject, drawing: Drawing, step: int, focus: str | None) ->
     return as_svg(marks, page, height + caption, "sans-serif")
 
 
-def _size(drawing: Drawing) -> int:
-    return sum(len(box.members) for box in drawing.all_boxes())
+def _size(box: Box) -> int:
+    return len(box.level.group.nodes) if box.level else int(box.kind == "node")
 
 
-def _most_telling_group(drawing: Drawing, focus: str | None) -> Drawing | None:
-    """The one that holds the focus, or with no focus, one that is nearly all of the drawing."""
-    groups = [box.inside for box in drawing.boxes if box.inside]
-    if focus is None:
-        most = 0.75 * _size(drawing)
-        return next((group for group in groups if _size(group) > most), None)
-    return next(
-        (group for group in groups if any(box.members and box.name == focus for box in group.all_boxes())), None
-    )
+def _most_telling_group(drawing: Drawing, focus: Node | None) -> Drawing | None:
+    """The one that holds the focus. With no focus, one that is nearly all of the drawing, or the first section."""
+    most = 0.75 * sum(map(_size, drawing.boxes))
+    holders = (box for box in drawing.boxes if box.level and focus in box.level.group.nodes)
+    large = (box for box in drawing.boxes if box.kind == "section" or (box.level and not focus and _size(box) > most))
+    chosen = next(holders, None) or next(large, None)
+    return chosen.inside if chosen else None

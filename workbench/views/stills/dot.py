@@ -9,8 +9,9 @@ import graphviz
 
 from workbench.graph.names import Namespace
 from workbench.text import printable
-from workbench.views.drawing.boxes import Drawing
-from workbench.views.stills.flat import among, node_boxes
+from workbench.views.drawing.draw import Level
+from workbench.views.labels import short_name
+from workbench.views.stills.flat import among, boxes_of
 from workbench.views.stills.looks import INK
 from workbench.views.stills.story import Story
 
@@ -23,7 +24,7 @@ def to_graphviz(obj: object, step: int | None = None) -> graphviz.Digraph:
     step: the state after so many firings. By default it is the one that the viewer opens on.
 
     A node has its name in the graph, so `dot.node("relu", color="red")` restyles it, and a module is a cluster. The
-    graph may have 5,000 nodes. Only rendering it needs Graphviz's programs.
+    graph may have 10,000 nodes. Only rendering it needs Graphviz's programs.
     """
     story = Story(obj, "to_graphviz")
     step, _ = story.chosen(step)
@@ -36,7 +37,7 @@ def to_graphviz(obj: object, step: int | None = None) -> graphviz.Digraph:
         node_attr={**font, "shape": "box", "style": "rounded,filled"},
         edge_attr=font,
     )
-    flat, unused = among(graph, node_boxes(story.drawing)), Namespace()
+    flat, unused = among(graph, boxes_of(story.level, story.level.group.nodes)), Namespace()
     nodes_first = sorted(flat.boxes, key=lambda box: box.kind != "node")
     names = {box: unused.fresh(_identifier(box.name if box.members else box.title)) for box in nodes_first}
     for box in flat.boxes:
@@ -49,20 +50,20 @@ def to_graphviz(obj: object, step: int | None = None) -> graphviz.Digraph:
         label = _label(f" {line.text}" for line in lines)
         way = "back" if is_reversed else None
         dot.edge(names[edge.source], names[edge.target], label, color=colour, fontcolor=colour, dir=way)
-    _add_clusters(dot, story.drawing, {box.name: name for box, name in names.items() if box.members}, unused)
+    _add_clusters(dot, story.level, {box.name: name for box, name in names.items() if box.members}, unused)
     return dot
 
 
-def _add_clusters(dot: Any, drawing: Drawing, names: dict[str, str], unused: Namespace) -> None:
-    for box in drawing.boxes:
-        if box.kind == "group" and box.inside:
-            with dot.subgraph(name=unused.numbered("cluster")) as cluster:
-                cluster.attr(label=_label([box.title]), style="rounded", color="grey")
-                for inner in node_boxes(box.inside):
-                    cluster.node(names[inner.name])
-                _add_clusters(cluster, box.inside, names, unused)
-        elif box.inside:
-            _add_clusters(dot, box.inside, names, unused)
+def _add_clusters(dot: Any, level: Level, names: dict[str, str], unused: Namespace) -> None:
+    for inner in level.inner:
+        if inner.group.rows:  # A section is no module.
+            _add_clusters(dot, inner, names, unused)
+            continue
+        with dot.subgraph(name=unused.numbered("cluster")) as cluster:
+            cluster.attr(label=_label([short_name(inner.group.module[0])]), style="rounded", color="grey")
+            for node in inner.group.nodes:
+                cluster.node(names[node.name])
+            _add_clusters(cluster, inner, names, unused)
 
 
 def _identifier(name: str) -> str:

@@ -36,7 +36,7 @@ def export_picture(obj: object, path: str | os.PathLike[str], step: int | None =
     step: the state after so many firings. By default it is the one that the viewer opens on.
 
     It has the counters, tiny values and gradients, and the step's sentence and arithmetic. Of a graph too large to
-    read it has the nodes around the step. The graph may have 5,000 nodes, and the run of a .gif 200 steps.
+    read it has the nodes around the step. The graph may have 10,000 nodes, and the run of a .gif 200 steps.
     """
     target = writable(path, PICTURE)
     if (ending := target.suffix.lower()) not in _ENDINGS:

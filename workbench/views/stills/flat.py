@@ -4,12 +4,20 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from workbench.graph.graph import Graph
+from workbench.graph.node import Node
 from workbench.views.drawing.boxes import Box, Drawing, Edge
+from workbench.views.drawing.draw import Level
 from workbench.views.labels import short_name
 
 
-def node_boxes(drawing: Drawing) -> list[Box]:
-    return [box for box in drawing.all_boxes() if box.kind == "node"]
+def boxes_of(level: Level, nodes: Iterable[Node]) -> list[Box]:
+    """Only the groups that hold them are drawn."""
+    found: dict[Node, Box] = {}
+    for node in (nodes := list(nodes)):
+        if node not in found:
+            *_, innermost = level.down_to(node)
+            found |= {box.members[0]: box for box in innermost.drawing().boxes if box.members}
+    return [found[node] for node in nodes]
 
 
 def among(graph: Graph, boxes: Sequence[Box]) -> Drawing:
@@ -37,7 +45,7 @@ def among(graph: Graph, boxes: Sequence[Box]) -> Drawing:
     return Drawing([*inputs.values(), *copies, *outputs], list(edges.values()))
 
 
-def _leaving(graph: Graph, boxes: Iterable[Box], inside: Iterable[object]) -> Iterator[tuple[str, str]]:
+def _leaving(graph: Graph, boxes: Iterable[Box], inside: Iterable[Node]) -> Iterator[tuple[str, str]]:
     written, nodes = [name for box in boxes for name in box.members[0].outputs if name], set(inside)
     for label, tensor in zip(graph.outputs, graph.output_tensors, strict=True):
         if tensor in written or tensor not in graph.writer:

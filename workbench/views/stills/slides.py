@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import pygraphviz
 
 from workbench.views.drawing.boxes import Box, Drawing
-from workbench.views.stills.flat import among, node_boxes
+from workbench.views.stills.flat import among, boxes_of
 from workbench.views.stills.looks import MUTED, FlatLooks, Line, Looks, LooksWithNumbers
 from workbench.views.stills.marks import PADDING, Camera, Lettering, Mark, Text, drawn, stacked
 from workbench.views.stills.painting import text_width
@@ -52,8 +52,8 @@ class _Page(NamedTuple):
 class Slides:
     def __init__(self, story: Story) -> None:
         self._story = story
-        self._boxes = node_boxes(story.drawing)
-        self._places = {node.name: index for index, box in enumerate(self._boxes) for node in box.members}
+        self._nodes, guests = story.level.group.nodes, story.level.outline.guests
+        self._places = {each.name: at for at, node in enumerate(self._nodes) for each in (node, *guests.get(node, ()))}
         self._flat_looks = FlatLooks(story.subject)
         self._bare_looks = [kind(story.subject, scalars_only=True) for kind in (LooksWithNumbers, FlatLooks)]
         self._pages: dict[range, _Page] = {}
@@ -64,8 +64,8 @@ class Slides:
         span, page = self._page_around(self._places.get(focus or "", 0), story.steps if is_short else [step])
         heading = story.heading(step)
         paragraphs = story.paragraphs(step)
-        if len(span) < len(self._boxes):
-            paragraphs.insert(0, Line(f"The picture has {len(span):,} of {len(self._boxes):,} nodes.", MUTED))
+        if len(span) < len(self._nodes):
+            paragraphs.insert(0, Line(f"The picture has {len(span):,} of {len(self._nodes):,} nodes.", MUTED))
         return [
             *drawn(page.drawing.boxes, page.drawing.edges, page.looks, step, _LETTERING, page.camera),
             Text(page.words.x, page.words.y + _HEADING, heading.text, _HEADING, heading.colour, is_bold=True),
@@ -74,7 +74,7 @@ class Slides:
 
     def _page_around(self, place: int, steps: Sequence[int]) -> tuple[range, _Page]:
         """The largest that can be read."""
-        total = len(self._boxes)
+        total = len(self._nodes)
         for size in (min(size, total) for size in _BOXES_ON_A_PAGE):
             start = min(place - place % (size or 1), total - size)
             if (span := range(start, start + size)) not in self._pages:
@@ -88,7 +88,7 @@ class Slides:
         pages = [self._page(span, steps, roomy, "TB", *_BESIDE), self._page(span, steps, roomy, "LR", *_ABOVE)]
         if max(page.camera.scale for page in pages) < 1:
             pages.append(self._page(span, steps, self._flat_looks, "TB", *_BESIDE))
-        if len(span) == len(self._boxes) and max(page.text_size for page in pages) < _SMALLEST_TEXT_FOR_A_WHOLE_GRAPH:
+        if len(span) == len(self._nodes) and max(page.text_size for page in pages) < _SMALLEST_TEXT_FOR_A_WHOLE_GRAPH:
             # Better the whole graph without its vectors. The step's arithmetic still has those that matter.
             pages += (self._page(span, steps, looks, "TB", *_BESIDE) for looks in self._bare_looks)
         return max(pages, key=lambda page: page.camera.scale)
@@ -96,7 +96,10 @@ class Slides:
     def _page(
         self, span: range, steps: Sequence[int], looks: Looks, direction: str, area: _Area, words: _Area
     ) -> _Page:
-        drawing = among(self._story.subject.plan.graph, self._boxes[span.start : span.stop])
+        drawing = among(
+            self._story.subject.plan.graph, boxes_of(self._story.level, self._nodes[span.start : span.stop])
+        )
+        steps = self._that_change(drawing, steps)
         for box in drawing.boxes:
             seen = [looks.box(box, step) for step in steps]
             width, lines = _room([look.lines for look in seen])
@@ -107,6 +110,17 @@ class Slides:
         scale = min(area.width / max(drawing.width, 1), area.height / max(drawing.height, 1), _MOST_SCALE)
         left, top = (area.width - drawing.width * scale) / 2, (area.height - drawing.height * scale) / 2
         return _Page(drawing, looks, Camera(area.x + left, area.y + top, scale), words)
+
+    def _that_change(self, drawing: Drawing, steps: Sequence[int]) -> list[int]:
+        """The first, the last, and those at or after a firing that has to do with a tensor of this drawing."""
+        plan, looks = self._story.subject.plan, self._story.looks
+        tensors = {name for box in drawing.boxes for node in box.members for name in (*node.reads, *node.outputs)}
+
+        def touches(step: int) -> bool:
+            node = looks.fired(step)
+            return node is None or not tensors.isdisjoint(map(plan.primal, (*node.reads, *node.outputs)))
+
+        return [step for step in steps if step in (steps[0], steps[-1]) or touches(step) or touches(step - 1)]
 
 
 def _room(texts: Sequence[Sequence[Line]]) -> tuple[float, int]:

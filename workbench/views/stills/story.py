@@ -8,15 +8,13 @@ from workbench.errors import WorkbenchError, is_whole
 from workbench.formats.onnx.load import load
 from workbench.runtime.debugger import Debugger
 from workbench.text import count
-from workbench.views.drawing.boxes import Drawing
-from workbench.views.drawing.draw import drawings
 from workbench.views.playback import wordings
 from workbench.views.stills.looks import BACKWARD, ERROR, FORWARD, INK, MUTED, Line, LooksWithNumbers
 from workbench.views.subjects import subject_of
 from workbench.views.subjects.placement import PlacementSubject
 from workbench.views.workings import Workings
 
-MOST_NODES = 5000
+MOST_NODES = 10_000
 
 
 class Story:
@@ -31,15 +29,12 @@ class Story:
             )
         self.has_steps = not isinstance(subject, PlacementSubject)  # Its steps are decisions, and no firings.
         self.last = subject.last if self.has_steps else subject.trace(0).step or -1
+        self.level = subject.levels["plain"]
         self._workings = Workings(subject.recording)
 
     @cached_property
     def looks(self) -> LooksWithNumbers:
         return LooksWithNumbers(self.subject)
-
-    @cached_property
-    def drawing(self) -> Drawing:
-        return drawings(self.subject.plan)["plain"]
 
     @property
     def steps(self) -> range:
