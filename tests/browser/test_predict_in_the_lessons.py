@@ -24,7 +24,6 @@ def test_a_student_can_call_every_step(lesson, graph, nodes, gradients, exported
         if answer in nodes:
             node(viewer, answer).click()
         else:
-            viewer.page.screenshot(path=f"/tmp/teach_pics/{graph}{step}.png")
             viewer.get_by_label("Your gradient").fill(answer)
             viewer.get_by_label("Your gradient").press("Enter")
     expect(viewer.locator(".wb-predict")).to_contain_text("Nothing more fires")
