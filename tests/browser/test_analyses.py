@@ -126,11 +126,13 @@ def test_find_knows_modules_and_opens_a_match_s_values(exported, tmp_path):
     b = wb.Builder()
     h = b.input("x", (2,))
     for letter in "cd":
-        h = b.Softmax(b.Neg(h, name=f"neg_{letter}"), name=f"node_{letter}")
+        for _ in range(9):  # A small graph is drawn without its modules.
+            h = b.Neg(h)
+        h = b.Softmax(h, name=f"node_{letter}")
     wb.save(b.build(h), tmp_path / "model.onnx")
     model = onnx.load(tmp_path / "model.onnx")
     for at, each in enumerate(model.graph.node):
-        scopes = ["", f"h.{(30, 3)[at // 2]}", each.name]
+        scopes = ["", f"h.{(30, 3)[at // 10]}", each.name]
         each.metadata_props.add(key="pkg.torch.onnx.name_scopes", value=repr(scopes))
     viewer = exported(trace := wb.run(wb.load(model), [1, 2]))
     viewer.get_by_role("searchbox").fill("h.3 softmax")
@@ -138,6 +140,10 @@ def test_find_knows_modules_and_opens_a_match_s_values(exported, tmp_path):
     viewer.get_by_role("searchbox").press("Enter")
     expect(viewer.locator(".wb-subject")).to_contain_text("node_d")
     expect(viewer.locator("[data-showing] td")).to_have_text([f"{value:.5g}" for value in trace.value("node_d")])
+    viewer.get_by_role("searchbox").press("Escape")
+    viewer.page.keyboard.press("ArrowLeft")
+    expect_cursor(viewer, trace.step - 1)
+    expect(viewer.locator(".wb-subject")).to_contain_text("node_d")
 
 
 def test_no_line_of_the_log_is_cut_and_its_last_can_be_reached(exported):

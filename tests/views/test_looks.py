@@ -21,7 +21,7 @@ def decoded(cells):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16, ml_dtypes.bfloat16, np.int8, bool])
-@pytest.mark.parametrize("shape", [(), (5,), (3, 200, 170), (2, 800, 700)])
+@pytest.mark.parametrize("shape", [(2,), (5, 1), (3, 200, 170), (2, 800, 700)])
 def test_statistics_are_numpy_s_in_any_layout(dtype, shape):
     array = np.asarray(RANDOM.normal(size=shape) * 30).astype(dtype).T
     if array.size > 5 and np.dtype(dtype).kind in "fV":

@@ -81,10 +81,12 @@ def heat_map(matrix: Array) -> Json:
     high: Any = matrix.astype(np.float64 if matrix.itemsize == 8 else np.float32, copy=False)
     low = high
     with np.errstate(all="ignore"):
-        for axis, most in ((1, _HEAT_COLUMNS), (0, _HEAT_ROWS)):
+        for axis, most in enumerate((_HEAT_ROWS, _HEAT_COLUMNS)):
             if (size := matrix.shape[axis]) > most:
-                starts = np.arange(most) * size // most
-                high, low = np.maximum.reduceat(high, starts, axis), np.minimum.reduceat(low, starts, axis)
+                # A column of indices for each block. That is several times quicker than reduceat.
+                edges = np.arange(most + 1) * size // most
+                blocks = np.minimum(edges[:-1] + np.arange(-(-size // most))[:, None], edges[1:] - 1)
+                high, low = high.take(blocks, axis).max(axis), low.take(blocks, axis).min(axis)
         return cells(np.where(-low > high, low, high))
 
 

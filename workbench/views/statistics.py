@@ -88,7 +88,8 @@ def statistics(array: Array) -> dict[str, Any]:
     if finite < array.size:
         moments["norm"] = math.nan if nans else math.inf
     places = {"smallest": index_of(lowest, array.shape), "largest": index_of(highest, array.shape)}
-    return counts | places | {name: portable(value) for name, value in moments.items()} | {"histogram": histogram}
+    of_several = places | {"histogram": histogram} if array.size > 1 else {}
+    return counts | {name: portable(value) for name, value in moments.items()} | of_several
 
 
 def _spread(array: Array, finite: int, low: float, high: float, mean: float) -> tuple[list[int], float]:

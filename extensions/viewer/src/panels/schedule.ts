@@ -49,7 +49,7 @@ export class SchedulePanel implements Part {
     this.orders = new Orders(store, this.run);
     this.element = html("div", { class: "wb-column" }, this.orders.element, this.key, this.slack, this.workers);
     const onError = (message: string) => fill(this.key, message);
-    this.query = new Query(store, "schedule", (schedule) => this.show(schedule), onError);
+    this.query = new Query(store, "schedule", (schedule) => this.show(schedule), onError, onError);
   }
 
   private get hasLanes(): boolean {
