@@ -28,7 +28,9 @@ def main() -> None:
         page = Path(folder) / "run.html"
         first, export, later = map(min, zip(*(measure(model, page) for _ in range(REPEATS)), strict=True))
         work = f"a Piper voice, {len(wb.load(model).nodes):,} nodes, into {mebibytes(page.stat().st_size)}"
-    print_ratios("HTML export", [Ratio(work, export, "its first run", first, 2), Ratio(work, export, "a later run", later)])
+    print_ratios(
+        "HTML export", [Ratio(work, export, "its first run", first, 2), Ratio(work, export, "a later run", later)]
+    )
 
 
 if __name__ == "__main__":

@@ -39,6 +39,7 @@ interface Place {
 
 type Side = "value" | "gradient";
 
+const LONGEST_TYPE = 22;
 const FASTEST_FOLLOWED_SPEED = 2;
 
 export class Inspector implements Part {
@@ -204,8 +205,11 @@ export class Inspector implements Part {
     const toWriter = () => store.pick({ ...here(), name: writer }, true);
     const { source } = this.followed ?? {};
     const isLost = typeof source === "string" && places[0] && !places.slice(1).some(Boolean);
-    const row = ({ role, name: tensor, type }: Listed, at: number) => {
+    const row = ({ role, name: tensor, type, shape }: Listed, at: number) => {
       const place = places[at];
+      // The index fields name the axes too.
+      const isLong = shape && type.length > LONGEST_TYPE;
+      const brief = isLong ? `${shape.join("×")}${type.match(/ [a-z]\w+$/) ?? ""}` : type;
       const onclick = () => store.pick({ ...here(), tensor, element: undefined, ...place });
       const attributes = {
         type: "button",
@@ -218,7 +222,7 @@ export class Inspector implements Part {
         attributes,
         html("span", { class: "wb-muted" }, role),
         nameCell(tensor),
-        html("span", { title: type }, type),
+        html("span", { title: type }, brief),
         html("span", { class: "wb-followed" }, place?.element.length ? formatIndex(place.element) : ""),
       );
     };
