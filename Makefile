@@ -11,6 +11,7 @@ lab: .venv/product
 	$(BIN)/workbench lab $(ARGS)
 
 test: lint system
+	npm --prefix extensions/viewer test
 	$(BIN)/pytest $(QUICK)
 	$(BIN)/pytest tests/browser
 
@@ -47,8 +48,9 @@ system:
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-# An editable install holds a copy of the JupyterLab extension.
-INSTALLED := pyproject.toml extensions/jupyterlab/labextension/sources.sha256
+# An editable install holds copies of the JupyterLab extension, the viewer that it loads, and nbconvert's template.
+INSTALLED := pyproject.toml extensions/jupyterlab/labextension/sources.sha256 workbench/views/static/viewer.js \
+	$(wildcard extensions/nbconvert/*)
 
 .venv/product: $(INSTALLED) | $(BIN)/pip
 	$(BIN)/pip install --editable ".[onnxruntime]"

@@ -83,7 +83,8 @@ def test_the_committed_extension_is_built_from_its_sources():
     assert built_from == hashlib.sha256(content).hexdigest(), "Run `make extension`."
 
 
-def test_the_installed_extension_is_the_committed_one():
-    """Even an editable install has a copy, and the browser tests would pass on an old one."""
-    installed = Path(sys.prefix, "share/jupyter/labextensions/nn-workbench-jupyterlab/sources.sha256")
-    assert installed.read_text() == (EXTENSION / "labextension/sources.sha256").read_text(), "Run `make extension`."
+def test_installing_puts_the_extension_the_viewer_and_the_template_where_jupyter_looks():
+    shared = Path(sys.prefix, "share/jupyter")
+    for name in ("package.json", "viewer/viewer.js", "viewer/viewer.css"):
+        assert (shared / "labextensions/nn-workbench-jupyterlab" / name).is_file()
+    assert "workbench" in (shared / "nbconvert/templates/lab/display_priority.j2").read_text()

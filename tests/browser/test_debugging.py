@@ -1,3 +1,4 @@
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.viewer import click_button, edge, expect_cursor, expect_states, expect_values, node, press
@@ -35,6 +36,42 @@ def test_the_viewer_follows_python_through_steps_and_an_edit(notebook):
     expect_states(viewer, add="done")
     node(viewer, "c").click()
     expect_values(viewer, "value", ["-5", "-6"])
+
+
+def test_a_flood_of_moves_from_python_ends_on_the_kernels_step(notebook):
+    viewer = notebook.show("dbg = wb.debug(residual_blocks(100)); dbg")
+    flood = "import time\nfor count in range(7000): dbg.seek(count % 97)\ntime.sleep(60)"
+    with notebook.busy(flood):
+        expect_cursor(viewer, 6999 % 97)
+    assert notebook.python("for count in range(7000): dbg.seek(count % 89)") == ""  # The server warns in this stream.
+    expect_cursor(viewer, 6999 % 89)
+
+
+@pytest.mark.parametrize("made", ["wb.debug(graph)", "wb.debug(graph); shown.seek(45); shown.seek(0)", "wb.run(graph)"])
+def test_a_held_key_loses_no_step(notebook, made):
+    viewer = notebook.show(
+        f"graph = residual_blocks(100); shown = {made}\nview = wb.show(shown); view.cursor = 0; view"
+    )
+    viewer.focus()
+    for _ in range(90):
+        notebook.page.keyboard.down("ArrowRight")
+        notebook.page.wait_for_timeout(10)
+    notebook.page.keyboard.up("ArrowRight")
+    notebook.expect_python("view.cursor", "90")
+    expect_cursor(viewer, 90)
+
+
+@pytest.mark.parametrize("step", [2, 5], ids=["another step", "the step that it had"])
+@pytest.mark.parametrize("made", ["wb.run(diamond())", "wb.debug(diamond())"])
+def test_a_cursor_from_python_holds_against_earlier_steps_of_the_page(notebook, made, step):
+    viewer = notebook.show(f"view = wb.show({made}); view.cursor = 5; view")
+    with notebook.busy(f"import time\ntry: time.sleep(60)\nfinally: view.cursor = {step}"):
+        press(viewer, "ArrowLeft", "ArrowLeft")
+        expect_cursor(viewer, 3)
+    expect_cursor(viewer, step)
+    assert notebook.python("print(view.cursor)") == str(step)
+    press(viewer, "ArrowLeft")
+    notebook.expect_python("view.cursor", str(step - 1))
 
 
 def test_it_stops_after_the_first_nan(notebook):

@@ -11,6 +11,7 @@ from playwright.sync_api import expect
 import workbench as wb
 from tests.support.examples import diamond, from_text, relu_sqrt_relu
 from tests.support.jupyterlab import Lab
+from tests.support.viewer import node, open_tab, press
 
 ODD_FOLDER = "it's $HOME"
 ODD_NAME = """a "b" '); 1÷0 #% $x {y} <i>模型.onnx"""
@@ -205,8 +206,10 @@ def test_a_long_run_can_be_stopped_and_a_lost_kernel_is_replaced(lab, tab):
     tab.press("Run")
     expect(tab.progress).to_contain_text("Running, at step")
     tab.press("Stop")
-    expect(tab.error).to_contain_text("The run was stopped.")
-    tab.expect_step(-1)
+    expect(tab.error).to_contain_text("The run was stopped. The viewer still shows the run before.")
+    tab.expect_step(201)
+    press(tab.viewer, "ArrowDown")
+    expect(tab.viewer.locator(".wb-tensor td").first).to_be_visible()
 
     lab.page.evaluate("jupyterapp.serviceManager.sessions.stopIfNeeded('long.onnx')")
     expect(tab.error).to_contain_text("The kernel was shut down.")
@@ -214,6 +217,63 @@ def test_a_long_run_can_be_stopped_and_a_lost_kernel_is_replaced(lab, tab):
     tab.field("size").fill("2")
     tab.press("Run")
     tab.expect_step(201)
+
+
+def test_a_model_is_drawn_while_its_first_run_goes_on(lab, tab):
+    products = "  ".join(f"p{index} = MatMul(x, x)  s{index} = ReduceMax(p{index})" for index in range(100))
+    wb.save(from_text(f"{products}  y = Neg(s99)", "(float[3000, 3000] x) => (float[1, 1] y)"), lab.folder / "big.onnx")
+    tab.open("big.onnx")
+    tab.expect_step(-1)
+    expect(tab.progress).to_contain_text("Running, at step")
+    tab.press("Stop")
+    expect(tab.error).to_contain_text("The run was stopped.")
+    tab.expect_step(-1)
+
+
+def test_unnamed_axes_have_fields_and_run_keeps_what_was_chosen(lab, tab):
+    wb.save(from_text("[root] r = Sqrt(x)  y = Neg(r)", "(float[?, 2, ?] x) => (y)"), lab.folder / "unnamed.onnx")
+    tab.open("unnamed.onnx")
+    tab.expect_step(2)
+    node(tab.viewer, "root").click()
+    tab.viewer.get_by_label("Colour by").select_option("memory")
+    open_tab(tab.viewer, "Log")
+    tab.field("x axis 2").fill("19")
+    tab.press("Run")
+    expect(tab.viewer).to_contain_text("1×2×19")
+    expect(tab.field("x axis 0")).to_have_attribute("placeholder", "1")
+    expect(node(tab.viewer, "root")).to_have_attribute("data-selected", "")
+    expect(tab.viewer.get_by_label("Colour by")).to_have_value("memory")
+    expect(tab.viewer.get_by_role("tab", name="Log")).to_have_attribute("aria-selected", "true")
+
+
+def test_compare_with_opens_on_the_verdict(lab, tab):
+    (folder := lab.folder / "comparing/older").mkdir(parents=True)
+    for path, alpha in ((folder.parent / "ours.onnx", 0.5), (folder.parent / "b.onnx", 0.1), (folder / "c.onnx", 0.5)):
+        body = f"[leak] h = LeakyRelu<alpha={alpha}>(x)  [out] y = Tanh(h)"
+        wb.save(from_text(body, "(float[batch, 4] x) => (float[batch, 4] y)"), path)
+    tab.open("comparing/ours.onnx")
+    tab.expect_step(2)
+    node(tab.viewer, "out").click()
+    banner, menu = tab.viewer.locator(".wb-banner"), tab.field("Compare with…")
+    expect(menu.locator("option:not([hidden])")).to_have_text(["onnxruntime", "b.onnx", "Another file…"])
+    menu.select_option("onnxruntime")
+    expect(banner).to_contain_text("onnxruntime")
+    expect(banner).to_have_attribute("data-severity", "info")
+
+    tab.field("batch").fill("3")  # The first inputs that are generated are positive, and hide this fault.
+    menu.select_option("b.onnx")
+    expect(banner).to_have_attribute("data-severity", "error")
+    expect(node(tab.viewer, "leak")).to_have_attribute("data-selected", "")
+    expect(tab.viewer.get_by_role("tab", name="Compare")).to_have_attribute("aria-selected", "true")
+    expect(tab.viewer).to_contain_text("batch=3")
+
+    menu.select_option(label="Another file…")
+    lab.page.locator(".jp-Dialog input[type=text]").fill("older/c.onnx")
+    lab.page.keyboard.press("Enter")
+    expect(banner).to_have_attribute("data-severity", "info")
+    tab.press("Run")
+    expect(tab.viewer.get_by_role("tab", name="Compare")).to_have_count(0)
+    tab.expect_step(2)
 
 
 def test_a_tab_that_is_closed_while_its_kernel_starts_leaves_none(lab, tab):

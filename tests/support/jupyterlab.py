@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+import tomllib
 import urllib.request
 from contextlib import closing, contextmanager
 from functools import cache
@@ -40,6 +41,16 @@ def isolated_environment(folder):
     """Keeps Jupyter away from the settings of whoever runs the tests."""
     names = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
     return {**os.environ, **{name: str(folder / f".{name.lower()}") for name in names}}
+
+
+def checkout_environment(folder):
+    """With what a wheel of this checkout puts under share/jupyter. An editable install has a copy, which may be old."""
+    prefix = folder / ".prefix"
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())
+    for source, target in project["tool"]["hatch"]["build"]["targets"]["wheel"]["shared-data"].items():
+        shutil.copytree(REPOSITORY / source, prefix / target, dirs_exist_ok=True)
+    paths = {"JUPYTER_PATH": str(prefix / "share/jupyter"), "PYTHONPATH": str(REPOSITORY)}
+    return isolated_environment(folder) | paths
 
 
 def server_options(port, token):
@@ -98,7 +109,7 @@ def chromium():
 
 @contextmanager
 def jupyterlab(folder, scale=1):
-    environment = {**isolated_environment(folder), "PYTHONPATH": str(REPOSITORY)}
+    environment = checkout_environment(folder)
     settings = Path(environment["JUPYTER_CONFIG_DIR"], "lab/user-settings/@jupyterlab/apputils-extension")
     settings.mkdir(parents=True)
     (settings / "notification.jupyterlab-settings").write_text(json.dumps({"fetchNews": "false"}))
@@ -124,6 +135,10 @@ class Lab:
         self.page.reload()
         self._wait_until_started()
         self.open(name)
+
+    def restart_kernel(self):
+        self.page.evaluate("async () => { await jupyterapp.shell.currentWidget.sessionContext.restartKernel() }")
+        self.wait_until_idle()
 
     def _wait_until_started(self):
         self.page.wait_for_function("window.jupyterapp !== undefined", timeout=_PATIENCE_SECONDS * 1000)

@@ -1,6 +1,10 @@
+import base64
 import hashlib
+import json
+import re
 import subprocess
 import sys
+import zlib
 from xml.etree import ElementTree
 
 import pytest
@@ -8,6 +12,7 @@ import pytest
 import workbench as wb
 from tests.support.examples import AWKWARD_NAMES, awkwardly_named, diamond, residual_blocks, without_its_source
 from tests.support.jupyterlab import REPOSITORY
+from workbench.views.jupyter.saved import MIME_TYPE
 
 
 def still(obj):
@@ -73,3 +78,20 @@ def test_a_wrong_call_says_what_is_expected():
         wb.show("model.onnx")
     with pytest.raises(wb.WorkbenchError, match='no node "ad"'):
         wb.show(diamond()).selection = "ad"
+
+
+def test_an_output_holds_no_tensor_and_no_code():
+    data, _ = wb.show(wb.run(diamond(), [73519, 86243], backward=True))._repr_mimebundle_()
+    (run,) = data[MIME_TYPE]["runs"]
+    scene = zlib.decompress(base64.b64decode(run["scene"])).decode()
+    assert not re.search(r"(?<![\d.])(73,?519|86,?243)", scene + json.dumps(data))
+    assert len(json.dumps(data)) < 15_000
+    assert set(data) == {MIME_TYPE, "application/vnd.jupyter.widget-view+json", "image/svg+xml", "text/plain"}
+
+
+def test_a_debugger_is_saved_with_the_steps_that_it_has_taken():
+    view = wb.show(debugger := wb.debug(diamond()))
+    debugger.seek(3)
+    (run,) = view._repr_mimebundle_()[0][MIME_TYPE]["runs"]
+    scene = json.loads(zlib.decompress(base64.b64decode(run["scene"])))
+    assert run["cursor"] == scene["first"] + len(scene["run"]["steps"]) - 1 == 3

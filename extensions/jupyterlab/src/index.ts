@@ -1,10 +1,11 @@
-// Makes Workbench the way that JupyterLab opens .onnx and .wbtrace files.
+// Makes Workbench the way that JupyterLab opens .onnx and .wbtrace files, and lets saved notebooks play.
 import { ILayoutRestorer, type JupyterFrontEnd, type JupyterFrontEndPlugin } from "@jupyterlab/application";
 import { WidgetTracker } from "@jupyterlab/apputils";
 import { ABCWidgetFactory, type DocumentRegistry, DocumentWidget } from "@jupyterlab/docregistry";
 import { IRenderMimeRegistry } from "@jupyterlab/rendermime";
 import { leaveFileAlone, unreadModelFactory } from "./document";
 import { modelIcon, traceIcon } from "./icons";
+import { outputPlugin } from "./output";
 import { Tab } from "./tab";
 import { tourPlugin } from "./tour";
 
@@ -66,4 +67,4 @@ const tabPlugin: JupyterFrontEndPlugin<void> = {
   },
 };
 
-export default [tabPlugin, tourPlugin];
+export default [tabPlugin, tourPlugin, outputPlugin];

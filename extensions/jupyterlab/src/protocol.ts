@@ -19,6 +19,8 @@ export type Options = {
   inputs: string;
   backward: boolean;
   paused: boolean;
+  /** What to compare with: "onnxruntime", or a file relative to the model's folder. Empty for a plain run. */
+  reference: string;
 };
 
 /** `path` is relative to the server's root. */
@@ -28,7 +30,7 @@ export type Request = { path: string } & ({ kind: "open" | "tour" } | { kind: "r
 export type State = {
   /** Null while there is nothing to run: a saved trace, or a file that has not been read. */
   options: Options | null;
-  /** The named dynamic axes, each with the size that it had in the run. */
+  /** The dynamic axes, each with the size that it had in the run. */
   axes: [string, number | null][];
   /** The id of the widget. */
   viewer: string | null;

@@ -5,6 +5,8 @@ import type { IRenderMimeRegistry } from "@jupyterlab/rendermime";
 import type { Kernel } from "@jupyterlab/services";
 import { KERNEL } from "./protocol";
 
+export const WIDGET_VIEW = "application/vnd.jupyter.widget-view+json";
+
 type NotebookContext = Parameters<typeof registerWidgetManager>[0];
 
 /** Starts one if the file has none. */

@@ -1,14 +1,25 @@
 // The area that holds the viewer, which is the same widget as in a notebook.
 import { type IRenderMimeRegistry, MimeModel } from "@jupyterlab/rendermime";
 import { Panel } from "@lumino/widgets";
+import { WIDGET_VIEW } from "./session";
 
-const WIDGET_VIEW = "application/vnd.jupyter.widget-view+json";
+/** See extensions/viewer/src/choices.ts. */
+interface ViewerElement extends HTMLElement {
+  choices(): unknown;
+  adopt(choices: unknown): Promise<void>;
+}
 
 export class Stage extends Panel {
   private wanted: string | null = null;
   private shown: string | null = null;
+  /** The latest viewer, also once it is gone. */
+  private before: ViewerElement | null = null;
   // The viewer is drawn some time after it is asked for.
   private readonly arrival = new MutationObserver(() => {
+    const { before } = this;
+    const coming = this.node.querySelector<ViewerElement>(".wb");
+    this.before = coming ?? before;
+    if (coming && before && coming !== before) void coming.adopt(before.choices());
     if (!this.viewer) return;
     this.arrival.disconnect();
     this.arrived();

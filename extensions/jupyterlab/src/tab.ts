@@ -11,7 +11,6 @@ import { answerIn, ask, type Options, type State } from "./protocol";
 import { hostWidgets, kernelOf } from "./session";
 import { Stage } from "./stage";
 
-const TENSOR_FILE = /\.(npz|npy|pb)$|^test_data_set_\d+$/i;
 const STARTING = "Starting a kernel";
 const ENDED: Partial<Record<Kernel.Status, string>> = {
   autorestarting: "The kernel died, as happens when a run needs more memory than there is.",
@@ -22,7 +21,7 @@ const ENDED: Partial<Record<Kernel.Status, string>> = {
 export class Tab extends Panel {
   private readonly form = new Form(
     (options) => void this.request(options),
-    () => this.tensorFiles(),
+    () => this.neighbours(),
   );
   private readonly message = element("span", { className: "wb-tab-message" });
   private readonly stop = element("button", { onclick: () => this.kernel?.interrupt() }, "Stop");
@@ -124,9 +123,9 @@ export class Tab extends Panel {
     if (document.activeElement === this.node) this.stage.viewer?.focus();
   }
 
-  private async tensorFiles(): Promise<string[]> {
+  private async neighbours(): Promise<string[]> {
     const folder = await this.app.serviceManager.contents.get(PathExt.dirname(this.context.path));
     const names = (folder.content as Contents.IModel[]).map(({ name }) => name);
-    return names.filter((name) => TENSOR_FILE.test(name)).sort();
+    return names.filter((name) => name !== PathExt.basename(this.context.path)).sort();
   }
 }

@@ -5,8 +5,10 @@ A tab has a kernel to itself, and all that it shows is kept here, so that a relo
 
 import gc
 import itertools
+import json
 import os
 import time
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -14,18 +16,24 @@ from typing import Any
 
 from IPython.display import publish_display_data
 
+from workbench.compare.compare import compare
+from workbench.compare.comparison import Comparison
 from workbench.dims.dims import declaration
 from workbench.errors import WorkbenchError
 from workbench.formats.onnx.load import load
 from workbench.graph.graph import Graph
 from workbench.limits import DEFAULT_LIMITS
+from workbench.runners.runtimes import RUNTIMES
 from workbench.runtime.debugger import Debugger
+from workbench.runtime.inputs.sets import input_sets
 from workbench.runtime.job import Job
 from workbench.runtime.run import run_job
 from workbench.text import printable
 from workbench.trace.file.reading import open_trace
+from workbench.views.jupyter.advice import reworded, without_python
 from workbench.views.jupyter.lab import copy_notebooks
-from workbench.views.jupyter.widget import Viewer, show
+from workbench.views.jupyter.widget import Viewer
+from workbench.views.scene import packed
 
 MIME_TYPE = "application/vnd.workbench.tab+json"
 _SECONDS_BETWEEN_REPORTS = 0.25
@@ -33,12 +41,25 @@ _SECONDS_BETWEEN_REPORTS = 0.25
 
 @dataclass(frozen=True)
 class Options:
-    """What the form says. `inputs` is a tensor file, relative to the model's folder, or empty."""
+    """What the form says. `inputs` and `reference` are files, relative to the model's folder, or empty."""
 
     sizes: dict[str, int] = field(default_factory=dict)
     inputs: str = ""
     backward: bool = False
     paused: bool = False
+    reference: str = ""  # It may also name a runtime.
+
+
+class _TabViewer(Viewer):
+    def __init__(self, obj: object) -> None:
+        super().__init__(obj, None)
+        self._is_sized = True  # By the tab.
+
+    def _as_sent(self, content: bytes) -> bytes:
+        return packed(reworded(json.loads(zlib.decompress(content)))) if self._subject.findings() else content
+
+    def send(self, content: Any, buffers: Any = None) -> None:
+        super().send(reworded(content), buffers)
 
 
 class Tab:
@@ -72,21 +93,26 @@ class Tab:
             earlier = " The viewer still shows the run before." if self._has_run else ""
             self._error = _explanation(error).replace(printable(f"{path.parent}{os.sep}"), "") + earlier
         self._report()
+        gc.collect()  # The run before may be large.
 
     def _run_model(self, graph: Graph, folder: Path, options: Options, version: tuple[int, int] | None) -> None:
         self._options, self._axes = options, _axis_sizes(graph, {})
-        try:
-            inputs = folder / Path(options.inputs).expanduser() if options.inputs else None
-            sizes = {name: size for name, size in options.sizes.items() if name in self._axes}
-            job = Job.of(graph, inputs, options.backward, None, sizes, DEFAULT_LIMITS)
+        if not self._has_run:  # A run may take long, or fail.
+            self._show(graph, version)
+        self._report(f"Comparing with {printable(options.reference)}" if options.reference else "Running")
+        inputs = folder / Path(options.inputs).expanduser() if options.inputs else None
+        dims = _dims(graph, options.sizes)
+        if options.reference:
+            other = (
+                options.reference if options.reference in RUNTIMES else folder / Path(options.reference).expanduser()
+            )
+            comparison = _compared(graph, other, inputs, dims, options.backward)
+            self._axes = _axis_sizes(graph, comparison.trace.inputs)
+            self._show(comparison, version)
+        else:
+            job = Job.of(graph, inputs, options.backward, None, dims, DEFAULT_LIMITS)
             self._axes = _axis_sizes(graph, job.fed)
-            self._clear()  # Two runs may not fit in memory together.
-            self._report("Running")
             self._show(Debugger(job) if options.paused else run_job(job, self._step_counter()), version)
-        except (WorkbenchError, MemoryError, KeyboardInterrupt):
-            if not self._has_run:  # A model that cannot run can still be looked at.
-                self._show(graph, version)
-            raise
 
     def _step_counter(self) -> Callable[[], None]:
         steps, reported = itertools.count(1), time.monotonic()
@@ -101,15 +127,12 @@ class Tab:
         return count_one
 
     def _show(self, obj: object, version: tuple[int, int] | None) -> None:
-        self._clear()
+        """What was shown stays until this is ready, so that Stop loses nothing."""
         self._report("Drawing")
-        self.viewer, self._shown_file, self._has_run = show(obj), version, not isinstance(obj, Graph)
-
-    def _clear(self) -> None:
-        if self.viewer:
-            self.viewer.close()
-            self.viewer, self._has_run = None, False
-            gc.collect()
+        before, self.viewer = self.viewer, _TabViewer(obj)
+        self._shown_file, self._has_run = version, not isinstance(obj, Graph)
+        if before:
+            before.close()
 
     def _report(self, progress: str | None = None) -> None:
         self._publish({
@@ -135,14 +158,42 @@ def answer(request: Mapping[str, Any]) -> None:
             _publish({"error": str(error)})
 
 
+def _compared(graph: Graph, other: str | Path, inputs: Path | None, dims: dict[str, Any], backward: bool) -> Comparison:
+    if not dims:
+        return compare(graph, other, inputs, backward=backward)
+    # One set of generated inputs can hide a fault, so with the form's sizes it tries as many as it would without.
+    tried = (compare(graph, other, fed, backward=backward) for _, fed in input_sets(graph, dims))
+    first = next(tried)
+    return next((each for each in itertools.chain([first], tried) if not each.ok), first)
+
+
+def _fields(graph: Graph, name: str) -> list[str | None]:
+    """For each axis of an input, the label of its field in the form, if its size is not fixed."""
+    return [
+        f"{name} axis {axis}" if size is None else size if isinstance(size, str) else None
+        for axis, size in enumerate(declaration(graph, name).shape or ())
+    ]
+
+
+def _dims(graph: Graph, sizes: Mapping[str, int]) -> dict[str, Any]:
+    """As `wb.run` takes them: an axis that has no name gets its size as part of its input's shape."""
+    dims: dict[str, Any] = {}
+    for name in graph.inputs:
+        axes = list(zip(declaration(graph, name).shape or (), _fields(graph, name), strict=True))
+        dims |= {size: sizes[size] for size, _ in axes if isinstance(size, str) and size in sizes}
+        if any(size is None and label in sizes for size, label in axes):
+            dims[name] = [sizes.get(label or "", size) for size, label in axes]
+    return dims
+
+
 def _axis_sizes(graph: Graph, fed: Mapping[str, Any]) -> dict[str, int | None]:
-    """Each named dynamic axis of the inputs, with the size that it has in `fed`."""
+    """Each field of the form, with the size that its axis has in `fed`."""
     sizes: dict[str, int | None] = {}
     for name in graph.inputs:
-        declared, actual = declaration(graph, name).shape or (), getattr(fed.get(name), "shape", ())
-        for axis, label in enumerate(declared):
-            if isinstance(label, str) and sizes.get(label) is None:
-                sizes[label] = actual[axis] if len(actual) == len(declared) else None
+        labels, actual = _fields(graph, name), getattr(fed.get(name), "shape", ())
+        for axis, label in enumerate(labels):
+            if label is not None and sizes.get(label) is None:
+                sizes[label] = actual[axis] if len(actual) == len(labels) else None
     return sizes
 
 
@@ -157,7 +208,7 @@ def _version(path: Path) -> tuple[int, int] | None:
 def _explanation(error: BaseException) -> str:
     if isinstance(error, KeyboardInterrupt):
         return "The run was stopped."
-    return str(error) if isinstance(error, WorkbenchError) else f"{type(error).__name__}: {error}"
+    return without_python(str(error)) if isinstance(error, WorkbenchError) else f"{type(error).__name__}: {error}"
 
 
 def _publish(content: dict[str, Any]) -> None:

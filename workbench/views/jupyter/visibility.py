@@ -20,6 +20,9 @@ import anywidget
 from IPython import get_ipython
 from ipywidgets.widgets.widget import _instances
 
+from workbench.views.jupyter import saved
+from workbench.views.numbering import Json
+
 _MOST_CELLS_WITHOUT_ID = 8  # Such a cell cannot be told from itself after an edit, so only the latest count.
 _MOST_LEFT_OPEN = 100  # Of the widgets that have let go. Undoing the deletion of a cell brings its output back.
 
@@ -38,11 +41,22 @@ class WidgetThatLetsGo(anywidget.AnyWidget):
         super().__init__(**traits)
         _instances[self.model_id] = weakref.proxy(self)
         self.comm.on_msg(self._callback("_handle_msg"))
+        if hasattr(shell := get_ipython(), "kernel"):
+            saved.save_boxes_too(shell, WidgetThatLetsGo)
 
     def _callback(self, method: str) -> Callable[..., None]:
-        """Calls a method of the widget, and does not hold it."""
+        """Calls a method of the widget while that is open, and does not hold it."""
         model_id = self.model_id
-        return lambda *arguments: getattr(_instances[model_id], method)(*arguments)
+
+        def call(*arguments: object) -> None:
+            if (widget := _instances.get(model_id)) is not None:
+                getattr(widget, method)(*arguments)
+
+        return call
+
+    def _saved_run(self) -> Json | None:
+        """What a saved notebook plays. With None it shows the picture."""
+        return None
 
     def _let_go(self) -> None:
         raise NotImplementedError
@@ -76,7 +90,8 @@ class WidgetThatLetsGo(anywidget.AnyWidget):
             _shown_by_cell.setdefault(_cell(shell.kernel.get_parent()), set()).add(self.model_id)
             for cell in [cell for cell in list(_shown_by_cell) if not cell[0]][:-_MOST_CELLS_WITHOUT_ID]:
                 _forget(cell, is_gone=False)
-        return super()._repr_mimebundle_(**options)
+        data, metadata = super()._repr_mimebundle_(**options) or ({}, {})
+        return data | saved.record([self._saved_run()]), metadata
 
     def _handle_custom_msg(self, content: dict[str, Any], buffers: object) -> None:
         match content["kind"]:

@@ -2,8 +2,12 @@
 
 The browser gets the whole run once and plays it on its own, so a busy kernel does not stop it. It asks for values only
 when something is selected. A Debugger sends its new steps as they are taken.
+
+The page moves first and reports its cursor afterwards, which may be much later if the kernel is busy. So each move
+from Python is counted, and a report counts only if the page had seen the latest. See the viewer's connection.ts.
 """
 
+import threading
 import weakref
 from typing import Any
 
@@ -14,11 +18,12 @@ from workbench.graph.iterations import Address
 from workbench.runtime.debugger import Debugger
 from workbench.text import quoted, suggestion
 from workbench.views.export import STATIC
-from workbench.views.jupyter import commands
-from workbench.views.jupyter.visibility import WidgetThatLetsGo
+from workbench.views.jupyter import commands, saved
+from workbench.views.jupyter.pacing import PacedWidget
+from workbench.views.numbering import Json
 from workbench.views.picture import picture
 from workbench.views.queries import QUERIES
-from workbench.views.scene import Scene, packed
+from workbench.views.scene import Scene, as_text, packed
 from workbench.views.subjects import subject_of
 from workbench.views.subjects.inner import branches, subject_inside
 from workbench.views.subjects.subject import Subject
@@ -59,19 +64,29 @@ def _address(given: Any) -> Address | None:
     return address
 
 
-class Viewer(WidgetThatLetsGo):
+class _Cursor(traitlets.CInt):  # type: ignore[type-arg]
+    def set(self, obj: Any, value: Any) -> None:
+        """Also the step that it has already is a move, since the page may have gone on."""
+        with obj.hold_sync():
+            super().set(obj, value)
+            obj._count_move()
+
+
+class Viewer(PacedWidget):
     _esm = (STATIC / "viewer.js").read_text(encoding="utf-8")
     _css = (STATIC / "viewer.css").read_text(encoding="utf-8")
 
-    cursor = traitlets.CInt(0).tag(sync=True)
+    cursor = _Cursor(0).tag(sync=True)
     selection = traitlets.Unicode(None, allow_none=True)
     address = traitlets.Any(None).tag(
         sync=True, to_json=lambda at, _: at and commands.links_of(at), from_json=lambda links, _: _address(links)
     )
     _height = traitlets.CInt().tag(sync=True)
+    _is_sized = traitlets.Bool().tag(sync=True)  # By the user. Otherwise it is no higher than the window allows.
     _scene = traitlets.Bytes().tag(sync=True)
     _edition = traitlets.Int().tag(sync=True)  # Of the scene, which an edit inside a body may leave as it was.
-    _latest = traitlets.Bytes().tag(sync=True)  # The steps that a Debugger took last.
+    _latest = traitlets.Any(()).tag(sync=True)  # The steps that a Debugger took last, packed for each command.
+    _moves = traitlets.Int().tag(sync=True)
     _status = traitlets.Dict(None, allow_none=True).tag(sync=True)
 
     def __init__(self, obj: object, height: int | None) -> None:
@@ -81,13 +96,16 @@ class Viewer(WidgetThatLetsGo):
         self._debugger = obj if isinstance(obj, Debugger) else None
         scene = Scene(subject)
         self._drawing: Any = scene.drawing
+        self._is_whole = scene.is_whole
         self._following = True
+        self._answering: int | None = None  # The thread that is doing what the page has asked for.
         cursor, selection = subject.opening()
         super().__init__(
             cursor=self._debugger.trace.step if self._debugger else cursor,
             address=selection,
             _height=height or subject.height,
-            _scene=scene.content,
+            _is_sized=bool(height),
+            _scene=self._as_sent(scene.content),
             _status=self._debugger and commands.status(self._debugger),
         )
         self._following = False
@@ -100,6 +118,10 @@ class Viewer(WidgetThatLetsGo):
         if (subject := self._kept) is None:
             raise WorkbenchError(_GONE)
         return subject
+
+    def _as_sent(self, content: bytes) -> bytes:
+        """A packed scene or steps. The tab words their advice differently."""
+        return content
 
     def _let_go(self) -> None:
         if self._debugger:
@@ -119,9 +141,22 @@ class Viewer(WidgetThatLetsGo):
         return self._kept.summary if self._kept else "<A viewer that has let go of its run>"
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
-        data, metadata = super()._repr_mimebundle_(**options) or ({}, {})
+        data, metadata = super()._repr_mimebundle_(**options)
         still = picture(self._subject, self._drawing, self.cursor, self.selection)
         return data | {"image/svg+xml": still, "text/plain": repr(self)}, metadata
+
+    def _saved_run(self) -> Json | None:
+        content, plays = self._scene, self._is_whole
+        if plays and self._latest:  # A Debugger has gone on since.
+            content, plays = (scene := Scene(self._subject)).content, scene.is_whole
+        if not plays or len(text := as_text(content)) > saved.MOST_BYTES:
+            return None
+        size = {"height": self._height, "isSized": self._is_sized}
+        return {"scene": text, "cursor": self.cursor, "selection": self.selection, **size}
+
+    def _count_move(self) -> None:
+        if self._answering != threading.get_ident():
+            self._moves += 1
 
     @traitlets.validate("cursor")
     def _within_the_run(self, proposal: Any) -> int:
@@ -175,12 +210,15 @@ class Viewer(WidgetThatLetsGo):
             if anew or subject.recording is not recording:
                 self._kept = subject_of(self._debugger)
                 scene = Scene(self._subject)
-                self._drawing, self._scene, self._latest = scene.drawing, scene.content, b""
+                self._drawing, self._scene, self._latest = scene.drawing, self._as_sent(scene.content), ()
+                self._is_whole = scene.is_whole
                 self._edition += 1
             elif subject.last < recording.head:
                 start, subject.last = subject.last + 1, recording.head
-                self._latest = packed(subject.steps(start))
+                unsent = self._latest if "_latest" in self._unsent else ()
+                self._latest = (*unsent, self._as_sent(packed(subject.steps(start))))
             self._status = commands.status(self._debugger)
+            self._count_move()
             if not self._following and max(self.cursor, 0) != self._debugger.trace.step:
                 self._following = True
                 try:
@@ -191,17 +229,26 @@ class Viewer(WidgetThatLetsGo):
     def _answer(self, message: dict[str, Any]) -> None:
         kind, arguments = message["kind"], message["arguments"]
         reply: dict[str, Any]
+        self._answering = threading.get_ident()
         try:
-            subject = self._subject
             if kind == "cursor":
-                self.cursor, reply = arguments["step"], {}
+                self._take_report(**arguments)
+                reply = {}
             elif kind in QUERIES:
-                subject = subject_inside(subject, arguments.pop("scope", ()), self._debugger)
+                subject = subject_inside(self._subject, arguments.pop("scope", ()), self._debugger)
                 reply = {"answer": QUERIES[kind](subject, **arguments)}
+            elif self._debugger is None:
+                raise WorkbenchError(_GONE)
             else:
                 reply = {"answer": {"stopped": bool(commands.COMMANDS[kind](self._debugger, **arguments))}}
         except KeyboardInterrupt:
             reply = {"error": "Interrupted."}
         except Exception as error:  # The page is the only place where anyone would see it.
             reply = {"error": str(error) if isinstance(error, WorkbenchError) else f"{type(error).__name__}: {error}"}
+        self._answering = None
         self.send({"id": message["id"], **reply})
+
+    def _take_report(self, step: int, moves: int) -> None:
+        with self.hold_sync():
+            if moves == self._moves:
+                self.cursor = step
