@@ -45,4 +45,5 @@ ATTEMPTS = {
         )
     ],
     "11": [("return 0", "return past", "return 2 * past")],
+    "12": [("return 0", "return b.ReduceMax(x)", "return b.ReduceMean(x)", "return 120")],
 }

@@ -57,7 +57,7 @@ def test_a_picture_has_the_state_at_its_step_and_nothing_later(words):
     start = words(trace, 0)
     assert {"Step 0 of 8 · forward", "Pow ▶", "Add", "3", "w = 5", "C 0 + R 1 ≤ P 1", "C 0 + R 1 > P 0"} <= set(start)
     assert "9" not in start
-    assert {"Pow ✓", "9", "square = x^2 = 3^2 = 9", "C 1 of P 1"} <= set(words(trace, 1))
+    assert {"Pow ✓", "9", "square = x^2 = 3^2 = 9", "consumed 1 of 1"} <= set(words(trace, 1))
     assert 'Pow "square" fired, because' in " ".join(words(trace, 1))
     assert not any(text.startswith(("grad", "part")) for text in words(trace, 3))
     assert {"part 5", "part 6", "grad 3"} <= set(words(trace, 7))
@@ -200,7 +200,7 @@ def test_a_digraph_has_the_graphs_names_and_can_be_restyled():
     parsed = pygraphviz.AGraph(string=dot.source)
     assert set(parsed.edges()) == {("x", "square"), ("x", "times"), ("square", "v"), ("times", "v"), ("v", "v_1")}
     assert parsed.get_node("square").attr["color"] == "purple"
-    assert {"Step 7 of 8 · backward", "part 6", "w = 5", "C 1 of P 1"} <= {text.strip() for text in rendered(dot)}
+    assert {"Step 7 of 8 · backward", "part 6", "w = 5", "consumed 1 of 1"} <= {text.strip() for text in rendered(dot)}
 
 
 def test_the_picture_in_a_notebook_has_no_value_and_draws_only_what_it_shows():

@@ -149,7 +149,7 @@ class LooksWithNumbers(LooksWithStates):
         counter = next(each for each in self._table.counters(node, step) if each.input == index)
         colour = ERROR if self._table.at((node.name, index), "stuck", step) else MUTED
         if self._table.at(node.name, "state", step) == "done":
-            return Line(f"C {counter.consumed} of P {counter.produced}", colour)
+            return Line(f"consumed {counter.consumed} of {counter.produced}", colour)
         if not counter.required:  # With no elements to wait for, only the tokens tell.
             return Line(str(counter), colour)
         sign = "≤" if counter.satisfied else ">"
