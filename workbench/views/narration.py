@@ -9,7 +9,6 @@ from workbench.graph.node import GRADIENT_DOMAIN, Node
 from workbench.graph.regions import ASSEMBLE, SUM_SLICES
 from workbench.text import axes_text, count, listing, quoted, shape_text
 from workbench.trace.plan import Plan
-from workbench.views.formula import formulas
 from workbench.views.labels import short_name
 
 _MOST_NAMED = 3
@@ -52,18 +51,6 @@ def now_ready(log: Sequence[Event]) -> str:
     return (
         f"{'For the backward pass,' if begins else 'Now'} {_names(ready)} {'is' if len(ready) == 1 else 'are'} ready."
     )
-
-
-def gradient_formula(plan: Plan, node: Node) -> str:
-    """dx = …, for a gradient node whose rule is short enough to read."""
-    if node.body is None or node.domain != GRADIENT_DOMAIN:
-        return ""
-    texts = formulas(node.body)
-    results = getattr(node.attributes["rule"], "results", ())
-    single = sum(map(bool, plan.graph.by_name[str(node.origin)].inputs)) == 1
-    if None in texts or len(texts) > _MOST_NAMED or max(results, default=0) > 2:
-        return ""
-    return "; ".join(f"d{'x' if single else 'abc'[index]} = {text}" for index, text in zip(results, texts, strict=True))
 
 
 def _name(name: str) -> str:
