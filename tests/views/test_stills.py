@@ -135,7 +135,7 @@ def test_of_a_large_graph_it_has_the_node_that_fired(words):
     trace = wb.run(examples.residual_blocks(400))
     seen = words(trace, 333)
     assert any(text.endswith(trace.order()[332]) for text in seen[: seen.index("Step 333 of 400 · forward")])
-    assert re.search(r"The picture has \d+ of 400 nodes.", " ".join(seen))
+    assert re.search(r"The picture has \d+ of 400 boxes.", " ".join(seen))
 
 
 def test_the_formats_need_no_graphviz_program_and_ignore_the_users_style(tmp_path, monkeypatch):

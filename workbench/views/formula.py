@@ -176,10 +176,3 @@ def _term(call: Call, parts: Sequence[Any]) -> Term | None:
     if node.domain or not given or None in given:
         return None
     return called(node.op, None, shape, given, *["…"] * bool(node.attributes))  # type: ignore[arg-type]
-
-
-@derived
-def formulas(body: Graph) -> list[str | None]:
-    """One per output, in the names of the body's inputs."""
-    terms = _terms(body, [None] * len(body.inputs), _inference(body))
-    return [term.written(body.inputs) if term else None for term in terms]

@@ -65,7 +65,7 @@ class Slides:
         heading = story.heading(step)
         paragraphs = story.paragraphs(step)
         if len(span) < len(self._nodes):
-            paragraphs.insert(0, Line(f"The picture has {len(span):,} of {len(self._nodes):,} nodes.", MUTED))
+            paragraphs.insert(0, Line(f"The picture has {len(span):,} of {len(self._nodes):,} boxes.", MUTED))
         return [
             *drawn(page.drawing.boxes, page.drawing.edges, page.looks, step, _LETTERING, page.camera),
             Text(page.words.x, page.words.y + _HEADING, heading.text, _HEADING, heading.colour, is_bold=True),
