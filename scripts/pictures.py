@@ -1,10 +1,12 @@
 """Takes the pictures in docs/pictures from real JupyterLab: `make pictures`."""
 
 import io
+import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
-from PIL import Image
+from PIL import Image, ImageDraw
 from playwright.sync_api import Locator
 
 from tests.support.jupyterlab import REPOSITORY, Lab, jupyterlab
@@ -22,6 +24,13 @@ wb.run(graph, np.arange(1, 25).reshape(4, 6), backward=True)
 MINILM = """
 from tests.support.models import minilm_inputs, minilm_path
 graph, inputs = wb.load(minilm_path()), minilm_inputs(tokens=24)
+"""
+BROKEN = f"""{MINILM}
+import onnx
+model = onnx.load(minilm_path())
+epsilon = next(node for node in model.graph.node if node.name == "/encoder/layer.3/output/LayerNorm/Constant_1")
+epsilon.attribute[0].t.CopyFrom(onnx.numpy_helper.from_array(np.float32(-1e12)))  # For 1e-12.
+wb.show(wb.debug(wb.load(model), inputs), height=620)
 """
 STILLS = {
     "minilm": f"""{MINILM}
@@ -94,6 +103,36 @@ def film(lab: Lab) -> None:
     frames[-1].save(FOLDER / "playing.png", save_all=True, append_images=frames[:-1], duration=durations)
 
 
+def debugging(lab: Lab) -> None:
+    """MiniLM with a mistyped epsilon: stop at the NaN, follow it to the constant, mend that, and run to the end."""
+    viewer, frames = lab.show(BROKEN), []
+
+    def shoot(pointed: Locator | None = None) -> None:
+        frames.append(picture := photograph(viewer, 1500))
+        if pointed and (box := pointed.bounding_box()) and (origin := viewer.bounding_box()):
+            left, top = box["x"] - origin["x"], box["y"] - origin["y"]
+            corners = left - 4, top - 4, left + box["width"] + 4, top + box["height"] + 4
+            ImageDraw.Draw(picture).rounded_rectangle(corners, 7, outline="#c34ff0", width=3)
+
+    def click(target: Locator) -> None:
+        shoot(target)
+        target.click()
+
+    shoot(stop := viewer.get_by_label("Add a breakpoint"))
+    stop.select_option("after the first NaN or Inf")
+    click(resume := viewer.get_by_role("button", name="Continue"))
+    click(viewer.locator(".wb-listed").nth(1))
+    click(viewer.get_by_role("button", name="Go to the node that made it"))
+    click(viewer.locator(".wb-listed").nth(2))
+    click(viewer.locator('[data-showing="value"] td').first)
+    viewer.get_by_label("New value").fill("1e-12")
+    shoot()
+    viewer.page.keyboard.press("Enter")
+    click(resume)
+    shoot()
+    frames[0].save(FOLDER / "debugging.png", save_all=True, append_images=frames[1:], duration=2000)
+
+
 def still(lab: Lab, name: str, code: str) -> None:
     viewer = lab.show(code)
     if name == "schedule":
@@ -107,9 +146,10 @@ def main() -> None:
     FOLDER.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as folder, jupyterlab(Path(folder)) as lab:
         lab.new_notebook()
-        film(lab)
-        for name, code in STILLS.items():
-            still(lab, name, code)
+        takes = {"playing": film, "debugging": debugging}
+        takes |= {name: partial(still, name=name, code=code) for name, code in STILLS.items()}
+        for name in sys.argv[1:] or takes:
+            takes[name](lab)
 
 
 if __name__ == "__main__":
