@@ -1,5 +1,7 @@
 """Against live transformers modules: real exports, and faults planted in a tiny Llama."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -20,6 +22,22 @@ def test_smollm2_agrees_with_its_module_for_32_steps():
     assert result.ok and result.divergence.shape == (32,) and result.divergence.max() < 1e-8, result
     assert str(module.dtype) == "torch.bfloat16" and "A copy ran in float32" in repr(result)
     assert tokenizer.decode(result.tokens).startswith("The capital of France is Paris.")
+
+
+def test_a_wrong_rotary_table_and_a_short_mask_are_found_in_smollm2():
+    from transformers import AutoModelForCausalLM
+
+    module, graph = AutoModelForCausalLM.from_pretrained(SMOL), wb.load(genai_folder(SMOL) / "model.onnx")
+    tables = {name: np.delete(graph.weights[name], 20, 0) for name in ("cos_cache", "sin_cache")}
+    wrong = replace(graph, weights={**graph.weights, **tables}, declared={n: graph.declared[n] for n in graph.inputs})
+    result = wb.compare_generation(wrong, module, range(100, 120), 2)
+    assert (result.step, result.comparison.suspects) == (1, ()) and "break at position 20" in repr(result), result
+    assert result.comparison.culprit == "/model/layers.0/attn/GroupQueryAttention"
+
+    last = next(node for node in graph.nodes if node.op == "Sub")
+    twice = replace(last, outputs=("right",)), replace(last, name="short", inputs=("right", last.inputs[1]))
+    wrong = replace(graph, nodes=tuple(each for node in graph.nodes for each in (twice if node is last else [node])))
+    assert wb.compare_generation(wrong, module, range(100, 105), 1).comparison.culprit == "short"
 
 
 def test_every_tensor_of_smollm2_is_compared_with_onnxruntime():

@@ -278,7 +278,7 @@ class _Lockstep:
         (new, total), mended = self._lengths(at), error({}) / _MENDED
         carriers = [ports.sequence, *ports.reads.values(), *ports.given]
         return narrowed(
-            comparison, run_of(comparison.trace), carriers, total - new, lambda edits: error(edits) < mended
+            comparison, run_of(comparison.trace), carriers, total - new, total, lambda edits: error(edits) < mended
         )
 
     def _compared(self, at: _Moment, slots: Sequence[str], expected: Iterable[str]) -> Comparison:

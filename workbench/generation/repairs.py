@@ -18,7 +18,7 @@ from workbench.graph.dtypes import Array, float_limits, is_float
 from workbench.graph.iterations import Address
 from workbench.graph.order import reachable
 from workbench.runners.runner import Run, Step
-from workbench.text import count
+from workbench.text import names
 
 _MOST_TRIALS = 120  # Each runs the step once.
 _TAKE_A_SHAPE = ("Reshape", "Expand", "Squeeze", "Unsqueeze", "Tile")
@@ -34,9 +34,9 @@ class _Repair(NamedTuple):
 
 
 def narrowed(
-    comparison: Comparison, run: Run, carriers: Collection[str], past: int, mends: Callable[[Edits], bool]
+    comparison: Comparison, run: Run, carriers: Collection[str], past: int, total: int, mends: Callable[[Edits], bool]
 ) -> Comparison:
-    """`carriers` are the inputs that hold the tokens and the cache, and `past` is how many tokens came before."""
+    """`carriers` are the inputs that hold the tokens and the cache, and `past` of the `total` tokens came before."""
     blamed, carried = {comparison.culprit, *comparison.suspects}, carried_by(run, carriers)
     others = carried | run.stored
 
@@ -44,11 +44,17 @@ def narrowed(
         reads = () if facts(step).shape_only == (0,) else step.reads[: 1 if step.op in _TAKE_A_SHAPE else None]
         return [run.maker[read] for read in reads if read in run.maker and read not in others]
 
-    behind = reachable((step for step in run.steps if _name(step) in blamed), makers)
-    steps = sorted((step for step in behind if carried.isdisjoint(step.writes)), key=run.order.__getitem__)
-    if (waves := _continued_waves(run, steps)) and mends(waves.edits):
-        return _blaming(comparison, [run.maker[address] for address in waves.edits], waves.words)
+    behind = sorted(reachable((step for step in run.steps if _name(step) in blamed), makers), key=run.order.__getitem__)
+    tables = {at: _continued(run.value(at), total) for step in behind for at in _tables_of(step) if at not in carried}
+    broken = {at: found for at, found in tables.items() if found}
+    if broken and mends({at: table for at, (table, _) in broken.items()}):
+        words = (
+            f"The waves of {names(at.name for at in broken)} break at position {min(row for _, row in broken.values())}"
+        )
+        readers = [step for step in behind if not broken.keys().isdisjoint(step.reads)]
+        return _blaming(comparison, readers, f"{words}. Continuing them")
 
+    steps = [step for step in behind if carried.isdisjoint(step.writes)]
     trials = ((step, repair) for step in reversed(steps) for repair in _shifts(run, step, past))
     mended: dict[Step, _Repair] = {}
     for step, repair in islice(trials, _MOST_TRIALS):
@@ -86,27 +92,30 @@ def _shifts(run: Run, step: Step, past: int) -> Iterator[_Repair]:
         yield _Repair({address: np.concatenate([value[..., 1:], value[..., -1:]], -1)}, "Hiding one more key")
 
 
-def _continued_waves(run: Run, steps: list[Step]) -> _Repair | None:
-    """Each column of a rotary table is a sine wave, so two rows give the next. For the tables that stop being so."""
-    edits, breaks = {}, []
-    for step in (step for step in steps if step.op == "Gather" and step.node and not step.node.attributes.get("axis")):
-        table, rows = map(run.value, step.reads)
-        if is_float(table.dtype) and table.ndim == 2 and rows.size and rows.max() >= _ROWS_TO_FIT:
-            waves = table[: rows.max() + 1].astype(float)
-            middle, around = waves[1 : _ROWS_TO_FIT - 1], waves[: _ROWS_TO_FIT - 2] + waves[2:_ROWS_TO_FIT]
-            factor = (middle * around).sum(0) / np.maximum(np.square(middle).sum(0), np.finfo(float).tiny)
-            errors = np.abs(factor * waves[1:-1] - waves[:-2] - waves[2:]).max(1)
-            wrong = np.flatnonzero(errors > max(_OFF_THE_WAVE, 8 * float(float_limits(table.dtype).eps))) + 2
-            if wrong.size and wrong[0] >= _ROWS_TO_FIT:
-                for row in range(wrong[0], len(waves)):
-                    waves[row] = factor * waves[row - 1] - waves[row - 2]
-                edits[step.writes[0]] = waves[rows].astype(table.dtype)
-                breaks.append(wrong[0])
-    if not edits:
+def _tables_of(step: Step) -> tuple[Address, ...]:
+    """The operands that may have a row for each position."""
+    if step.op == "Gather":
+        return step.reads[:1]
+    return step.reads[1:] if step.op in ("RotaryEmbedding", "GroupQueryAttention") else ()
+
+
+def _continued(table: Array, rows: int) -> tuple[Array, int] | None:
+    """Each column of a rotary table is a sine wave, so two rows give the next. If one stops being so, it is mended.
+
+    Also gives the first row that was wrong.
+    """
+    if not is_float(table.dtype) or table.ndim != 2 or min(rows, len(table)) <= _ROWS_TO_FIT:
         return None
-    return _Repair(
-        edits, f"Continuing the waves of {count(len(edits), 'table')}, which break at position {min(breaks)},"
-    )
+    waves = table[:rows].astype(float)
+    middle, around = waves[1 : _ROWS_TO_FIT - 1], waves[: _ROWS_TO_FIT - 2] + waves[2:_ROWS_TO_FIT]
+    factor = (middle * around).sum(0) / np.maximum(np.square(middle).sum(0), np.finfo(float).tiny)
+    errors = np.abs(factor * waves[1:-1] - waves[:-2] - waves[2:]).max(1)
+    wrong = np.flatnonzero(errors > max(_OFF_THE_WAVE, 8 * float(float_limits(table.dtype).eps))) + 2
+    if not wrong.size or wrong[0] < _ROWS_TO_FIT:
+        return None
+    for row in range(wrong[0], len(waves)):
+        waves[row] = factor * waves[row - 1] - waves[row - 2]
+    return np.concatenate([waves.astype(table.dtype), table[rows:]]), int(wrong[0])
 
 
 def _reads_the_right_value(run: Run, step: Step, repair: _Repair) -> bool:
