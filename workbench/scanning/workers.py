@@ -26,6 +26,7 @@ from workbench.runners.dumps import raised
 from workbench.runtime.program import program_of
 from workbench.scanning.examiner import Examiner, Outcome
 from workbench.scanning.samples import Sample, Samples
+from workbench.scanning.screen import PASSES_BEFORE_A_PROOF
 
 Examined: TypeAlias = Iterator[tuple[Sample | None, Outcome]]
 Answer: TypeAlias = tuple[list[Outcome], float]
@@ -116,7 +117,7 @@ def on_this_machine(samples: Samples, examiner: Examiner, workers: int | None) -
     for done, sample in enumerate(stream if workers in (None, 1) else (), 1):
         started = time.perf_counter()
         outcome = examiner(sample)
-        spent += time.perf_counter() - started if done > 1 else 0  # The first one also plans, and opens sessions.
+        spent += time.perf_counter() - started if done > PASSES_BEFORE_A_PROOF else 0  # These also open sessions.
         yield sample, outcome
         ahead = spent if samples.total is None else spent / done * (samples.total - done) / 2
         if workers is None and min(ahead, 4 * spent) > _SECONDS_BEFORE_A_POOL:
