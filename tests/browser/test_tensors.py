@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 import workbench as wb
 from tests.support.examples import rnn
-from tests.support.viewer import click_button, expect_values, node, press
+from tests.support.viewer import click_button, expect_values, node, press, select
 
 
 def overflowing_attention():
@@ -139,7 +139,7 @@ def test_an_image_is_drawn_in_its_colours(shown):
 
 def test_an_iteration_that_is_not_there_stands_above_no_values(shown):
     viewer, trace = shown(loop), loop()
-    node(viewer, "h").click()
+    select(viewer, "h")
     field, cells = viewer.locator(".wb-tensor").get_by_label("iteration"), viewer.locator(".wb-tensor td")
     field.fill("2")
     expect_values(viewer, "gradient", [f"{value:.5g}" for value in trace.grad("h", 2)[0]])
@@ -166,6 +166,22 @@ def test_an_export_has_the_extremes_of_a_large_tensor_and_says_what_it_left_out(
     viewer.get_by_label("axis 2").fill("31000")
     expect(viewer.locator(".wb-tensor")).to_contain_text("left out of this file")
     expect(viewer.locator(".wb-tensor td")).to_have_count(0)
+
+
+@pytest.mark.parametrize(
+    ("x", "texts"),
+    [
+        (np.array(["</script><img src=x>", "é"], object), ["</script><img src=x>", "é"]),
+        (np.int64([2**62 + 1, -1]), ["4611686018427387905", "-1"]),
+        (np.array([True, False]), ["True", "False"]),
+        (np.array([1e-300, 123456.0]), ["1e-300", "1.2346e+5"]),
+        (np.array(0.1, np.float16), ["0.099976"]),
+    ],
+)
+def test_an_export_gives_each_dtype_as_it_is(exported, x, texts):
+    viewer = exported(passed_on(x))
+    node(viewer, "y").click()
+    expect(viewer.locator("[data-showing] td")).to_have_text(texts)
 
 
 def test_a_kernel_follows_an_element_through_a_slice_that_reverses(notebook):
