@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.examples import AWKWARD_NAMES
-from tests.support.jupyterlab import PRELUDE, checkout_environment
+from tests.support.jupyterlab import PRELUDE, checkout_environment, write_notebook
 from tests.support.viewer import attribute_of_all, expect_cursor, expect_states, expect_values, node, open_tab, press
 from workbench.views.jupyter.saved import MIME_TYPE
 
@@ -23,12 +23,6 @@ CELLS = [
 def nbconvert(folder, *arguments):
     command = [sys.executable, "-m", "nbconvert", *arguments]
     subprocess.run(command, cwd=folder, env=checkout_environment(folder), check=True, capture_output=True)
-
-
-def write_notebook(path, sources):
-    kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
-    cells = list(map(nbformat.v4.new_code_cell, sources))
-    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel}), path)
 
 
 @pytest.fixture(scope="module")
@@ -88,6 +82,25 @@ def test_it_is_live_after_a_reload_plays_after_a_restart_and_is_live_once_run(no
     expect(saved).to_have_count(0)
     node(viewer, "a").click()
     expect_values(viewer, "value", ["1", "2"])
+    notebook.close_notebook()
+
+
+def test_a_debugger_is_saved_as_far_as_it_has_come(notebook):
+    notebook.new_notebook("debugged.ipynb")
+    notebook.show("dbg = wb.debug(diamond(), [1, 2]); dbg")
+    viewer = notebook.page.locator(".jp-Notebook:visible [data-workbench-ready]")
+    notebook.python("dbg.set_value('x', [3, 4]); dbg.seek(4); dbg.step_back()")
+    expect_cursor(viewer, 3)
+    element = viewer.element_handle()
+    notebook.page.wait_for_function("(viewer) => viewer.progress?.cursor === 3", arg=element)
+    notebook.command("docmanager:save")
+    assert element.evaluate("(viewer) => viewer.isConnected")
+    notebook.restart_kernel()
+    notebook.reload()
+    expect(notebook.page.locator(".wb-saved:visible")).to_be_visible()
+    expect_cursor(viewer, 3)
+    press(viewer, "End")
+    expect_states(viewer, d="done", add="ready")
     notebook.close_notebook()
 
 

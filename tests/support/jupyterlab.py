@@ -53,6 +53,12 @@ def checkout_environment(folder):
     return isolated_environment(folder) | paths
 
 
+def write_notebook(path, sources):
+    kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
+    cells = list(map(nbformat.v4.new_code_cell, sources))
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel}), path)
+
+
 def server_options(port, token):
     return [
         "--no-browser",
@@ -155,8 +161,7 @@ class Lab:
         self.wait_until_idle()
 
     def new_notebook(self, name="test.ipynb"):
-        kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
-        nbformat.write(nbformat.v4.new_notebook(metadata={"kernelspec": kernel}), self.folder / name)
+        write_notebook(self.folder / name, [])
         self.open(name)
 
     def close_notebook(self):

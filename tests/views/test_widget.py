@@ -81,10 +81,10 @@ def test_a_wrong_call_says_what_is_expected():
 
 
 def test_an_output_holds_no_tensor_and_no_code():
-    data, _ = wb.show(wb.run(diamond(), [73519, 86243], backward=True))._repr_mimebundle_()
+    data, _ = wb.show(wb.run(diamond(), [0.731, 0.862], backward=True))._repr_mimebundle_()
     (run,) = data[MIME_TYPE]["runs"]
     scene = zlib.decompress(base64.b64decode(run["scene"])).decode()
-    assert not re.search(r"(?<![\d.])(73,?519|86,?243)", scene + json.dumps(data))
+    assert not re.search(r"\b0\.(731|862)(?!\d*e-)", scene + json.dumps(data))
     assert len(json.dumps(data)) < 15_000
     assert set(data) == {MIME_TYPE, "application/vnd.jupyter.widget-view+json", "image/svg+xml", "text/plain"}
 

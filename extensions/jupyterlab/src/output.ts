@@ -18,6 +18,11 @@ interface ViewerModule {
   playSaved(host: HTMLElement, saved: unknown): Promise<() => void>;
 }
 
+/** See extensions/viewer/src/saved.ts. */
+interface ViewerElement extends HTMLElement {
+  progress?: object;
+}
+
 interface NotebookPanel extends Widget {
   content: { rendermime: IRenderMimeRegistry };
   context: DocumentRegistry.IContext<DocumentRegistry.IModel & { getMetadata(key: string): unknown }>;
@@ -48,14 +53,17 @@ async function kernelHas(session: ISessionContext, widgetId: string): Promise<bo
 
 class Output extends Panel implements IRenderMime.IRenderer {
   private latest = 0;
+  private live: IRenderMime.IMimeModel | null = null;
+  private isSaving = false;
 
   constructor(private readonly notebook: NotebookPanel) {
     super();
+    notebook.context.saveState.connect(this.onSave, this);
   }
 
   /** The notebook does not wait for it. */
   async renderModel(model: IRenderMime.IMimeModel): Promise<void> {
-    void this.render(model, ++this.latest);
+    if (!this.isSaving) void this.render(model, ++this.latest);
   }
 
   override dispose(): void {
@@ -64,12 +72,14 @@ class Output extends Panel implements IRenderMime.IRenderer {
   }
 
   private async render(model: IRenderMime.IMimeModel, turn: number): Promise<void> {
+    this.live = null;
     const hasWidget = this.hasWidget(model).catch(() => false);
     const impatient = new Promise((resolve) => setTimeout(resolve, PATIENCE_MILLISECONDS, false));
     if (!(await Promise.race([hasWidget, impatient])) && turn === this.latest) this.showSaved(model);
     if (!(await hasWidget) || turn !== this.latest) return;
     const renderer = this.notebook.content.rendermime.createRenderer(WIDGET_VIEW);
     this.replace(renderer);
+    this.live = model;
     await renderer.renderModel(model);
   }
 
@@ -95,6 +105,18 @@ class Output extends Panel implements IRenderMime.IRenderer {
       .then((viewer) => viewer.playSaved(node, data[SAVED]))
       .then((end) => (widget.isDisposed ? end() : widget.disposed.connect(end)))
       .catch((error) => console.warn("Workbench cannot play a saved run, and shows its picture.", error));
+  }
+
+  /** A debugger goes on after its output was made, and is saved as far as it has come. */
+  private onSave(_: unknown, state: DocumentRegistry.SaveState): void {
+    const [viewers, data] = [this.node.querySelectorAll<ViewerElement>(".wb"), this.live?.data];
+    const saved = data?.[SAVED] as { runs: Record<string, string | number>[] } | undefined;
+    if (state !== "started" || saved?.runs.length !== viewers.length) return;
+    if (![...viewers].some(({ progress }) => progress)) return;
+    const runs = saved.runs.map((run, index) => ({ ...run, ...viewers[index].progress }));
+    this.isSaving = true;
+    this.live?.setData({ data: { ...data, [SAVED]: { ...saved, runs } } });
+    this.isSaving = false;
   }
 
   private replace(widget: Widget): void {

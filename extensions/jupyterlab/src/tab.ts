@@ -124,7 +124,7 @@ export class Tab extends Panel {
   }
 
   private async neighbours(): Promise<string[]> {
-    const folder = await this.app.serviceManager.contents.get(PathExt.dirname(this.context.path));
+    const folder = await this.app.serviceManager.contents.get(PathExt.dirname(this.context.path), { content: true });
     const names = (folder.content as Contents.IModel[]).map(({ name }) => name);
     return names.filter((name) => name !== PathExt.basename(this.context.path)).sort();
   }

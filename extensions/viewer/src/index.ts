@@ -5,10 +5,12 @@ import { Connection, type Model } from "./connection";
 import { html } from "./dom";
 import { unpack } from "./packing";
 import { Run } from "./run";
+import { noteProgress } from "./saved";
 import type { DebuggerStatus, Scene, Steps } from "./scene";
 import { Store } from "./store";
 import { Viewer } from "./viewer";
 
+const SETTLING_MILLISECONDS = 300;
 const REDRAW_MILLISECONDS = 2000; // A cell that is moved is removed, and then drawn again.
 
 async function draw(model: Model, el: HTMLElement): Promise<() => void> {
@@ -26,6 +28,7 @@ async function draw(model: Model, el: HTMLElement): Promise<() => void> {
     style: `height: ${model.get("_height")}px`,
   });
 
+  let noting: ReturnType<typeof setTimeout> | undefined;
   let seen = { status: null as DebuggerStatus | null, address: "null", stop: "" };
 
   async function follow(): Promise<void> {
@@ -47,6 +50,9 @@ async function draw(model: Model, el: HTMLElement): Promise<() => void> {
     if (status?.at && stop !== seen.stop) store.inspect(store.frame, status.at, true);
     else if (isNew) await store.selectAddress(model.get("address"));
     seen = { status, address, stop };
+    const note = () => edition === model.get("_edition") && noteProgress(root, model.get("_scene"), store);
+    clearTimeout(noting);
+    if (status) noting = setTimeout(note, SETTLING_MILLISECONDS);
   }
 
   // Unpacking takes a moment, and changes must be applied in the order in which they came.

@@ -8,3 +8,15 @@ export function unpackText<T>(base64: string): Promise<T> {
   for (let index = 0; index < text.length; index++) bytes[index] = text.charCodeAt(index);
   return unpack(bytes);
 }
+
+export function asText(packed: Blob): Promise<string> {
+  const reader = new FileReader();
+  reader.readAsDataURL(packed);
+  return new Promise((resolve) => {
+    reader.onload = () => resolve(String(reader.result).split(",")[1]);
+  });
+}
+
+export function pack(content: unknown): Promise<Blob> {
+  return new Response(new Blob([JSON.stringify(content)]).stream().pipeThrough(new CompressionStream("deflate"))).blob();
+}

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-_MESSAGES = {"message", "text", "log", "why", "absent", "error"}  # The keys under which the page is sent them.
+_MESSAGES = {"message", "details", "text", "log", "why", "absent", "error"}  # Their keys in what the page is sent.
 _NAME = r'"(?:[^"\\]|\\.)*"'
 _IN_THE_FORM = {
     r"Feed them, or give their sizes with dims=\.": "Choose an inputs file, or give their sizes in the form.",
@@ -19,11 +19,14 @@ _IN_THE_FORM = {
 }
 _SENTENCE = re.compile(rf"(?:{_NAME}|\.\.\.|\.(?!\s|$)|[^.\n])+\.?")
 _PYTHON = re.compile(r"\bwb\.\w|\btrace\.\w|%reset|\b(?:backward|dims|inputs|limits|tolerance|wrt)=")
+_ANY_ADVICE = re.compile("|".join([*_IN_THE_FORM, _PYTHON.pattern]))
 _LAST_CLAUSE = re.compile(r".*(?=, (?:or|so|with) |: )")
 
 
 def without_python(message: str) -> str:
     """What the form can do is said in its words. Other advice that needs Python is left out."""
+    if not _ANY_ADVICE.search(message):
+        return message
     for advice, instead in _IN_THE_FORM.items():
         message = re.sub(advice, instead, message)
     return _SENTENCE.sub(lambda match: _cut(match.group()), message)
