@@ -43,6 +43,8 @@ def test_notebook_7_shows_a_viewer_live_and_saved(tmp_path):
         page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells')")
         viewer = page.locator("[data-workbench-ready]")
         node(viewer, "a").click()
+        press(viewer, "d", "d", "Home", "ArrowRight")  # To the notebook, the first two would delete the cell.
+        expect_cursor(viewer, 1)
         expect_values(viewer, "value", ["1", "2"])
 
         page.evaluate("jupyterapp.commands.execute('docmanager:save')")
@@ -50,5 +52,6 @@ def test_notebook_7_shows_a_viewer_live_and_saved(tmp_path):
         page.reload()
         expect(page.locator(".wb-saved")).to_contain_text("Run the cell to see values")
         press(viewer, "Home", "ArrowRight")
-        print(page.evaluate("document.activeElement.className"))
         expect_cursor(viewer, 1)
+        press(viewer, "Shift+Enter")
+        expect(page.locator(".wb-saved")).to_have_count(0)

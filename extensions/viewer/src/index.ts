@@ -7,6 +7,7 @@ import { unpack } from "./packing";
 import { Run } from "./run";
 import { noteProgress } from "./saved";
 import type { DebuggerStatus, Scene, Steps } from "./scene";
+import { shieldKeys } from "./shortcuts";
 import { Store } from "./store";
 import { Viewer } from "./viewer";
 
@@ -67,7 +68,11 @@ async function draw(model: Model, el: HTMLElement): Promise<() => void> {
   offerChoices(root, store);
   el.append(root);
   const viewer = new Viewer(root, store);
-  return () => viewer.dispose();
+  const unshield = shieldKeys(root);
+  return () => {
+    viewer.dispose();
+    unshield();
+  };
 }
 
 // One for each widget on this page. It tells the kernel whether it is shown: see workbench/views/jupyter/visibility.py.

@@ -18,5 +18,7 @@ export function asText(packed: Blob): Promise<string> {
 }
 
 export function pack(content: unknown): Promise<Blob> {
-  return new Response(new Blob([JSON.stringify(content)]).stream().pipeThrough(new CompressionStream("deflate"))).blob();
+  return new Response(
+    new Blob([JSON.stringify(content)]).stream().pipeThrough(new CompressionStream("deflate")),
+  ).blob();
 }

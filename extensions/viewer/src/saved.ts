@@ -3,6 +3,7 @@ import { html } from "./dom";
 import { asText, pack, unpackText } from "./packing";
 import { Run } from "./run";
 import type { Scene, Steps } from "./scene";
+import { shieldKeys } from "./shortcuts";
 import { type Kernel, Store } from "./store";
 import { Viewer } from "./viewer";
 
@@ -45,7 +46,9 @@ export async function playSaved(host: HTMLElement, { version, runs }: Saved): Pr
   );
   const viewers = stores.map((store, index) => new Viewer(roots[index], store));
   host.replaceChildren(html("p", { class: "wb-saved-note" }, NOTE), ...roots);
+  const unshield = shieldKeys(host);
   return () => {
+    unshield();
     for (const viewer of viewers) viewer.dispose();
   };
 }

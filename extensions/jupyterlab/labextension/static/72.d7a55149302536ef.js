@@ -89,7 +89,7 @@
 }
 
 .wb-tab-form select {
-  width: 10.5em;
+  width: 11.5em;
   cursor: pointer;
 }
 
