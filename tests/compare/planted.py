@@ -4,12 +4,15 @@ A fault is planted in the exported file, before any optimiser sees it, and the m
 planted in the module, while it is exported. The exports are cached, as they take far longer than the comparisons.
 """
 
+import gc
 import hashlib
 import itertools
 import logging
 import re
 import tempfile
 import warnings
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -158,7 +161,7 @@ def exported(architecture, exporter, baked=""):
     if not path.exists():
         module, x = built(architecture)
         path.parent.mkdir(parents=True, exist_ok=True)
-        with warnings.catch_warnings(action="ignore"):
+        with _quietly():
             options = {"input_names": ["x"], "output_names": ["y"], "external_data": False, "verbose": False}
             torch.onnx.export(
                 _with_branch(module, baked), (x,), path.with_suffix(".part"), dynamo=exporter == "dynamo", **options
@@ -248,12 +251,16 @@ def moves(output, expected):
     return not np.max(np.abs(output - expected) / (np.abs(expected) + np.median(np.abs(expected)))) <= 1e-4
 
 
-def output_of(model, x):
+def _plain_session(model):
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(model, options)
+
+
+def output_of(model, x):
     try:
-        return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, {"x": x.numpy()})[0]
+        return _plain_session(model.SerializeToString()).run(None, {"x": x.numpy()})[0]
     except Exception:  # Its errors share no base class.
         return None
 
@@ -321,11 +328,8 @@ def optimised(model, how):
     if how == "onnxslim":
         import onnxslim
 
-        logging.disable(logging.WARNING)
-        try:
+        with _quietly():
             return onnxslim.slim(onnx.ModelProto.FromString(model.SerializeToString()))
-        finally:
-            logging.disable(logging.NOTSET)
     if how == "onnxruntime":
         with tempfile.TemporaryDirectory() as folder:
             options = onnxruntime.SessionOptions()
@@ -410,34 +414,64 @@ def outcomes(architectures=ARCHITECTURES, exporters=EXPORTERS, passes=PASSES, se
                 yield Outcome(label, found.status, is_in, len(region), is_right, holds, text)
 
 
-def verified_by_pytorch(seed, each):
+def verified_by_pytorch(seed, each, architectures=ARCHITECTURES):
     """For each fault: whether `torch.onnx.verification` shows it, and whether the first value off is in its module.
 
-    It needs the exporter's own program, so it applies only to that exporter's files as they come. It gives no
-    verdict, so an absolute error above 10⁻⁵ counts as off. The healthy exports stay below that.
+    It needs the exporter's own program, so it applies only to that exporter's files as they come.
     """
-    import onnx_ir
-    from torch.onnx.verification import verify_onnx_program
-
-    for architecture in ARCHITECTURES:
-        module, x = built(architecture)
-        programs = {}
+    for architecture in architectures:
+        programs = {"": _program(architecture, "")}
+        assert _first_off(programs[""], exported(architecture, "dynamo")) is None, "A healthy export is off."
         for fault in faults(architecture, "dynamo", seed, each):
             if (baked := fault.what * (fault.kind == "baked branch")) not in programs:
-                programs[baked] = torch.export.export(_with_branch(module, baked), (x,)).run_decompositions({})
-            program = torch.onnx.ONNXProgram(onnx_ir.from_proto(fault.model), programs[baked])
-            try:
-                infos = [
-                    *verify_onnx_program(program, (x,), compare_intermediates=True),
-                    *verify_onnx_program(program, (x,)),
-                ]
-            except Exception:  # It raises where shapes differ, which does show a fault.
-                yield True, False
-                continue
-            off = [info.name for info in infos if not info.max_abs_diff <= 1e-5]
+                programs[baked] = _program(architecture, baked)
+            off = _first_off(programs[baked], fault.model)
             stacks = {node.name: node.meta.get("nn_module_stack") for node in programs[baked].graph.nodes}
-            stack = stacks.get(off[0]) if off else None
-            yield bool(off), bool(stack) and [*stack.values()][-1][0] in _stood_for(fault.module)
+            stacks["y"] = stacks[programs[baked].graph_signature.user_outputs[0]]
+            stack = stacks.get(off)
+            yield off is not None, bool(stack) and [*stack.values()][-1][0] in _stood_for(fault.module)
+
+
+def _program(architecture, baked):
+    """As the exporter leaves it, so that its nodes have the names of the file's tensors."""
+    module, x = built(architecture)
+    with _quietly():
+        return torch.onnx.export(_with_branch(module, baked), (x,), verbose=False).exported_program
+
+
+def _first_off(program, model):
+    """The name of a value, or None. The tool gives no verdict, so an absolute error above 10⁻⁵ counts as off."""
+    import onnx_ir
+    from torch.onnx._internal.exporter._verification import _VerificationInterpreter
+    from torch.onnx.verification import verify_onnx_program
+
+    # It builds a session for each value, which by default would be optimised anew and have a pool of threads.
+    ours = torch.onnx.ONNXProgram(onnx_ir.from_proto(model), program)
+    ours.initialize_inference_session = partial(ours.initialize_inference_session, _plain_session)
+    # This is `compare_intermediates=True`, but what it has found is not lost when it raises at another shape.
+    interpreter, raised_at = _VerificationInterpreter(ours), []
+    gc.freeze()  # It collects garbage twice for each value, which with PyTorch loaded takes far longer than the rest.
+    with _quietly():
+        try:
+            interpreter.run(*program.example_inputs[0])
+            interpreter.verification_infos += verify_onnx_program(ours)
+        except RuntimeError as error:
+            raised_at = re.findall(r"While executing %(\w+)", str(error)) or ["y"]
+        finally:
+            gc.unfreeze()
+    off = [info.name for info in interpreter.verification_infos if not info.max_abs_diff <= 1e-5]
+    return next(iter(off + raised_at), None)
+
+
+@contextmanager
+def _quietly():
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)
 
 
 def _with_branch(module, baked):

@@ -204,6 +204,12 @@ def test_planted_faults(architecture):
     assert [each for each in outcomes if not each.right_module] == []
 
 
+def test_pytorchs_own_verification_can_be_scored_on_the_same_faults():
+    scores = [*planted.verified_by_pytorch(0, 1, ["unet"])]
+    assert len(scores) == len([*planted.faults("unet", "dynamo", 0, 1)])
+    assert any(is_right for _, is_right in scores)
+
+
 def test_a_fault_that_a_normalisation_hides_from_one_reader(tmp_path):
     module, x = planted.built("decoder")
     (stale := copy.deepcopy(module)).embed.weight.data *= 1.02

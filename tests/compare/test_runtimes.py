@@ -40,7 +40,7 @@ def test_a_default_session_must_load(name, tmp_path):
         comparison = wb.compare(path, "onnxruntime")
         assert (comparison.status, comparison.culprit) == ("differs", "two")
         assert {"one", "two"} <= region(comparison) and len(region(comparison)) <= 3
-        assert "only with optimisations off" in repr(comparison)
+        assert "only with optimisations off" in repr(comparison) and "the subject stops" not in repr(comparison)
         assert wb.save_reproduction(comparison, tmp_path / "bug")
     else:
         assert wb.compare(graph, "onnxruntime").ok

@@ -52,11 +52,9 @@ def align(gauge: Gauge, weights: Mapping[Address, Array] = EMPTY) -> Alignment:
     twins, found = Twins(gauge), dict[Address, Pair]()
     walk, looked_into = _Walk(gauge, twins, weights, found), set[Address | None]()
     if walk.has_our_quantised_weights:
-        gauge = Gauge(
-            gauge.subject, replace(gauge.reference, weights=gauge.subject.weights), gauge.tolerance, gauge.inputs
-        )
+        gauge = gauge.against(replace(gauge.reference, weights=gauge.subject.weights))
         walk = _Walk(gauge, twins, weights, found)
-    is_coarse = rules.is_narrow(twins.grain) and gauge.reference.naming != "same"
+    is_coarse = rules.is_narrow(gauge.coarsest) and gauge.reference.naming != "same"
     while (walk.is_troubled or is_coarse) and len(looked_into) < _MOST_RESTARTS:
         if not (ends := [end for end in walk.wide_differences() if end not in looked_into][:1]):
             break
@@ -185,7 +183,7 @@ class _Walk:
         if named and twin and twin.address in self.taken and self.is_troubled and self._has_its_operands(step, address):
             twin = named  # Our step does nothing, and its namesake does something.
         elif named and not (twin and twin.sqnr > named.sqnr + 6):
-            is_narrow = rules.is_narrow(named.grain or self.twins.grain)
+            is_narrow = rules.is_narrow(named.grain or self.gauge.coarsest)
             is_related = self.is_twin(named) or (is_narrow and named.sqnr > _RELATED)
             is_alike = getattr(self.reference.maker.get(address), "op", "") == step.op
             if is_related or ((self.is_troubled or is_narrow) and is_alike and self._has_its_operands(step, address)):
@@ -203,7 +201,7 @@ class _Walk:
             operands |= {read for each in made for read in each.reads[:1]}
         varying = [read for read in step.reads if read not in self.subject.stored]
         if not varying:
-            return rules.is_narrow(self.twins.grain) and self.subject.shape(address) == reference.shape(address)
+            return rules.is_narrow(self.gauge.coarsest) and self.subject.shape(address) == reference.shape(address)
         return all(read in self.pairs and self.pairs[read].address in operands for read in varying)
 
     def _fits_later(self, address: Address, value: Any, pair: Pair) -> bool:
@@ -262,7 +260,7 @@ class _Walk:
         if other is None or address not in self.subject.tensors or other not in self.reference.tensors:
             return False
         ours, theirs = self.gauge.comparable(address, self.subject.value(address), Pair(other, layout=layout))
-        grain = self.twins.grain if rules.grain_of(ours) else None
+        grain = self.gauge.coarsest if rules.grain_of(ours) else None
         error = self._error(address, ours, theirs, grain)
         return error is not None and self.gauge.within(error, grain)
 
@@ -290,12 +288,10 @@ class _Walk:
             if not same_elements(theirs.value(step.reads[0]), theirs.value(address)):
                 break
             address = step.reads[0]
+        if address == pair.address:
+            return pair
         shape = theirs.shape(pair.address) or ()
-        return (
-            pair
-            if address == pair.address
-            else Pair(address, pair.matched_by, pair.layout or Layout(shape, None, shape))
-        )
+        return Pair(address, pair.matched_by, pair.layout or Layout(shape, None, shape))
 
     @cached_property
     def _claims(self) -> Counter[Address]:
@@ -350,11 +346,8 @@ class _Walk:
         pair = self.pair(address, value, other, "name", options[0] if is_plain and held != shape else None)
         # Where an output or a step that rearranges has another layout than the dump, that is the very fault.
         came_transposed = step and any(self.pairs[read].is_transposed for read in step.reads if read in self.pairs)
-        if (
-            not self._is_within(pair)
-            and address not in self._outputs
-            and (came_transposed or not (step and step.moves))
-        ):
+        may_be_transposed = address not in self._outputs and (came_transposed or not (step and step.moves))
+        if may_be_transposed and not self._is_within(pair):
             likely = (each for each in options if not is_plain or each.is_channels_last or came_transposed)
             others = (self.pair(address, value, other, "name", layout) for layout in likely)
             best = max(others, key=lambda each: each.sqnr, default=pair)
@@ -407,7 +400,7 @@ class _Restart:
     def found(self) -> tuple[Address, Pair] | None:
         walk = self._walk
         # Quantised twins are loose, and a trial may succeed by chance. A tensor that is much like ours goes first.
-        alike = self._by_our_results(least=_RELATED / 2) if rules.is_quantised(walk.twins.grain) else ()
+        alike = self._by_our_results(least=_RELATED / 2) if rules.is_quantised(walk.gauge.coarsest) else ()
         found = next(itertools.chain(alike, self._by_our_results()), None)
         if found is None or len(walk.subject.varying(walk.region_of(found[0]))) > _SMALL_REGION:
             found = next(self._by_our_operands(), found)

@@ -71,13 +71,13 @@ class Evidence:
         if gist:
             return f"{gist} at {last}"
         if module is not None and self._reference.trace is None and self._reference.steps:
-            folded = {step.callers[-1].module for step in self._folded} - {module}
+            folded = {step.callers[-1].module for step in self._folded if step.callers} - {module}
             return f"the fault is in {module_title(module)}" + f", or in {names(folded)} folded into it" * bool(folded)
         if self._lacking_after:
             return f"a step is missing after {last}"
         if self._gap.steps and (len(self._subject.varying(self._steps)) < 2 or _computing(self._gap.steps)):
             return f"a step is missing before {last}"
-        if self._row is None:
+        if self._steps and not self._steps[-1].writes:
             return f"the subject stops at {last}"
         if len(nodes) > 1:
             return f"the fault is in one of {len(nodes)} nodes, up to {last}"
@@ -88,7 +88,8 @@ class Evidence:
     @property
     def before_the_gap(self) -> list[Step]:
         """A step that is missing lies between two of ours, and neither is more to blame than the other."""
-        return [self._subject.maker[self._gap.after]] if self._gap.after in self._subject.maker else []
+        step = self._gap.after and self._subject.maker.get(self._gap.after)
+        return [step] if step else []
 
     def module_and_source(self, nodes: Sequence[Node]) -> tuple[str | None, str | None]:
         """The innermost module that holds all the steps at fault. Without a live one, by what the exporter wrote."""
@@ -205,8 +206,8 @@ class Evidence:
     @cached_property
     def _lacking_after(self) -> list[Step]:
         """The reference's last steps, if our result is already there before them."""
-        steps = self._reference.varying(self._theirs)
-        ours: Any = self._has_two_regions and self._address and self._alignment.isolation.result(self._address)
+        steps = self._reference.varying(self._theirs) if self._has_two_regions else []
+        ours: Any = self._address and self._alignment.isolation.result(self._address)
         for at in range(max(len(steps) - _MOST_LACKING, 0), len(steps) - 1):
             theirs = self._reference.value(steps[at].writes[0])
             if not why_not_comparable(ours, theirs) and measure(ours, theirs).sqnr > 100 and ours.size > 1:
@@ -222,7 +223,7 @@ class Evidence:
     def _twin(self) -> Step | None:
         """The reference's step for our last, if it is the very same node. Then only their operands can differ."""
         ours = self._steps[-1] if self._steps and self._has_two_regions else None
-        if ours is None or ours.node is None:
+        if ours is None or ours.node is None or not ours.node.outputs:
             return None
         result = self._pairs[self._address].address if self._address else at_top(ours.node.outputs[0])
         theirs = self._reference.maker.get(result)
@@ -263,8 +264,8 @@ class Evidence:
         )
         if len(chain) > 1 and is_reordered(*self._alignment.isolated(chain[0])):
             theirs = self._reference.varying(region(self._reference, pairs[chain[-1]].address, self._taken))
-            operand = subject.varying(region(subject, chain[-1], pairs))[0].reads[0]
-            yield _Gap([*itertools.takewhile(lambda step: step.moves, theirs)], operand)
+            reads = (read for step in subject.varying(region(subject, chain[-1], pairs)) for read in step.reads)
+            yield _Gap([*itertools.takewhile(lambda step: step.moves, theirs)], next(reads, None))
 
     def _transposed_operands(self, steps: Sequence[Step]) -> list[Address]:
         reads = (read for step in steps for read in step.reads if read not in self._subject.stored)

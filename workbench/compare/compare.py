@@ -120,11 +120,11 @@ def compare_runs(subject: Trace, reference: Run, inputs: Mapping[str, Any], tole
         kept = {at: value for at, value in reference.tensors.items() if at not in reference.maker}
         note = f"Only the outputs were compared, as {reference.title} gives others when every tensor is asked for."
         reference = replace(reference, tensors=kept | ends, notes=[*reference.notes, note])
-        gauge = rules.Gauge(gauge.subject, reference, tolerance, inputs)
+        gauge = gauge.against(reference)
     if swapped := _swapped(gauge):
         return _with_outputs_swapped(gauge, swapped)
     if are_two_quantisations(gauge):
-        gauge = rules.Gauge(gauge.subject, dequantised(gauge), tolerance, inputs)
+        gauge = gauge.against(dequantised(gauge))
     alignment = align(gauge)
     comparison = conclude(alignment, measure_all(alignment))
     if reference.naming == "dump" and _shape_is_the_fault(alignment, comparison.culprit):
@@ -291,7 +291,7 @@ def _data_set(folder: Path, graph: Graph) -> Iterator[tuple[str, Any]]:
 
 def _output_agrees(gauge: rules.Gauge, label: str, theirs: Any) -> bool:
     ours, theirs = as_tensor(gauge.subject.output(label)), as_tensor(theirs)
-    grain = rules.grain_of(ours) and rules.coarsest([gauge.ours.coarsest, gauge.theirs.coarsest])
+    grain = rules.grain_of(ours) and gauge.coarsest
     return not why_not_comparable(ours, theirs) and not gauge.flaw(gauge.subject.outputs[label], ours, theirs, grain)
 
 

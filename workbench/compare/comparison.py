@@ -13,7 +13,6 @@ from workbench.display import Displayable
 from workbench.errors import WorkbenchError, is_whole
 from workbench.graph.dtypes import Array
 from workbench.graph.iterations import Address
-from workbench.graph.order import reachable
 from workbench.text import number, quoted
 from workbench.trace.trace import Trace
 
@@ -39,15 +38,12 @@ class Place:
     @property
     def inside(self) -> tuple[str, ...]:
         """The If, Loop, Scan and function nodes around it, from the outside in."""
-        return tuple(each.name for each in self._addresses()[:0:-1])
+        return tuple(each.name for each in self.address.trail[:-1])
 
     @property
     def turn(self) -> int:
         """The iteration of the innermost loop around it that is past its first, or 0."""
-        return next((each.iteration for each in self._addresses() if each.iteration), 0)
-
-    def _addresses(self) -> list[Address]:
-        return reachable([self.address], lambda each: [each.scope] if each.scope else [])
+        return next((each.iteration for each in reversed(self.address.trail) if each.iteration), 0)
 
     @property
     def phase(self) -> Literal["forward", "backward", "update"]:

@@ -242,9 +242,8 @@ def relation(ours: Array, theirs: Array, tolerance: float) -> str:
         moved[edge] = ours[edge]
         if ours.shape[axis] > 3 and fits(moved):
             return f"moved by one place along axis {axis}"
-    return (
-        "put in another order" if fits(np.sort(theirs, None)[ours.argsort(None).argsort()].reshape(ours.shape)) else ""
-    )
+    reordered = np.sort(theirs, None)[ours.argsort(None).argsort()].reshape(ours.shape)
+    return "put in another order" if fits(reordered) else ""
 
 
 @np.errstate(all="ignore")

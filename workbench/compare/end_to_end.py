@@ -53,11 +53,8 @@ class Charge(NamedTuple):
 class EndToEnd:
     def __init__(self, alignment: Alignment, measured: Measurement) -> None:
         self._alignment, self._measured, self._rows = alignment, measured, measured.by_address
-        self._gauge, self._subject, self._reference = (
-            alignment.gauge,
-            alignment.gauge.subject,
-            alignment.gauge.reference,
-        )
+        self._gauge = alignment.gauge
+        self._subject, self._reference = alignment.gauge.subject, alignment.gauge.reference
         self.notes: list[str] = []
 
     def charge(self) -> Charge | None:
@@ -68,9 +65,8 @@ class EndToEnd:
                 pair = self._alignment.pairs[address]
                 on_the_way = [pair.grain, gauge.ours.since(address), gauge.theirs.since(pair.address)]
                 grain = None if pair.grain is None else rules.coarsest(on_the_way)
-                if (flaw := gauge.flaw(address, *self._arrays(address), grain)) and not self._is_excused(
-                    address, grain
-                ):
+                flaw = gauge.flaw(address, *self._arrays(address), grain)
+                if flaw and not self._is_excused(address, grain):
                     return self.hidden_overflow(address) or self._underflow() or self._cause(address, flaw, grain)
         return None
 
@@ -80,9 +76,7 @@ class EndToEnd:
     def _is_excused(self, address: Address, grain: DType | None) -> bool:
         """Whether rounding is shown to account for an output, and has done no great harm."""
         row, subject, (ours, theirs) = self._rows[address], self._subject, self._arrays(address)
-        computed = (
-            read for read in subject.maker[address].reads if read in subject.maker and read not in subject.stored
-        )
+        computed = (at for at in subject.maker[address].reads if at in subject.maker and at not in subject.stored)
         is_from_its_own_step = all(read in self._rows and _is_within(self._rows[read]) for read in computed)
         if row.note == ROUNDING and ours.dtype == theirs.dtype and is_from_its_own_step:
             return True
@@ -106,17 +100,13 @@ class EndToEnd:
         before = {at for step in region(subject, output) for at in step.writes}
         rows = {at: row for at, row in self._rows.items() if at in before and row.status != "overwritten"}
         looked_at = gauge.comparable(output, subject.value(output), self._alignment.pairs[output])
-        if (
-            reference.delivered
-            and not gauge.flaw(output, *looked_at, grain)
-            and not self._is_all_rounding(output, grain)
-        ):
+        agrees_if_looked_at = reference.delivered and not gauge.flaw(output, *looked_at, grain)
+        if agrees_if_looked_at and not self._is_all_rounding(output, grain):
             note = "they agree only while every tensor is asked for, which keeps nodes from being fused"
             steps = self.where_the_plain_run_fails()
             return Charge(output, note, gist=f"{reference.title}'s optimisations go wrong" * bool(steps), steps=steps)
-        for address in (
-            at for at in rows if flaw != rules.OUT_OF_TOLERANCE and subject.shape(at) == subject.shape(output)
-        ):
+        alike = (at for at in rows if subject.shape(at) == subject.shape(output))
+        for address in alike if flaw != rules.OUT_OF_TOLERANCE else ():
             alone, expected = self._alignment.isolated(address)
             if not why_not_comparable(alone, expected) and (own := gauge.flaw(address, alone, expected, grain)):
                 return Charge(address, own)
@@ -158,15 +148,11 @@ class EndToEnd:
             operands = (read for step in region(self._subject, address, rows) for read in step.reads if read in rows)
             grain = self._alignment.pairs[address].grain or FLOAT32
             floor = 0.01 if rules.is_quantised(grain) else rules.epsilon(grain)
-            return min(rows[address].accumulated.relative, 1e6) / max(
-                [floor, *(rows[at].accumulated.relative for at in operands)]
-            )
+            before = max([floor, *(rows[at].accumulated.relative for at in operands)])
+            return min(rows[address].accumulated.relative, 1e6) / before
 
-        most = max(
-            (at for at, row in rows.items() if not _is_within(row) and at not in self._subject.stored),
-            key=growth,
-            default=None,
-        )
+        off = (at for at, row in rows.items() if not _is_within(row) and at not in self._subject.stored)
+        most = max(off, key=growth, default=None)
         return most if most and growth(most) >= _AMPLIFIED else None
 
     @np.errstate(all="ignore")
@@ -184,6 +170,8 @@ class EndToEnd:
     def where_the_plain_run_fails(self) -> list[Step]:
         """The fewest nodes in a row on which the reference's plain session fails, or gives other values."""
         subject, reference, graph = self._subject, self._reference, self._gauge.trace.graph
+        if (retry := reference.retry) is None:
+            return []
         own = [step for step in subject.steps if step.node and graph.by_name.get(step.node.name) is step.node]
         steps = [*{step.node: step for step in subject.varying(own)}.values()]
 
@@ -193,11 +181,7 @@ class EndToEnd:
         def goes_wrong(start: int, end: int) -> bool:
             part = reachable(steps[start:end], lambda step: parents(step, subject.stored))  # Fusions need constants.
             try:
-                results = (
-                    reference.retry([step.node for step in part if step in own and step.node])
-                    if reference.retry
-                    else {}
-                )
+                results = retry([step.node for step in part if step in own and step.node])
             except (Refused, WorkbenchError):
                 return bool(reference.failure)
             return not reference.failure and any(self._is_off(at_top(name), each) for name, each in results.items())

@@ -59,11 +59,7 @@ def measure_all(alignment: Alignment, iteration: int = 0, loss: str | None = Non
 
 
 def is_rounding(
-    isolation: Isolation,
-    address: Address,
-    expected: Array,
-    grain: DType | None,
-    passes: Callable[[Array], bool],
+    isolation: Isolation, address: Address, expected: Array, grain: DType | None, passes: Callable[[Array], bool]
 ) -> bool:
     """Whether a result `passes` but for what rounding makes of its operands, as when large terms cancel."""
     actual, step = isolation.result(address), isolation.subject.maker[address]
@@ -211,12 +207,8 @@ class _Measuring:
                 parts = [plan.full_graph.writer[name] for name in node.inputs]
                 node = next((part for part in parts if not part.is_own(SEED)), node)
         name = node and (node.origin if "gradient" in kind else node.name)
-        return {
-            "node": name,
-            "address": Address(_as_traced(scope), tensor, turn),
-            "kind": kind,
-            "iteration": self._iteration,
-        }
+        place = Address(_as_traced(scope), tensor, turn)
+        return {"node": name, "address": place, "kind": kind, "iteration": self._iteration}
 
     def _is_listed(self, address: Address) -> bool:
         """The parts of a gradient are ours alone, so no reference is expected to have them."""
@@ -265,15 +257,10 @@ def _is_left_open(isolation: Isolation, step: Step, address: Address, ours: Arra
     elif node.op in ("Cast", "CastLike") and ours.dtype.kind in "iu" and is_float(operands[0].dtype):
         bounds, given = np.iinfo(ours.dtype), operands[0].astype(np.float64)
         is_open = ~((bounds.min - 1 < given) & (given < bounds.max + 1))
-    elif (
-        node.op.startswith("MaxPool")
-        and node.origin
-        and rules.is_narrow(rules.coarsest(map(rules.grain_of, (ours, theirs))))
-    ):
+    elif node.op.startswith("MaxPool") and node.origin and min(ours.itemsize, theirs.itemsize) < 4:
         # Rounding makes ties, and either element may get the gradient. Each channel still gets the same in all.
-        ours, theirs = (
-            each.astype(float).reshape(*each.shape[:2], -1).sum(-1).astype(ours.dtype) for each in (ours, theirs)
-        )
+        spatial = tuple(range(2, ours.ndim))
+        ours, theirs = (each.astype(float).sum(spatial).astype(ours.dtype) for each in (ours, theirs))
     elif node.op in ("Div", "Mod") and ours.dtype.kind in "iu":
         is_open = operands[1] == 0
     elif node.op.startswith("Scatter") and node.attributes.get("reduction", "none") == "none" and step.rerun:

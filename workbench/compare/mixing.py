@@ -67,13 +67,10 @@ def _mixing_node(trace: Trace, fed: Mapping[str, Any], variants: list[dict[str, 
     runs = [trace, *(run_job(Job.of(graph, inputs, False, None, None, trace.plan.limits)) for inputs in own)]
 
     def is_mixed(name: str) -> bool:
-        return (
-            bool(name) and all(run.iterations(name) for run in runs) and _is_mixed(*(run.value(name) for run in runs))
-        )
+        return all(name and run.iterations(name) for run in runs) and _is_mixed(*(run.value(name) for run in runs))
 
-    by_row = [
-        name for name in graph.output_tensors if trace.iterations(name) and np.shape(trace.value(name))[:1] == (size,)
-    ]
+    computed = (name for name in graph.output_tensors if trace.iterations(name))
+    by_row = [name for name in computed if np.shape(trace.value(name))[:1] == (size,)]
     before = needed_for(graph, [name for name in by_row if is_mixed(name)])
     fired = (firing.node for firing in trace.recording.firings if firing and firing.node in before)
     return next((node for node in fired if any(map(is_mixed, node.outputs))), None)

@@ -194,7 +194,10 @@ class Gauge:
         self.ours, self.theirs = Precision(subject), Precision(reference)
         self.inputs, self.padding = inputs, padding_in(subject.trace.graph, inputs)
 
-    @property
+    def against(self, reference: Run) -> "Gauge":
+        return Gauge(self.subject, reference, self.tolerance, self.inputs)
+
+    @cached_property
     def coarsest(self) -> DType | None:
         return coarsest([self.ours.coarsest, self.theirs.coarsest])
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from workbench.compare.difference import MASKED, Layout, layouts
-from workbench.compare.tolerance import Gauge, coarsest, grain_of, is_narrow, is_quantised
+from workbench.compare.tolerance import Gauge, grain_of, is_narrow, is_quantised
 from workbench.graph.dtypes import Array
 from workbench.graph.iterations import Address
 from workbench.runners.runner import Run
@@ -25,8 +25,7 @@ class Twins:
 
     def __init__(self, gauge: Gauge) -> None:
         self._gauge, self._run = gauge, gauge.reference
-        self.grain = coarsest([gauge.ours.coarsest, gauge.theirs.coarsest])
-        self._leeway = 0.35 if is_quantised(self.grain) else max(3 * gauge.allowed(self.grain), 1e-3)
+        self._leeway = 0.35 if is_quantised(gauge.coarsest) else max(3 * gauge.allowed(gauge.coarsest), 1e-3)
         self._norms: dict[int, Array] = {}  # By size.
         self._near = cache(partial(_after, self._run))
 
@@ -78,7 +77,7 @@ class Twins:
 
     def is_telling(self, array: Array) -> bool:
         """Whether another tensor would hardly have these values by chance."""
-        is_precise = grain_of(array) is not None and not is_narrow(self.grain)
+        is_precise = grain_of(array) is not None and not is_narrow(self._gauge.coarsest)
         if array.size == 1:
             return is_precise and bool(array.item().real % 0.125)
         return (is_precise or array.size >= 8) and bool((array != array.flat[0]).any())

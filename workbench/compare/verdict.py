@@ -97,11 +97,7 @@ def _totals(comparison: "Comparison") -> Iterator[str]:
         size = f"has {_size(error)}" if math.isfinite(error.relative) else unbounded
         yield f"{which} {size if error.relative else 'is equal'}{excuse}."
     statuses = Counter[str](row.status for row in rows)
-    words = {
-        "agrees": "within tolerance",
-        "differs": "adding an error",
-        "inherited": "inheriting one",
-    }
+    words = {"agrees": "within tolerance", "differs": "adding an error", "inherited": "inheriting one"}
     if rows:
         parts = listing(f"{statuses[status]:,} {word}" for status, word in words.items() if statuses[status])
         yield f"Compared {count(len(rows), 'tensor')}: {parts}."
@@ -112,12 +108,8 @@ def _totals(comparison: "Comparison") -> Iterator[str]:
 
 
 def _overflows(row: "Row") -> bool:
-    return bool(
-        row.isolated
-        and isinstance(value := row.isolated.value, float)
-        and math.isinf(value)
-        and value != row.isolated.expected
-    )
+    error = row.isolated
+    return bool(error and error.value in (math.inf, -math.inf) and error.value != error.expected)
 
 
 def _size(error: Difference) -> str:
