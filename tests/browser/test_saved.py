@@ -85,6 +85,22 @@ def test_it_is_live_after_a_reload_plays_after_a_restart_and_is_live_once_run(no
     notebook.close_notebook()
 
 
+def test_a_scan_and_an_interact_ask_for_their_cell_to_be_run(notebook):
+    notebook.new_notebook("controls.ipynb")
+    notebook.show("""
+import ipywidgets
+ipywidgets.interact(lambda x=1: wb.run(diamond(), [x, 2]))
+wb.scan(diamond(), [np.float32([1, 2]), np.float32([3, 4])])""")
+    notebook.wait_until_idle()
+    summary = notebook.python("print(repr(_).splitlines()[0])")
+    notebook.restart_kernel()
+    notebook.reload()
+    saved = notebook.page.locator(".wb-saved:visible")
+    expect(saved).to_contain_text(["Run the cell", summary])
+    expect(notebook.page.get_by_text("Error displaying widget")).to_have_count(0)
+    notebook.close_notebook()
+
+
 def test_a_debugger_is_saved_as_far_as_it_has_come(notebook):
     notebook.new_notebook("debugged.ipynb")
     notebook.show("dbg = wb.debug(diamond(), [1, 2]); dbg")

@@ -98,6 +98,7 @@ class Output extends Panel implements IRenderMime.IRenderer {
     const node = element("div", { className: "wb-saved" }, element("p", { className: "wb-saved-note" }, note));
     // In an img, SVG runs no script and makes no request, so a notebook that is not trusted may show it.
     if (picture) node.append(element("img", { alt, src: `data:image/svg+xml,${encodeURIComponent(String(picture))}` }));
+    else if ((data[SAVED] as { isSummarised?: boolean })?.isSummarised) node.append(element("pre", {}, alt));
     const widget = new Widget({ node });
     this.replace(widget);
     viewerModule ??= loadViewer();

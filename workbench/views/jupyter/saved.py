@@ -19,9 +19,9 @@ _VERSION = 1  # Raise it, here and in saved.ts, when the viewer can no longer pl
 _PICTURE = "image/svg+xml"
 
 
-def record(runs: Sequence[Json | None]) -> Json:
-    """An output plays only if all of its viewers do."""
-    return {MIME_TYPE: {"version": _VERSION, "runs": list(runs) if all(runs) else []}}
+def record(runs: Sequence[Json | None], *, is_summarised: bool = True) -> Json:
+    """An output plays only if all of its viewers do. With no picture either, it shows its text, if a summary."""
+    return {MIME_TYPE: {"version": _VERSION, "runs": list(runs) if all(runs) else [], "isSummarised": is_summarised}}
 
 
 def save_boxes_too(shell: Any, kind: type[Any]) -> None:
@@ -33,7 +33,7 @@ def save_boxes_too(shell: Any, kind: type[Any]) -> None:
         if pictures := [each[_PICTURE] for each in inner if _PICTURE in each]:
             data[_PICTURE] = _stacked(pictures)
         if inner or isinstance(box, ipywidgets.interactive):  # What that shows comes and goes with its controls.
-            data |= record([run for each in inner for run in each[MIME_TYPE]["runs"] or [None]])
+            data |= record([run for each in inner for run in each[MIME_TYPE]["runs"] or [None]], is_summarised=False)
         return data
 
     shell.display_formatter.mimebundle_formatter.for_type(ipywidgets.Box, bundle)
