@@ -55,6 +55,7 @@ def expect_place(viewer, trail, step):
 
 def select(viewer, name):
     """By its title, since the middle of an open body belongs to the nodes inside."""
+    expect(node(viewer, name)).to_be_attached()  # A body that is still on its way would not be fitted.
     press(viewer, "f")
     node(viewer, name).locator(".wb-title").click()
 

@@ -58,8 +58,6 @@ export class Run {
   readonly writerOf: number[];
   readonly readersOf: number[][];
   readonly gradientsOf: number[][];
-  /** By tensor: whether its gradient is put together from parts. */
-  readonly hasParts: boolean[];
   /** By forward node: the backward nodes that belong to it. */
   readonly backwardOf: number[][];
   readonly nodeNamed = new Map<string, number>();
@@ -92,7 +90,6 @@ export class Run {
     this.writerOf = tensors.map(() => -1);
     this.readersOf = tensors.map(() => []);
     this.gradientsOf = tensors.map(() => []);
-    this.hasParts = tensors.map(() => false);
     for (const [port, [node, , tensor]] of ports.entries()) {
       this.portsOf[node].push(port);
       this.readersOf[tensor].push(port);
@@ -107,7 +104,6 @@ export class Run {
     for (const [index, { name, whole, primal }] of tensors.entries()) {
       this.tensorNamed.set(name, index);
       if (whole && primal !== undefined) this.gradientsOf[primal].push(index);
-      else if (primal !== undefined) this.hasParts[primal] = true;
     }
     this.seconds = nodes.map(() => null);
     for (const [variant, drawing] of Object.entries(scene.drawings))
@@ -350,6 +346,12 @@ export class Run {
     const produced = this.now.produced[this.scene.ports[port][2]];
     const satisfied = consumed[0] + required[0] <= produced[0] && consumed[1] + required[1] <= produced[1];
     return { consumed, required, produced, satisfied };
+  }
+
+  /** Whether a tensor's gradient is put together from parts, by a node that is no gradient rule. */
+  hasParts(tensor: number): boolean {
+    const writers = this.gradientsOf[tensor].map((gradient) => this.writerOf[gradient]);
+    return writers.some((node) => this.portsOf[node]?.length > 1 && !this.scene.nodes[node].op.endsWith("Grad"));
   }
 
   /** Whether a port's node has no firing left, so that its R no longer matters. */

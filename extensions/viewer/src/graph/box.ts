@@ -197,7 +197,7 @@ export class BoxView implements Label {
     const { run, kind, members, tensors } = this.box;
     if (run.phase !== "backward" || this.store.variant === "backward") return "";
     const results = kind === "input" ? tensors : kind === "node" ? run.scene.nodes[members[0]].outputs : [];
-    const whole = results.length === 1 && run.hasParts[results[0]] && run.numbers.gradientOf(results[0]);
+    const whole = results.length === 1 && run.hasParts(results[0]) && run.numbers.gradientOf(results[0]);
     return whole ? `grad ${tinyText(whole)}` : "";
   }
 
