@@ -6,6 +6,7 @@ import types
 import warnings
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
@@ -225,6 +226,16 @@ def test_a_batch_norm_that_the_export_has_folded(tmp_path):
     assert wb.compare(graph, module, x).module == "3.norm2"
     block.conv2.weight.data[0, 0, 0, 0] += 1
     assert wb.compare(graph, module, x).module == "3.conv2"
+
+
+def test_the_parts_of_a_fused_node_are_told_apart(tmp_path):
+    module, x = planted.built("resnet")
+    legacy(module, (x,), tmp_path)
+    fused = planted.optimised(onnx.load(tmp_path / "m.onnx"), "onnxruntime")
+    (stale := copy.deepcopy(module))[4].conv1.weight.data *= 1.02
+    assert wb.compare(fused, stale, x).module == "4.conv1"
+    module[4].act = nn.LeakyReLU(0.1)
+    assert wb.compare(fused, module, x).module == "4.act"
 
 
 def test_an_argmax_does_not_move_the_blame(tmp_path):

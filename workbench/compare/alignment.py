@@ -115,10 +115,9 @@ class _Walk:
         return not is_strict or pair.sqnr >= _ROUNDING_ONLY
 
     def pair(self, address: Address, value: Any, other: Address, how: Match, layout: Layout | None = None) -> Pair:
-        pair = Pair(other, how, layout)
-        ours, theirs = self.gauge.comparable(address, value, pair)
+        ours, theirs = self.gauge.comparable(address, value, Pair(other, how, layout))
         grain = self._grain(address, other, ours, theirs)
-        return pair._replace(grain=grain, error=self._error(address, ours, theirs, grain))
+        return Pair(other, how, layout, grain, self._error(address, ours, theirs, grain))
 
     def twin(self, step: Step, address: Address, value: Any, anchors: Iterable[Address]) -> Pair | None:
         """The best pair by values alone. It may be merely related."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench.diagnosis.nonfinite.elements import index_in
-from workbench.graph.dtypes import SURELY_MASKED, Array, is_float
+from workbench.graph.dtypes import SURELY_MASKED, Array, float_limits, is_float
 from workbench.graph.halves import cast
 from workbench.text import listing, number
 
@@ -20,6 +20,7 @@ MASKED = -9e3
 _LOWEST = np.finfo(np.float32).min  # Where one runtime masks with -Inf, another takes this.
 _SAMPLE = 2048
 _MOST_AXES = 5
+_MOST_TURNS = 4
 _SAFE_TO_SQUARE = (1e-12, 1e12)
 
 
@@ -265,7 +266,9 @@ def is_function_of(result: Any, operand: Any) -> bool:
     if why_not_comparable(result, operand) or result.size != operand.size or not is_float(result.dtype):
         return False
     curve = result.astype(np.float64).ravel()[operand.argsort(None)]
-    return bool(curve.size > 16 and np.abs(np.diff(curve)).sum() <= 1.5 * np.ptp(curve))
+    rises = np.diff(curve)
+    rises = rises[np.abs(rises) > max(1e-5, 4 * float_limits(result.dtype).eps) * np.abs(curve).max(initial=0)]
+    return bool(curve.size > 16 and np.count_nonzero(np.diff(rises > 0)) <= _MOST_TURNS)
 
 
 def _linear_fits(ours: Array, theirs: Array) -> Iterator[tuple[str, Any, Array]]:
