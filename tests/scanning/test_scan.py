@@ -377,3 +377,11 @@ def test_what_a_module_takes_for_its_arguments():
     x, label = torch.ones(1, 2), torch.tensor([3])
     assert scan(clipped(5), [({"x": x}, label)], Scaled()).ok and scan(clipped(5), [({"x": x},)], Keyed()).ok
     assert 'Only the reference was given "scale"' in repr(scan(clipped(5), [(x, label)], Scaled()))
+
+
+def test_a_nan_is_located_though_the_reference_gives_only_outputs():
+    b = wb.Builder("log")
+    graph = b.build(y=b.Log(b.input("x", (1,)), name="log") * 2 + 1)
+    result = wb.scan(graph, [{"x": [x], "y": [1.0]} for x in (1, -1, 2)], "stored", workers=1)
+    assert result.causes == {"log": [1], None: [2]}
+    assert "The fault could not be located" in repr(result)

@@ -16,9 +16,9 @@ FLOAT, LOWEST = onnx.TensorProto.FLOAT, np.finfo(np.float32).min
 NUMBERS = np.array([LOWEST, -1e19, -9e5, -90, -1, -1e-30, 0, 1e-30, 0.5, 1, 3, 90, 9e5, 1e19, -LOWEST], np.float32)
 
 
-def layers(b, c):
+def layers(b, c, opset=23):
     """Operator → how to apply it to x and y. `c` gives a constant of a shape."""
-    pooled = {"kernel_shape": [3, 3], "pads": [1] * 4}
+    pooled, shift = {"kernel_shape": [3, 3], "pads": [1] * 4}, [0, 0, 0, 1, 0, 0, 0, -1]
     one = "Neg Abs Sqrt Log Exp Relu Reciprocal LeakyRelu Gelu HardSwish Sigmoid HardSigmoid Softmax Tanh Erf Sin Cos"
     one += " GlobalMaxPool GlobalAveragePool ArgMax ArgMin IsNaN"
     two = "Add Sum Sub Mul Div Max Min PRelu MatMul Equal Less LessOrEqual Greater GreaterOrEqual"
@@ -32,10 +32,10 @@ def layers(b, c):
         **{op: lambda x, y, op=op: getattr(b, op)(x, c(2, 2, 3, 3), pads=[1] * 4) for op in ("Conv", "ConvTranspose")},
         "Not": lambda x, y: b.Not(b.Less(x, y)),
         "Pow": lambda x, y: b.Add(b.Pow(x, np.float32(2)), b.Pow(y, np.float32(3))),
-        "Clip": lambda x, y: b.Clip(x, c(), c()),
+        "Clip": lambda x, y: b.Clip(x, c(), c()) if opset > 10 else b.Clip(x, min=float(c()), max=float(c())),
         "Where": lambda x, y: b.Where(b.Less(x, y), x, c()),
         "Cast": lambda x, y: b.Cast(b.Cast(b.Tanh(x), to=onnx.TensorProto.INT64), to=FLOAT),
-        "Pad": lambda x, y: b.Pad(x, [0, 0, 0, 1, 0, 0, 0, -1], c()),
+        "Pad": lambda x, y: b.Pad(x, shift, c()) if opset > 10 else b.Pad(x, pads=shift, value=float(c())),
         "Resize": lambda x, y: b.Resize(x, scales=np.float32([1, 1, 2, 2]), mode="linear"),
         "CumSum": lambda x, y: b.CumSum(x, 3),
         "Gemm": lambda x, y: b.Gemm(b.Reshape(x, [16, 2]), c(16, 2), c(), transA=1, alpha=3.0),
@@ -52,12 +52,12 @@ def drawn(random, shape, pool=NUMBERS):
     return np.asarray(random.choice(random.choice(pool, random.integers(1, 4)), shape))
 
 
-@pytest.mark.parametrize("op", sorted(RULES))
-def test_a_result_lies_in_its_range(op):
+@pytest.mark.parametrize(("op", "opset"), [*((op, 23) for op in sorted(RULES)), ("Pad", 10), ("Clip", 10)])
+def test_a_result_lies_in_its_range(op, opset):
     random, checked = np.random.default_rng(0), 0
     for _ in range(60):
-        b = wb.Builder(op)
-        result = layers(b, lambda *shape: drawn(random, shape))[op](b.input("x", SHAPE), b.input("y", SHAPE))
+        b = wb.Builder(op, opset=opset)
+        result = layers(b, lambda *shape: drawn(random, shape), opset)[op](b.input("x", SHAPE), b.input("y", SHAPE))
         trace = wb.run(b.build(result), {name: drawn(random, SHAPE) for name in "xy"})
         ranges = {name: Range.of(trace.value(name)) for name in trace.graph.sources}
         try:
@@ -104,21 +104,60 @@ def test_random_graphs_fail_exactly_where_their_runs_do(on_our_engine):
 
 
 def deep(end):
-    """Each layer could multiply by a million. It does so only if x[0] is not 0, and then overflows."""
+    """It overflows, unless x[0] is about 0. That shuts a gate, so that small errors do not grow."""
     b = wb.Builder("deep")
     x = b.input("x", (1, 2))
+    gate = b.Min(b.Abs(x), np.float32(1))
     for _ in range(8):
-        x = b.Relu(b.MatMul(x, np.float32([[1e6, 0], [0, 1]])))
+        x = b.Relu(b.MatMul(x, np.float32([[1e6, 0], [0, 1]]))) * gate
     return b.build(end(b, b.Sub(x, x)))
 
 
 def test_a_nan_that_onnxruntime_drops_still_fails(on_our_engine):
     graph = deep(lambda b, x: b.MaxPool(b.Reshape(x, [1, 1, 2]), kernel_shape=[2]))
-    samples = [{"x": np.float32([[first, 2]])} for first in (0, 1, 0, 1e-20, 0)]
+    samples = [{"x": np.float32([[first, 2]])} for first in (0, 1, 0, 1e-3, 0)]
     (theirs,) = onnxruntime.InferenceSession(to_model(graph).SerializeToString()).run(None, samples[1])
     assert np.isfinite(theirs).all() and not wb.run(graph, samples[1]).ok
     assert scanned(graph, samples) == [1]
     assert len(on_our_engine) == screen.PASSES_BEFORE_A_PROOF + 2
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(
+    ("start", "zero", "tiny"),
+    [
+        (lambda b, x: b.Sigmoid(x), -200, -20),
+        (lambda b, x: 1 - b.Tanh(x), 200, 9),
+        (lambda b, x: b.Slice(b.Softmax(b.Pad(x, [0, 0, 0, 1])), [0], [1], [1]), -200, -95),
+    ],
+)
+def test_a_model_explodes_from_what_onnxruntime_rounds_to_zero(start, zero, tiny, sign):
+    b = wb.Builder("explodes")
+    x = start(b, b.input("x", (1, 1))) * sign
+    for _ in range(15):
+        x = b.Relu(b.MatMul(x, np.float32([[1e6]])) * sign) * sign
+    graph, samples = b.build(x - x), [{"x": [[zero]]}, {"x": [[tiny]]}]
+    assert [wb.run(graph, each).ok for each in samples] == [True, False]
+    assert scanned(graph, samples) == [1]
+
+
+ONE = np.float32([1])
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda b, x: b.BatchNormalization(x, ONE, ONE, ONE, ONE * -1e-5),
+        lambda b, x: b.Gemm(x, ONE[None], ONE, alpha=np.nan),
+        lambda b, x: b.HardSigmoid(x - 1, alpha=np.inf),
+        lambda b, x: b.Sqrt(b.Pad(b.Abs(x), pads=[0, 1, 0, -1], value=-1.0)),
+    ],
+)
+def test_a_nan_that_only_some_samples_let_through(spoil):
+    b = wb.Builder("gated", opset=10)
+    x = b.input("x", (1, 1))
+    graph = b.build(b.Where(b.Less(x, 0.5), x, spoil(b, x)))
+    assert scanned(graph, [{"x": [[0]]}, {"x": [[1]]}]) == [1]
 
 
 @pytest.mark.parametrize("computed", [False, True])

@@ -126,7 +126,10 @@ class Examiner:
         comparison = compare_runs(trace, run, fed, self._tolerance)
         if comparison.status == "differs":
             comparison = with_mixed_rows(comparison, runner, fed)
-            message = " ".join([f"{headline(comparison).removeprefix('not ok, ')}.", *explanation(comparison)[:2]])
+            if comparison.culprit is None and (fault := _fault_in(trace)):  # The run alone knows where a NaN began.
+                return fault
+            blame = headline(comparison).removeprefix("not ok, ").removeprefix("but ")
+            message = " ".join([f"{blame}.", *explanation(comparison)[:2]])
             if more:  # An input that the export has lost looks just like a label that went to an optional argument.
                 message += f" Only the reference was given {names(more)}. If that is a label, take it off the samples."
             return Outcome("fails", _error_of(comparison), comparison.culprit, message[0].upper() + message[1:])

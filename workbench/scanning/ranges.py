@@ -71,6 +71,7 @@ def range_of(call: Call, operands: list[Any]) -> Range:
     if registry.find(call.node).moves:
         return reduce(Range.__or__, operands if registry.find(call.node).moves == "all" else operands[:1])  # type: ignore[no-any-return]
     _require(call.node.op in RULES and not any(call.node.outputs[1:]))
+    _require(all(math.isfinite(each) for each in call.attributes.values() if isinstance(each, float)))
     return RULES[call.node.op](call, *operands)
 
 
@@ -139,13 +140,19 @@ def _standardised(call: Call, x: Range, scale: Range, bias: Range | None = None)
 
 
 def _batch_norm(call: Call, x: Range, scale: Range, bias: Range, mean: Range, variance: Range) -> Range:
-    _require(not call.argument("training_mode") and (least := variance.low + call.argument("epsilon", 1e-5)) > 1e-30)
+    epsilon = call.argument("epsilon", 1e-5)
+    least = variance.low + epsilon  # With one of them negative, float32 might round it to 0.
+    _require(not call.argument("training_mode") and min(variance.low, epsilon) >= 0 and least > 1e-30)
     return _within(max(1, x.size + mean.size) * max(1, scale.size) * max(1, 1 / math.sqrt(least)) + bias.size)
 
 
 def _cast(call: Call, x: Range) -> Range:
     kind = call.outputs[0].dtype.kind  # type: ignore[union-attr]
     return _UNIT if kind == "b" else x * _ONE if kind == "f" else Range(math.floor(x.low), math.ceil(x.high))
+
+
+def _padded(call: Call, x: Range, pads: Range | None = None, value: Range | None = None, *_: Any) -> Range:
+    return x | (value or Range.around(call.attributes.get("constant_value", 0)))
 
 
 def _resized(call: Call, x: Range, *_: Any) -> Range:
@@ -177,7 +184,7 @@ _GROUPS: dict[str, Any] = {
     "Tanh Erf Sin Cos": lambda call, x: _SIGNED_UNIT * _ROUGHLY,
     "Equal Less LessOrEqual Greater GreaterOrEqual And Or Xor Not IsNaN": lambda call, *_: _UNIT,
     "Cast": _cast,
-    "Pad": lambda call, x, pads=None, value=None, *_: x | (value or Range.around(call.attributes.get("value", 0))),
+    "Pad": _padded,
     "Resize": _resized,
     "ArgMax ArgMin": lambda call, x: Range(0, max(call.sizes(), default=1)),
     "ReduceMax ReduceMin GlobalMaxPool": lambda call, x, *_: x,

@@ -4,6 +4,9 @@ Finite outputs from onnxruntime prove little: its kernels drop a NaN that ours h
 was one. Ranges are followed through the graph, to show that no node can make a NaN or an Inf, or take an index that is
 out of range. They grow with each layer, so every few layers a tensor is *watched*: it is assumed to be moderate, and
 onnxruntime computes it for each sample, to check that. All that depends on shapes alone is settled by our engine.
+
+One step is no proof: that our value is moderate if onnxruntime's is. It may have 0 where we have 1e-9, and a model that
+explodes makes Inf of that. So a model must first show that it does not.
 """
 
 import os
@@ -16,14 +19,16 @@ from typing import Any
 import numpy as np
 
 from workbench.errors import WorkbenchError
+from workbench.findings import no_errors
 from workbench.formats.onnx.save import to_model
 from workbench.graph.dtypes import FLOAT32
 from workbench.graph.graph import Declaration, Graph
+from workbench.graph.names import Namespace
 from workbench.graph.nesting import bodies_of
 from workbench.graph.node import Node
 from workbench.graph.order import needed_for, topological
 from workbench.ops.core import registry
-from workbench.ops.core.call import Call
+from workbench.ops.core.call import Call, integers
 from workbench.ops.core.ort import Refused, open_session, refusing
 from workbench.runtime.job import Job
 from workbench.runtime.program import program_of
@@ -34,6 +39,7 @@ PASSES_BEFORE_A_PROOF = 3  # A proof takes about as long as a run, so it is only
 _MOST_KINDS = 4096
 _MODERATE = Range(-1e6, 1e6)
 _MODERATE_BY_FAR = Range(-1e5, 1e5)  # What onnxruntime must show, since it rounds in another way.
+_NOT_EXPLODED = Range(-1e12, 1e12)
 _WATCHED_FROM = (1e18, 1e12, _MODERATE.high)  # Tried in turn. Each watched tensor can keep two nodes from fusing.
 _INPUT_RANGES = (Range(0, 1), _MODERATE, Range(float(np.finfo(np.float32).min), 0))  # A mask is the first or the last.
 _ROUND_ALIKE = {"Add", "Sub", "Mul", "Neg", "Abs", "Where", "Cast", "Min", "Max", "Clip", "Relu"}
@@ -93,6 +99,9 @@ class Screen:
                 conditions = proof.conditions(size, self._watched or ())
                 computed = [name for name in conditions if name not in job.fed]
                 if self._watched is None:
+                    self._is_off = _explodes(job, [name for name in computed if conditions[name] == _MODERATE_BY_FAR])
+                    if self._is_off:
+                        return None
                     self._open(computed, job)
                 return conditions if set(computed) <= set(self._watched or ()) else None
         return None
@@ -113,6 +122,30 @@ class Screen:
             self._watched = watched
         except (Refused, WorkbenchError):
             self._is_off = True
+
+
+def _explodes(job: Job, watched: list[str]) -> bool:
+    """Whether a moderate error in these tensors, as layers read them, grows huge in the later ones or in an output."""
+    if not watched:
+        return False
+    graph, random = job.graph, np.random.default_rng(0)
+    names = Namespace([*graph.sources, *graph.writer, *graph.by_name])
+    shaken, errors, nodes = {name: names.fresh("shaken") for name in watched}, {}, list[Node]()
+    for name, result in shaken.items():
+        error, shape = names.fresh("error"), integers(job.plan().info(name).shape)
+        errors[error] = np.asarray(_MODERATE_BY_FAR.high * random.uniform(-1, 1, shape), FLOAT32)
+        nodes.append(Node(result, "Add", (name, error), (result,), opset=graph.writer[name].opset))
+    for node in graph.nodes:
+        inputs = tuple(shaken.get(name, name) for name in node.inputs)
+        nodes.append(replace(node, inputs=inputs) if registry.find(node).weighted else node)
+    probe = replace(graph, nodes=tuple(nodes), inputs=(*graph.inputs, *errors))
+    for sign in (1, -1):  # A Relu may stop one of them.
+        fed = {**job.fed, **{name: np.asarray(sign * error) for name, error in errors.items()}}
+        results, findings = run_for_outputs(replace(job, graph=probe, fed=fed), watched)
+        floats = (each for each in results.values() if getattr(each, "dtype", None) == FLOAT32 and each.size)
+        if not (no_errors(findings) and all(_NOT_EXPLODED.holds(each) for each in floats)):
+            return True
+    return False
 
 
 def _input_range(value: Any) -> Range | None:
