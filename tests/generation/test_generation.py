@@ -6,9 +6,11 @@ import numpy as np
 import onnxruntime
 import pytest
 from matplotlib import pyplot as plt
+from onnxruntime.quantization import quantize_dynamic
 
 import workbench as wb
 from tests.support.decoders import LAYERS, PLANTED, POSITIONS, PROMPT, SIZE, WORDS, fused, merged, plain
+from tests.support.faults import with_node
 from workbench.generation.divergence import kl_divergence
 from workbench.views.plots.divergence import with_verdict
 
@@ -110,6 +112,33 @@ def test_the_cache_is_not_blamed_for_a_mask_that_both_runs_share(make):
 
 def test_without_a_second_model_positions_are_narrowed_down_to_their_own_node():
     assert wb.compare_generation(plain("positions"), "uncached", PROMPT, 2).comparison.culprit == "positions"
+
+
+def test_a_dynamic_scale_is_not_blamed_for_a_wrong_cache(tmp_path):
+    wb.save(plain("cache of keys"), tmp_path / "float.onnx")
+    quantize_dynamic(tmp_path / "float.onnx", tmp_path / "int8.onnx", op_types_to_quantize=["MatMul"])
+    result = wb.compare_generation(tmp_path / "int8.onnx", "uncached", PROMPT, 3)
+    assert (result.step, result.comparison.culprit) == (1, None) and "Another reference" in repr(result), result
+
+
+def test_a_node_that_reads_an_unchecked_cache_is_not_called_the_culprit():
+    graph, swap = plain(), {"present.1.key": "present.1.value", "present.1.value": "present.1.key"}
+    swapped = replace(graph, aliases={name: graph.tensor(swap.get(name, name)) for name in graph.outputs})
+    verdict = repr(wb.compare_generation(swapped, "uncached", PROMPT, 3))
+    assert "or in the cache that it reads" in verdict and "culprit" not in verdict
+
+
+def test_the_node_that_makes_a_nan_is_named():
+    result = wb.compare_generation(with_node(plain(), "softmax1", op="Sqrt"), fused(), PROMPT, 2)
+    assert 'Sqrt "softmax1" made NaN' in repr(result)
+
+
+def test_a_mask_that_ignores_the_cache_is_not_matched_with_a_count():
+    graph = plain()
+    queries = graph.writer[graph.node("hide").inputs[1]]
+    faulty = with_node(graph, queries.name, inputs=(graph.node("count").outputs[0], *queries.inputs[1:]))
+    result = wb.compare_generation(faulty, plain(cached=False, last_only=True), PROMPT, 3)
+    assert result.step == 1 and {"count", "hide"} <= blamed(result), result
 
 
 def test_without_a_second_model_a_wrong_cache_is_found():

@@ -49,7 +49,8 @@ class GenerationComparison:
         steps, outcome, lines = count(len(self.errors), "step"), "inconclusive", [*self.problems]
         if self.comparison:
             outcome = headline(self.comparison).replace("not ok", f"not ok at step {self.step}", 1)
-            lines = [*explanation(self.comparison), *lines]
+            spoiled = [f"In the subject: {each}" for each in self.comparison.trace.findings if each.kind == "nonfinite"]
+            lines = [*explanation(self.comparison), *spoiled[:1], *lines]
         if not np.isnan(self.divergence).all():
             same = int((self.agreement == 1).sum())
             largest = f"The largest KL divergence is {number(np.nanmax(self.divergence))}"

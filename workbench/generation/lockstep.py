@@ -49,6 +49,7 @@ _JUMP = 4  # An error this many times another has a cause of its own.
 _MENDED = 20  # A change that divides the error by this has met the fault.
 _ALIKE = 10.0  # In dB. Two caches that are further apart are not one tensor with two roundings.
 _DRIFT = 10  # Times the tolerance of one node, for what all steps may add up to.
+_COUNTING_TYPES = (np.int64, np.int32, np.bool_)
 
 
 def compare_generation(
@@ -247,8 +248,8 @@ class _Lockstep:
         if comparison.status != "differs":
             self._bar = _STANDS_OUT * error.relative
             self._doubts += [f"At step {at.step}: {problem}" for problem in comparison.problems if not comparison.ok]
-        elif self._looks_ahead(at, error, expected):
-            cause = "Without a cache, too, a new token changes the logits of earlier ones."
+        elif self._is_own_reference and (_blames_a_moving_scale(comparison) or self._looks_ahead(at, error, expected)):
+            cause = "Without a cache, too, later input changes the results for earlier input."
             advice = "A wrong mask does that, and so does dynamic quantisation. Another reference can tell where."
             blank: dict[str, Any] = {"culprit": None, "suspects": (), "source": None, "_blame": "it is not causal"}
             self._found = at.step, replace(comparison, **blank, _causes=(cause,), notes=(advice,))
@@ -258,7 +259,7 @@ class _Lockstep:
     def _looks_ahead(self, at: _Moment, error: Difference, expected: Mapping[str, Array]) -> bool:
         """Then no cache can be right, so the nodes that keep it are not to blame."""
         now = next(iter(expected.values()))
-        if not self._is_own_reference or self._takes_floats or not at.step or now.shape[1] != self._lengths(at)[1]:
+        if self._takes_floats or not at.step or now.shape[1] != self._lengths(at)[1]:
             return False
         before = next(iter(self._theirs.advance(Cache(), at.chunks[:-1])[0].values()))
         return measure(before, now[:, : before.shape[1]]).relative > max(_JUMP * self._bar, error.relative / _JUMP)
@@ -292,8 +293,8 @@ class _Lockstep:
         trace = run_job(Job.of(graph, fed, False, None, None, self._limits))
         run = self._theirs.record(at.theirs, at.chunks, trace, outputs)
         step = run_of(trace)
-        if not has_same_steps(run, step):  # Sizes and positions are a few small numbers, which are equal by chance.
-            counts = (at for at in run.maker if getattr(run.tensors.get(at), "dtype", None) in (np.int64, np.int32))
+        if not has_same_steps(run, step):  # Sizes, positions and masks are small numbers, and equal by chance.
+            counts = (at for at in run.maker if getattr(run.tensors.get(at), "dtype", None) in _COUNTING_TYPES)
             run.tensors |= {at: None for at in counts if at not in run.outputs.values()}
         if self._theirs.whole and not self._ours.whole:
             run = as_one_step(run, step, [ports.sequence, *ports.reads.values()], *self._lengths(at))
@@ -332,6 +333,12 @@ def _hides_differences(result: Array) -> bool:
     return bool(grain_of(result) and result.size and (np.isnan(result).any() or not np.isfinite(result).any()))
 
 
+def _blames_a_moving_scale(comparison: Comparison) -> bool:
+    """It is taken from all the tokens at hand, so it rightly differs without a cache, and hides any later fault."""
+    nodes = all_nodes(comparison.trace.graph.nodes)
+    return any(node.name == comparison.culprit and node.op.startswith("DynamicQuantize") for node in nodes)
+
+
 def _stacked(chunks: Sequence[Array]) -> Array:
     is_ragged = len({chunk.shape for chunk in chunks}) > 1
     return np.fromiter(chunks, object) if is_ragged else np.stack(chunks)
@@ -360,7 +367,7 @@ def _with_writers(comparison: Comparison, reading: Ports, writing: Ports, slots:
         comparison,
         suspects=tuple(dict.fromkeys([*writers, *comparison.suspects])),
         notes=(*comparison.notes, note),
-        _blame=f"{comparison._blame}, or in the cache that it reads" if writers else comparison._blame,
+        _blame=f"{comparison._blame.replace('the culprit is', 'the fault is in', 1)}, or in the cache that it reads",
     )
 
 
