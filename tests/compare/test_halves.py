@@ -27,8 +27,8 @@ def test_every_half_every_tie_and_their_neighbours_are_rounded():
 
 @pytest.mark.parametrize("odd", [65520, -1e30, np.inf, np.nan])
 def test_what_does_not_fit(odd):
-    floats = np.random.default_rng(0).normal(size=100_000).astype(np.float32)
-    floats[70_000] = odd
+    floats = np.random.default_rng(0).normal(size=300_000).astype(np.float32)
+    floats[270_000] = odd
     assert_as_numpy(floats, np.float16)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from workbench.graph.dtypes import Array, DType
 
 _WORTH_IT = 16_384  # Elements.
-_CHUNK = 65_536  # So that every pass over them finds them in the processor's cache.
+_CHUNK = 2**18  # So that every pass over them finds them in the processor's cache.
 _EVERY_HALF = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
 _DROPPED = 13  # The bits of a float32's fraction that a float16 lacks.
 _OVERFLOWING = 65_520  # Half way from the largest float16 to the next power of two.

@@ -6,8 +6,8 @@ helps to say where a difference begins: asking for a tensor keeps a runtime from
 
 import importlib.util
 import itertools
-import mmap
 import pickle
+import shutil
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -71,6 +71,7 @@ class RuntimeRunner(Runner):
         self._folder = tempfile.TemporaryDirectory(prefix="workbench-")
         self._numbers = itertools.count()
         self._path: Path | None = None
+        self._copies: dict[tuple[str, ...], Path] = {}  # The last one, by the outputs that it has more.
 
     def outputs(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
         fed = renamed_inputs(self.graph, self._subject, inputs)
@@ -153,8 +154,8 @@ class RuntimeRunner(Runner):
             return True
         fed = {name: trace.value(name) for name in part.inputs}
         if graph is self.graph and self._is_its_file(trace, part):  # Writing the weights again would take longest.
-            more = [name for name in wanted if name not in graph.outputs]
-            results = in_child(_run_exposed, self._setup, self._file(), more, trace.inputs)
+            more = tuple(name for name in wanted if name not in graph.outputs)
+            results = in_child(_run_exposed, self._setup, self._file_with_outputs(more), trace.inputs)
         else:
             results = self._run_once(replace(part, outputs=tuple(wanted), aliases=EMPTY), fed, plain=False)
         run.tensors.update((Address(scope, name, 0), value) for name, value in results.items() if name in part.writer)
@@ -182,6 +183,17 @@ class RuntimeRunner(Runner):
         self._path = self._path or _own_file(self.graph) or self._saved(self.graph)
         return self._path
 
+    def _file_with_outputs(self, tensors: tuple[str, ...]) -> Path:
+        """Protobuf merges two messages that follow each other, so the model need not be parsed to get more outputs."""
+        if tensors not in self._copies:
+            more = onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in tensors])
+            with (path := shutil.copyfile(self._file(), self._new_path())).open("ab") as copy:
+                copy.write(onnx.ModelProto(graph=more).SerializeToString())
+            for earlier in self._copies.values():
+                earlier.unlink()
+            self._copies = {tensors: path}
+        return self._copies[tensors]
+
     def _retry(self, trace: Trace, nodes: Sequence[Node]) -> Mapping[str, Any]:
         part = standalone(trace, nodes)
         part = replace(part, outputs=part.output_tensors, aliases=EMPTY)
@@ -197,8 +209,11 @@ class RuntimeRunner(Runner):
                 file.unlink()
 
     def _saved(self, graph: Graph) -> Path:
-        save(graph, path := Path(self._folder.name, f"{next(self._numbers)}.onnx"))
+        save(graph, path := self._new_path())
         return path
+
+    def _new_path(self) -> Path:
+        return Path(self._folder.name, f"{next(self._numbers)}.onnx")
 
 
 def is_session(thing: object) -> bool:
@@ -271,19 +286,15 @@ def _run_file(setup: _Setup, path: Path, fed: Mapping[str, Any], plain: bool) ->
     return _opened(setup, path, plain)(fed)  # type: ignore[no-any-return]
 
 
-def _run_exposed(setup: _Setup, path: Path, tensors: Sequence[str], fed: Mapping[str, Any]) -> Mapping[str, Any]:
-    return _exposed_session(pickle.dumps(setup), path, tuple(tensors))(fed)  # type: ignore[no-any-return]
+def _run_exposed(setup: _Setup, path: Path, fed: Mapping[str, Any]) -> Mapping[str, Any]:
+    return _exposed_session(pickle.dumps(setup), path)(fed)  # type: ignore[no-any-return]
 
 
 @lru_cache(1)
-def _exposed_session(setup: bytes, path: Path, tensors: tuple[str, ...]) -> Any:
-    """Protobuf merges two messages that follow each other, so the model need not be parsed to get more outputs."""
-    more = onnx.ModelProto(graph=onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in tensors]))
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        model = b"".join([content, more.SerializeToString()])
+def _exposed_session(setup: bytes, path: Path) -> Any:
     runtime, providers, options = pickle.loads(setup)
     # No tensor's memory can be used again, so an arena would only take fresh pages from the system.
-    return _opened(_Setup(runtime, providers, {**(options or {}), "enable_cpu_mem_arena": False}), model, False)
+    return _opened(_Setup(runtime, providers, {**(options or {}), "enable_cpu_mem_arena": False}), path, False)
 
 
 def _run_kept(runtime: str, path: Path, fed: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -295,7 +306,7 @@ def _forget_sessions() -> None:
     _exposed_session.cache_clear()
 
 
-def _opened(setup: _Setup, path: Path | bytes, plain: bool) -> Any:
+def _opened(setup: _Setup, path: Path, plain: bool) -> Any:
     if setup.runtime == "openvino":
         return partial(_run_openvino, _openvino().Core().compile_model(path, "CPU"))
     return partial(
