@@ -14,11 +14,11 @@ import numpy as np
 
 from workbench.compare.difference import is_equal, typical
 from workbench.compare.tolerance import Gauge, epsilon, grain_of, is_narrow
-from workbench.graph.dtypes import Array, DType, float_limits, is_float, rounded
+from workbench.graph.dtypes import Array, DType, is_float, rounded
 from workbench.graph.halves import cast
 from workbench.graph.iterations import Address
 from workbench.graph.order import reachable
-from workbench.graph.values import loaded
+from workbench.graph.values import count_nonfinite, loaded
 from workbench.ops.core import registry
 from workbench.ops.core.definition import Operator
 from workbench.runners.runner import Run, Step, at_top
@@ -154,9 +154,9 @@ def narrowed(array: Array, dtype: DType) -> Array | None:
     """The array in another dtype, or None if a value is too large for that. A mask becomes the lowest number."""
     if array.dtype == dtype:
         return array
-    if dtype == np.float16 and array.dtype == np.float32 and np.abs(array).max(initial=0) <= float_limits(dtype).max:
-        return cast(array, dtype)
     with np.errstate(all="ignore"):
+        if array.dtype.kind != "c" and not count_nonfinite(result := cast(array, dtype)):
+            return result
         result = rounded(array, dtype)
         if is_float(dtype) and array.dtype.kind != "c" and (np.isfinite(array) & ~np.isfinite(result)).any():
             return None

@@ -43,4 +43,4 @@ def _narrow(floats: Array, halves: Array) -> None:
     exponents -= np.float32(0.5).view(np.uint32)
     exponents >>= _DROPPED
     bits[:] = np.add(sums, exponents, out=sums)
-    bits |= np.signbit(floats).astype(np.uint16) << 15
+    bits |= np.multiply(np.signbit(floats), 0x8000, dtype=np.uint16)
