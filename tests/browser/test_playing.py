@@ -133,7 +133,7 @@ def test_the_gradient_of_a_slice_travels_back_on_its_own_edge(notebook):
 b = wb.Builder()
 x = b.input("x", (2,))
 wb.run(b.build(x[0:1] * 3 + x[1:2] * 4), backward=True)""")
-    expect(viewer.locator('[data-input="x"]')).to_contain_text("grad [3, 4]")
+    expect(viewer.locator('[data-input="x"]')).to_contain_text("d(x) = [3, 4]")
     assert sorted(edge(viewer, "x").locator(".wb-shape").all_text_contents()) == ["part [3]", "part [4]"]
 
 

@@ -22,7 +22,7 @@ def test_values_go_down_the_edges_and_gradients_come_back(exported):
     expect(edge(viewer, "square").locator(".wb-value")).to_have_text("16")
     expect(edge(viewer, "square").locator(".wb-shape")).to_have_text("grad 0.167")
     assert sorted(edge(viewer, "x").locator(".wb-shape").all_text_contents()) == ["part 0.0833", "part 1.33"]
-    expect(viewer.locator('[data-input="x"] .wb-note')).to_have_text("grad 1.42")
+    expect(viewer.locator('[data-input="x"] .wb-note')).to_have_text("d(x) = 1.42")
     expect(node(viewer, "scaled").locator(".wb-weight")).to_have_text(["w = 2", "grad 1.33"])
     expect(viewer.locator(".wb-working")).to_contain_text("= 1.417")
     press(viewer, "Home", "ArrowRight")
@@ -36,7 +36,7 @@ def test_in_a_loop_a_gradient_stands_beside_the_value_of_its_own_iteration(expor
     state = b.memorize(np.float32(1), steps=3)
     state.update(b.Neg(b.Mul(b.input("x", ()), state.feedback, name="product"), name="negated"))
     viewer = exported(wb.run(b.build(b.stack(state.feedback, count=3)), 2.0, backward=True))
-    expect(edge(viewer, "product").locator(".wb-value")).to_have_text("2")  # Of 2, -4 and 8, the first.
+    expect(edge(viewer, "product").locator(".wb-value")).to_have_text("iter. 0: 2")  # Of 2, -4 and 8, the first.
 
 
 def test_an_edit_changes_the_numbers_on_the_edges(notebook):
@@ -136,3 +136,23 @@ def test_it_fits_a_low_window_and_fills_the_screen(notebook):
         notebook.page.wait_for_function("!document.fullscreenElement")
     finally:
         notebook.page.set_viewport_size(size)
+
+
+def test_the_dot_stops_both_passes_wherever_it_was_set(notebook):
+    viewer = notebook.show("debugger = wb.debug(diamond(), backward=True); debugger.resume(); debugger")
+    node(viewer, "b").locator(".wb-dot").click()
+    expect(node(viewer, "b")).to_have_attribute("data-breakpoint", "")
+    press(viewer, "Home", "c")
+    notebook.expect_python("debugger.next_node", "b")
+    press(viewer, "c")
+    notebook.expect_python("debugger.next_node", "b.grad")
+    press(viewer, "b")
+    notebook.expect_python("len(debugger.breakpoints)", "0")
+
+
+def test_whole_numbers_and_truth_values_are_written_as_they_are(exported):
+    b = wb.Builder()
+    doubled = b.Add(x := b.input("x", (), "int64"), x, name="doubled")
+    viewer = exported(wb.run(b.build(b.Greater(doubled, x, name="larger")), 1234567))
+    expect(edge(viewer, "doubled").locator(".wb-value")).to_have_text("2469134")
+    expect(edge(viewer, "larger").locator(".wb-value")).to_have_text("True")

@@ -61,7 +61,7 @@ def test_a_picture_has_the_state_at_its_step_and_nothing_later(words):
     assert 'Pow "square" fired, because' in " ".join(words(trace, 1))
     assert not any(text.startswith(("grad", "part")) for text in words(trace, 3))
     assert {"part 5", "part 6", "grad 3"} <= set(words(trace, 7))
-    assert words(trace).count("grad 11") == 2
+    assert [words(trace).count(text) for text in ("part 6", "part 5", "grad 11")] == [1, 1, 1]
     assert "grad 11" not in words(trace, 7)
 
 

@@ -149,6 +149,7 @@ define(
     _batch_norm,
     check=_check_batch_norm,
     axes=links.unchanged,
+    mixes=lambda call: [0, *range(2, call.rank())] if call.attributes.get("training_mode") else [],
     gradient=_batch_norm_gradient,
     nonfinite_cause=_variance_not_positive,
 )
@@ -209,6 +210,7 @@ for _op, _check in (("InstanceNormalization", _check_instance_norm), ("GroupNorm
         check=_check,
         infer=like_first,
         axes=links.unchanged,
+        mixes=lambda call: range(1 if "num_groups" in call.attributes else 2, call.rank()),
         gradient=_group_norm_gradient,
     )
 
@@ -249,6 +251,7 @@ define(
     layer_norm,
     check=_check_layer_norm,
     axes=links.unchanged,
+    mixes=lambda call: range(call.axis(-1), call.rank()),
     gradient=_layer_norm_gradient,
 )
 
@@ -274,5 +277,6 @@ define(
     check=_check_layer_norm,
     infer=lambda call: [Info(call.info(0).shape, call.dtype(1))],
     axes=links.unchanged,
+    mixes=lambda call: range(call.axis(-1), call.rank()),
     gradient=_rms_norm_gradient,
 )

@@ -265,5 +265,6 @@ for _op, _kind in (("RNN", Cell), ("GRU", GruCell), ("LSTM", LstmCell)):
         infer=partial(_info, _kind),
         gradient=by_kernel(_op, partial(_through_time, _kind), 0, 1, 2, 3, 5, 6, 7),
         weighted=True,
+        mixes=lambda call: range(call.rank()),
         **laid_out(partial(_layout, _kind)),
     )

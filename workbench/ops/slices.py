@@ -83,6 +83,7 @@ define(
     moves="first",
     infer=_view_info,
     axes=_view_axes,
+    mixes=lambda call: range(call.rank()),  # An axis that keeps its size may be reversed.
     gradient=lambda g: g.own(ASSEMBLE, g.dy, shape=g.call.sizes(), regions=[g.call.attributes["region"]]),
     spelling=spell_view,
 )

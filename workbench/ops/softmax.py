@@ -56,7 +56,11 @@ def _all_masked(x: Array) -> str | None:
 
 
 def _define(op: str, kernel: Any, gradient: Any, **facts: Any) -> None:
-    define(op, "activation", kernel, check=lambda call: call.axis(-1), axes=links.unchanged, gradient=gradient, **facts)
+    facts |= {
+        "check": lambda call: call.axis(-1),
+        "mixes": lambda call: _normalised_axes(call.rank(), **call.attributes),
+    }
+    define(op, "activation", kernel, axes=links.unchanged, gradient=gradient, **facts)
 
 
 _define(

@@ -19,6 +19,7 @@ from workbench.trace.changes import change_table
 from workbench.trace.plan import Plan
 
 NONFINITE = "nonfinite"
+BOTH = "both"
 _Path: TypeAlias = tuple[str, ...]
 
 
@@ -40,7 +41,7 @@ class Breakpoint:
     def __repr__(self) -> str:
         place = f" inside {' › '.join(map(quoted, self.inside))}" if self.inside else ""
         place += "" if self.iteration is None else f" in iteration {self.iteration}"
-        phase = f" in the {self.phase} pass" if self.phase else ""
+        phase = " in both passes" if self.phase == BOTH else f" in the {self.phase} pass" if self.phase else ""
         if self.node is None and self.op is None and self.when is None:
             return (
                 f"breakpoint at the start{place}{phase}"
@@ -87,7 +88,7 @@ class Breakpoint:
         outermost, *inner = place.trail
         plan, table = outermost.recording.plan, change_table(outermost.recording)
         scope = inner[0].recording.scope if inner and not inner[0].recording.plan.backward else None
-        if scope and self.inside == (scope.name,) and self.iteration is not None and self.phase != "backward":
+        if scope and self.inside == (scope.name,) and self.iteration is not None and self.phase in (None, "forward"):
             return self.iteration < scope.iteration
         point = Breakpoint(self.inside[0], phase=self.phase or "forward") if self.inside else self
         nodes = (node for node in plan.full_graph.nodes if point._is_about(plan, node))
@@ -99,10 +100,10 @@ class Breakpoint:
         return self.iteration is None or self.iteration == _iteration(place, firing)
 
     def _is_about(self, plan: Plan, node: Node) -> bool:
-        if self.phase not in (None, plan.phase_of(node)):
+        if self.phase not in (None, BOTH, plan.phase_of(node)):
             return False
         meant = [node]
-        if self.phase == "backward" and node.domain == GRADIENT_DOMAIN:
+        if self.phase in ("backward", BOTH) and node.domain == GRADIENT_DOMAIN:
             meant.append(plan.graph.by_name[str(node.origin)])
         return any(self.node in (None, other.name) and self.op in (None, other.op) for other in meant)
 
@@ -134,10 +135,12 @@ def checked_breakpoint(
     plan = place.trail[0].recording.plan
     if node is None and op is None and phase is None and when is None and not inside:
         raise WorkbenchError("Say where to stop: break_at takes a node, an op, a phase or a condition, `when`.")
-    if phase not in (None, *plan.passes):
+    if phase == BOTH and node is None and op is None:
+        raise WorkbenchError(f'A breakpoint in "{BOTH}" passes needs a node or an op.')
+    if phase not in (None, BOTH, *plan.passes):
         if phase == "backward":
             raise WorkbenchError("There is no backward pass to stop in. Pass backward=True.")
-        raise WorkbenchError(f'The phase of a breakpoint is "forward" or "backward", not {phase!r}.')
+        raise WorkbenchError(f'The phase of a breakpoint is "forward", "backward" or "both", not {phase!r}.')
     if not (when is None or callable(when) or (isinstance(when, str) and when.replace("-", "") == NONFINITE)):
         raise WorkbenchError(f'`when` is "{NONFINITE}" or a function of an output array, not {when!r}.')
     if not (iteration is None or (is_whole(iteration) and iteration >= 0)):

@@ -175,7 +175,8 @@ class Debugger(Displayable):
         """Make `resume` stop before a node fires, or with `when`, after it. All that you give must match.
 
         node, op: a node's name, or an operator. With phase="backward" they stand for their gradients.
-        phase: "forward" or "backward". On its own it stops where that pass begins.
+        phase: "forward" or "backward". On its own it stops where that pass begins. "both" stops before a node and
+            before its gradient.
         when: "nonfinite" for an output that holds NaN or Inf, or a function that is given each output array
             that is not empty.
         inside: the node whose body it is in, or several from the outside in; () for the outermost graph. On its own it

@@ -1,16 +1,16 @@
 """Following one element from a node's result into its operands. See the viewer's panels/following.ts."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from workbench.diagnosis.nonfinite.elements import moved_places, operands_of
-from workbench.graph.regions import VIEW
 from workbench.graph.values import loaded
 from workbench.ops.core import links, registry
 from workbench.ops.core.call import Call, Info, Mismatch, Unknown
+from workbench.ops.core.definition import Operator
 from workbench.ops.core.links import Relation
 from workbench.scheduler.state import Firing
 from workbench.trace.recording import Recording
@@ -21,7 +21,6 @@ from workbench.views.subjects.subject import Subject
 Tie = tuple[list[int], list[int]]
 """Axes of an operand and axes of the first result, which count through the same places in the same order."""
 
-_MAY_REVERSE = ("Slice", "ReverseSequence", VIEW)  # An axis that keeps its size need not keep its order.
 _MOST_READ = 256  # Elements. Larger operands hold no axes or sizes.
 
 
@@ -29,13 +28,15 @@ def ties(recording: Recording, firing: Firing) -> dict[int, list[Tie]]:
     """By the position of the operand. They come from the rule that spreads the names of axes."""
     node, operator = firing.node, registry.find(firing.node)
     result = _shape(recording, firing.writes[0]) if firing.writes else None
-    if result is None or math.prod(result) < 2 or not firing.reads or node.op in _MAY_REVERSE:
+    if result is None or math.prod(result) < 2 or not firing.reads:
         return {}
     shapes = {at: shape for at, read in enumerate(firing.reads) if (shape := _shape(recording, read)) is not None}
     try:
         if operator.axes:
             inputs = [read and _info(recording.kept(read)) for read in firing.reads]
-            found = list(operator.axes(Call(node, inputs, [Info(_shape(recording, each)) for each in firing.writes])))
+            call = Call(node, inputs, [Info(_shape(recording, each)) for each in firing.writes])
+            mixed = {(0, axis) for axis in _mixed(operator, call)}
+            found = [link for link in operator.axes(call) if mixed.isdisjoint(link.inputs)]
         else:
             found = list(links.aligned_right(dict(shapes), result)) if operator.elementwise else []
     except (Unknown, Mismatch):
@@ -49,6 +50,17 @@ def ties(recording: Recording, firing: Firing) -> dict[int, list[Tie]]:
                 if math.prod(shapes[at][axis] for axis in axes) == math.prod(result[axis] for axis in targets):
                     tied.setdefault(at, []).append((axes, targets))
     return tied
+
+
+def _mixed(operator: Operator, call: Call) -> Iterable[int]:
+    """That an operator keeps an axis does not say that its elements stay in their places."""
+    if operator.mixes:
+        return operator.mixes(call)
+    if operator.channels_first:
+        return range(2, call.rank())
+    return (
+        range(call.rank()) if operator.axes in (links.unchanged, links.all_alike) and not operator.elementwise else ()
+    )
 
 
 def source(subject: Subject, name: str, step: int, iteration: int | None, at: Sequence[int]) -> Json:

@@ -11,7 +11,7 @@ import numpy as np
 from workbench.errors import WorkbenchError
 from workbench.graph.dtypes import DType
 from workbench.graph.graph import Graph
-from workbench.graph.iterations import loop_role
+from workbench.graph.iterations import differentiated_iteration, loop_role
 from workbench.graph.node import GRADIENT_DOMAIN, Node
 from workbench.graph.schemas import input_name
 from workbench.ops.core import registry
@@ -35,7 +35,7 @@ _MOST_LISTED = 24
 _LONGEST_ATTRIBUTE = 200
 
 
-def inspect(subject: Subject, name: str, step: int) -> Json:
+def inspect(subject: Subject, name: str, step: int, iteration: int | None = None) -> Json:
     """All about a node, or about an input or weight, except its values."""
     plan, recording = subject.plan, subject.recording
     node = plan.full_graph.by_name.get(name)
@@ -55,6 +55,7 @@ def inspect(subject: Subject, name: str, step: int) -> Json:
     ]
     is_gradient = node.domain == GRADIENT_DOMAIN
     gradients = [node] if is_gradient else subject.gradient_nodes.get(name)
+    gradients = [each for each in gradients or () if differentiated_iteration(each) == iteration] or gradients
     kernels = recording.candidates[fired] or subject.trace(step).kernels(node.name)
     return {
         "title": node.op,

@@ -7,11 +7,14 @@ import type { Kernel } from "./store";
 export interface Tiny {
   shape: number[];
   elements: number[];
+  kind?: "float" | "integer" | "bool";
+  /** Which of its tensor's values it is. */
+  iteration?: number;
 }
 
 interface Answer {
   last: number;
-  values: [tensor: number, step: number, shape: number[], elements: Portable[]][];
+  values: [tensor: number, step: number, shape: number[], elements: Portable[], kind: Tiny["kind"]][];
   workings: Record<number, string[]>;
 }
 
@@ -32,9 +35,10 @@ export class Numbers {
     this.asked = run.last;
     const answer = await kernel.ask<Answer>("numbers", { scope: run.scope, start: this.known + 1 }).catch(() => null);
     if (!answer) return;
-    for (const [tensor, step, shape, elements] of answer.values) {
-      if (!this.values.has(tensor)) this.values.set(tensor, []);
-      this.values.get(tensor)?.push([step, { shape, elements: elements.map(Number) }]);
+    for (const [tensor, step, shape, elements, kind] of answer.values) {
+      const values = this.values.get(tensor) ?? [];
+      values.push([step, { shape, elements: elements.map(Number), kind, iteration: values.length }]);
+      this.values.set(tensor, values);
     }
     Object.assign(this.workings, answer.workings);
     this.mostLines = Math.max(this.mostLines, ...Object.values(answer.workings).map(({ length }) => length));
@@ -54,12 +58,10 @@ export class Numbers {
     return this.values.get(primal)?.[iteration]?.[1];
   }
 
-  /** The whole gradient of the latest iteration that has one. */
+  /** The whole gradient of a tensor that has one value. */
   gradientOf(tensor: number): Tiny | undefined {
-    const { gradientsOf, scene, now } = this.run;
-    const known = gradientsOf[tensor].filter((gradient) => now.norm[gradient] !== null);
-    const iteration = (gradient: number) => scene.tensors[gradient].iteration ?? 0;
-    return this.of(known.sort((a, b) => iteration(a) - iteration(b))[0]);
+    const { gradientsOf, scene } = this.run;
+    return scene.tensors[tensor].stream ? undefined : this.of(gradientsOf[tensor][0]);
   }
 
   /** Undefined unless all of them are known, and of one shape. */
@@ -72,8 +74,11 @@ export class Numbers {
 }
 
 /** 3, [1, 2] or [1, 2; 3, 4], in which a row is the last axis. */
-export function tinyText({ shape, elements }: Tiny): string {
-  const texts = elements.map((element) => formatNumber(element));
+export function tinyText({ shape, elements, kind }: Tiny): string {
+  const isExact = (element: number) => kind === "integer" && Number.isSafeInteger(element);
+  const texts = elements.map((element) =>
+    kind === "bool" ? (element ? "True" : "False") : isExact(element) ? String(element) : formatNumber(element),
+  );
   const length = shape.at(-1);
   if (length === undefined) return texts[0];
   return `[${texts.map((text, index) => (index ? (index % length ? ", " : "; ") : "") + text).join("")}]`;

@@ -7,6 +7,7 @@ import type { Variant } from "./store";
 
 export const BRANCHES = ["then", "else"];
 const MOST_AT_ONCE = 256;
+const READ_A_SLICE = ["ViewGrad", "SliceGrad"];
 const NOT_HERE_YET: Step = { phase: "dims", lines: 0, changes: [] };
 
 export interface Counter {
@@ -42,6 +43,7 @@ export class Run {
   readonly editedAt = new Map<number, number>();
   private readonly firings = new Map<number, [node: number, Firing][]>();
   private readonly ranks = new Map<number, [step: number, rank: number][]>();
+  private parts?: Map<number, Map<number, number[]>>;
   private readonly ready = new Set<number>();
   readonly now: State;
   readonly steps: Step[] = [];
@@ -346,6 +348,24 @@ export class Run {
     const produced = this.now.produced[this.scene.ports[port][2]];
     const satisfied = consumed[0] + required[0] <= produced[0] && consumed[1] + required[1] <= produced[1];
     return { consumed, required, produced, satisfied };
+  }
+
+  /** By the node that reads a tensor: the parts of its gradient which that node hands back. */
+  partsOf(tensor: number): Map<number, number[]> {
+    if (!this.parts) {
+      const { nodes, tensors, ports } = this.scene;
+      this.parts = new Map();
+      for (const { op, outputs, origin } of nodes.filter((node) => node.origin >= 0 && node.op.endsWith("Grad"))) {
+        for (const part of outputs) {
+          // The reader of a slice hands back a gradient that has the slice's shape.
+          const read = READ_A_SLICE.includes(op) ? ports[this.portsOf[origin][0]][2] : (tensors[part].primal ?? -1);
+          const byReader = this.parts.get(read) ?? new Map<number, number[]>();
+          this.parts.set(read, byReader);
+          append(byReader, origin, part);
+        }
+      }
+    }
+    return this.parts.get(tensor) ?? new Map();
   }
 
   /** Whether a tensor's gradient is put together from parts, by a node that is no gradient rule. */

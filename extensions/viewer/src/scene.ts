@@ -189,7 +189,7 @@ export interface DebuggerStatus {
   breakpoints: {
     text: string;
     node: string | null;
-    phase: Phase | null;
+    phase: Phase | "both" | null;
     inside: string[] | null;
     iteration: number | null;
   }[];

@@ -397,7 +397,12 @@ export class Store {
     const node = nodes[nodes[number].origin]?.name ?? name;
     const set = this.breakpointsIn(run).find((point) => point.node === node || point.node === name);
     if (set) this.command("remove_breakpoint", { index: this.status.breakpoints.indexOf(set) });
-    else this.command("toggle_breakpoint", { node, inside: run.path });
+    else
+      this.command("toggle_breakpoint", {
+        node,
+        inside: run.path,
+        phase: this.run.scene.planned.backward ? "both" : null,
+      });
   }
 
   async command(kind: string, parameters: object): Promise<{ stopped: boolean }> {

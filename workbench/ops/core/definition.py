@@ -56,6 +56,7 @@ class Operator:
     broadcasts: bool = False  # Its operands may differ in shape, and are stretched to fit each other.
     chooses: bool = False  # Each from the second input where the first is true, and else from the third.
     moves: Literal["first", "all"] | None = None  # It only rearranges these inputs, whatever their dtype.
+    mixes: Callable[[Call], Iterable[int]] | None = None  # Along these axes of the first input, from other places too.
     shape_only: tuple[int, ...] = ()  # Of these inputs it reads the shape or dtype, and no element.
     indices: Callable[[Call], tuple[int, Sequence[Dim]]] | None = None  # The input that indexes, and the sizes indexed.
     channels_first: bool = False  # The first input and output are laid out as N, C and then the spatial axes.

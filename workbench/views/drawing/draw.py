@@ -95,7 +95,8 @@ class Outline:
         """How wide the elements of a tiny tensor are, after a word such as "grad". 0 for any other."""
         info = self.plan.info(tensor)
         has_room = len(self.graph.nodes) <= _MOST_NODES_WITH_ROOM_FOR_VALUES and is_tiny(info.shape)
-        return _WORD_WIDTH + _ELEMENT_WIDTH * (info.elements or 0) if has_room else 0
+        words = 2 if tensor in self.plan.streams else 1
+        return _WORD_WIDTH * words + _ELEMENT_WIDTH * (info.elements or 0) if has_room else 0
 
 
 class Level:

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench.autodiff.operators import added
+from workbench.autodiff.operators import SEED, added
 from workbench.graph.iterations import Value
 from workbench.graph.node import GRADIENT_DOMAIN, Node
+from workbench.graph.regions import VIEW
 from workbench.text import number
 from workbench.trace.changes import change_table
 from workbench.views.drawing.boxes import Box, Edge
@@ -92,7 +93,7 @@ class LooksWithNumbers(LooksWithStates):
     def box(self, box: Box, step: int) -> BoxLook:
         look = super().box(box, step)
         if box.kind != "node":
-            return look
+            return look._replace(lines=[*look.lines, *self._sum(box.name, step)]) if box.kind == "input" else look
         lines = list(look.lines)
         for index, tensor in reversed(list(enumerate(box.weights[: len(lines) - 1], start=1))):
             is_listed = index < len(lines) - 1 or len(box.weights) == index  # The last line may count the rest.
@@ -100,7 +101,8 @@ class LooksWithNumbers(LooksWithStates):
                 name = short_name(tensor, 14)
                 if self._is_written_out((tensor, 0)) and (text := self._numbers((tensor, 0))):
                     lines[index] = Line(f"{name} = {text}", FORWARD)
-                lines[index + 1 : index + 1] = self._gradient((tensor, 0), box.members[0], step)
+                lines[index + 1 : index + 1] = self._whole_gradient((tensor, 0), box.members[0], step)
+        lines += [line for result in box.members[0].outputs for line in self._sum(result, step)]
         colour = ERROR if any(at <= step and node == box.name for at, node in self._blamed) else look.colour
         if (firing := self.fired(step)) is None or self.host(firing) != box.name:
             return look._replace(lines=lines, colour=colour, fill=_TINTS[ERROR] if colour == ERROR else SHADE)
@@ -119,7 +121,7 @@ class LooksWithNumbers(LooksWithStates):
                 lines = [Line(text, FORWARD)]
             if tensor in self._plan.streams:
                 lines = [lines[0]._replace(text=f"iter. {value[1]}: {lines[0].text}")]
-            gradient = self._gradient(value, edge.ports[0][0] if edge.ports else None, step)
+            gradient = self._handed_back(value, edge, step)
         counter = self._counter(edge, step)
         colour = ERROR if counter.colour == ERROR else BACKWARD if gradient else colour
         return EdgeLook([*lines, *gradient, counter], colour, bool(gradient))
@@ -168,16 +170,45 @@ class LooksWithNumbers(LooksWithStates):
             values = min(self._table.at((node.name, index), "consumed", step)[1], values) or values
         return (tensor, values - 1) if values else None
 
-    def _gradient(self, value: Value, reader: Node | None, step: int) -> list[Line]:
-        """The whole, or until that is there, what this reader has handed back."""
-        backward = self._plan.backward
-        if backward is None or value not in backward.gradients:
+    def _whole_gradient(self, value: Value, reader: Node, step: int) -> list[Line]:
+        """Until that is there, what this reader has handed back."""
+        whole = self._plan.backward and self._plan.backward.gradients.get(value)
+        if whole and self._is_there(whole, step):
+            return self._worded("grad", [whole])
+        return self._worded("part", [name for name in self._parts(value, reader) if self._is_there(name, step)])
+
+    def _sum(self, tensor: str, step: int) -> list[Line]:
+        """The gradient of a tensor whose edges each have only a part of it."""
+        whole = self._plan.backward and self._plan.backward.gradients.get((tensor, 0))
+        if not whole or tensor in self._plan.streams or not self._is_there(whole, step):
             return []
-        word, tensors = "grad", [backward.gradients[value]]
-        if not self._is_there(tensors[0], step):
-            givers = self._subject.gradient_nodes.get(reader.name, ()) if reader else ()
-            parts = (name for node in givers for name in node.outputs if backward.primals[name] == value)
-            word, tensors = "part", [name for name in parts if self._is_there(name, step)]
+        graph = self._plan.graph
+        ways = len(set(graph.readers.get(tensor, ()))) + (tensor in graph.output_tensors)
+        return self._worded("grad", [whole]) if ways > 1 else []
+
+    def _handed_back(self, value: Value, edge: Edge, step: int) -> list[Line]:
+        """What comes back along one edge. It is the gradient only if no other edge adds to it."""
+        backward = self._plan.backward
+        if backward is None or (whole := backward.gradients.get(value)) is None:
+            return []
+        if edge.ports:
+            parts = self._parts(value, edge.ports[0][0])
+        else:  # An output has its seed. Where the picture is cut, one edge stands for all that it leaves out.
+            seeds = (node.outputs[0] for node in backward.nodes if node.op == SEED)
+            parts = [name for name in seeds if backward.primals[name] == value] or [whole]
+        there = [name for name in parts if self._is_there(name, step)]
+        is_sum = (writer := self._plan.full_graph.writer[whole]).op == "Sum"
+        is_all = there == [whole] or (is_sum and set(there) == set(writer.reads))
+        return self._worded("grad" if is_all else "part", there)
+
+    def _parts(self, value: Value, reader: Node) -> list[str]:
+        """The reader of a slice hands back a gradient that has the slice's shape."""
+        givers, backward = self._subject.gradient_nodes.get(reader.name, ()), self._plan.backward
+        parts = [name for node in givers for name in node.outputs]
+        is_a_slice = reader.is_own(VIEW) and value[0] not in self._plan.streams
+        return [name for name in parts if backward and (is_a_slice or backward.primals[name] == value)]
+
+    def _worded(self, word: str, tensors: list[str]) -> list[Line]:
         if not tensors or not (text := self._numbers(*((name, 0) for name in tensors))):
             return []
         return [Line(f"{word} {text}" if self._is_written_out((tensors[0], 0)) else f"|{word}| {text}", BACKWARD)]
@@ -218,7 +249,7 @@ class FlatLooks(LooksWithNumbers):
             return look
         lines: list[Line] = []
         for line in look.lines[1:]:
-            is_a_norm = line.text.startswith("|") and line.colour == BACKWARD
+            is_a_norm = lines and line.text.startswith("|") and line.colour == BACKWARD
             lines.append(Line(f"{lines.pop().text}   {line.text}", BACKWARD) if is_a_norm else line)
         return look._replace(title=f"{look.title}  {look.lines[0].text}", lines=lines)
 

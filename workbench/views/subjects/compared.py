@@ -43,7 +43,9 @@ class ComparisonSubject(Subject):
         if first is None and not comparison.ok:
             lines += explanation(comparison)[:1]
         elif (row := self._first_shown) and (error := _added(row)):
-            size = f"{_share(error):.3g} ({error.sqnr:.1f} dB)" if math.isfinite(error.sqnr) else "unbounded"
+            size = (
+                f"{_share(error):.3g} of its norm ({error.sqnr:.1f} dB)" if math.isfinite(error.sqnr) else "unbounded"
+            )
             which = "The first to differ is" if first else "The furthest off is"
             lines.append(f"{which} {row.title}: its isolated error is {size}.")
         details = "\n".join(line.strip() for line in self.summary.splitlines()[1:])

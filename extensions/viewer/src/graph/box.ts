@@ -17,6 +17,7 @@ import type { Projection } from "./projection";
 
 const NOTE_HEIGHT = 14;
 const BESIDE = 8;
+const LONGEST_NAME_IN_A_NOTE = 12;
 
 /** Its label is the note beside it. */
 export class BoxView implements Label {
@@ -177,14 +178,21 @@ export class BoxView implements Label {
     return text ? [textWidth(text, 10.5, this.note.hasAttribute("data-gradient")), NOTE_HEIGHT] : null;
   }
 
-  *places([wide, high]: Size): Iterable<Frame> {
+  /** Those within the drawing first, since the screen may end there. */
+  places([wide, high]: Size): Frame[] {
     const [x, y, width, height] = this.box.frame;
-    for (const top of [y + 7, y + height - high]) {
-      yield [x + width + BESIDE, top, wide, high];
-      yield [x - BESIDE - wide, top, wide, high];
-    }
-    yield [x + width - wide, y - high - 1, wide, high];
-    yield [x, y - high - 1, wide, high];
+    const beside = [y + 7, y + height - high].flatMap((top) => [
+      [x + width + BESIDE, top],
+      [x - BESIDE - wide, top],
+    ]);
+    const beyond = [y - high - 1, y + height + 4].flatMap((top) => [
+      [x + width - wide, top],
+      [x, top],
+    ]);
+    const isCut = ([left]: Frame) => Number(left < 0 || left + wide > this.projection.drawing.width);
+    return [...beside, ...beyond]
+      .map(([left, top]): Frame => [left, top, wide, high])
+      .sort((a, b) => isCut(a) - isCut(b));
   }
 
   put(frame: Frame | null): void {
@@ -198,7 +206,9 @@ export class BoxView implements Label {
     if (run.phase !== "backward" || this.store.variant === "backward") return "";
     const results = kind === "input" ? tensors : kind === "node" ? run.scene.nodes[members[0]].outputs : [];
     const whole = results.length === 1 && run.hasParts(results[0]) && run.numbers.gradientOf(results[0]);
-    return whole ? `grad ${tinyText(whole)}` : "";
+    if (!whole) return "";
+    const { name } = run.scene.tensors[results[0]];
+    return `${name.length <= LONGEST_NAME_IN_A_NOTE ? `d(${name}) =` : "grad"} ${tinyText(whole)}`;
   }
 
   private drawWeights(): void {

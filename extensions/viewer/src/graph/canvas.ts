@@ -15,7 +15,8 @@ import { type Label, placeLabels } from "./labels";
 import { Projection } from "./projection";
 
 const ALWAYS_WHOLE = 120;
-const MOST_EDGES = 1200;
+const MOST_EDGES = 600;
+const MOST_EDGES_PASSING = 60; // Of those that only cross the screen. They lie on top of each other in a few lanes.
 const SPARE_PIXELS = 250;
 const LEAST_SCALE_WITH_TEXT = 0.45;
 const NEARBY_PIXELS = 5000;
@@ -92,7 +93,13 @@ export class Canvas {
             ],
     );
     for (const view of this.boxes.values()) view.pin?.(y);
-    const edges = this.nearby.edges.filter((index) => overlap(edgeFrames[index], area)).slice(0, MOST_EDGES);
+    const crossing = this.nearby.edges.filter((index) => overlap(edgeFrames[index], area));
+    const endsHere = (index: number) => {
+      const { source, target } = this.drawing.edges[index];
+      return Number(this.boxes.has(source)) + Number(this.boxes.has(target));
+    };
+    const [passing, leaving, within] = [0, 1, 2].map((ends) => crossing.filter((index) => endsHere(index) === ends));
+    const edges = [...within, ...leaving, ...passing.slice(0, MOST_EDGES_PASSING)].slice(0, MOST_EDGES);
     this.keep(this.edges, edges, this.drawing.edges, (index, projection) => [
       new EdgeView(store, projection, index),
       layers.edges,

@@ -14,6 +14,7 @@ const METER_WIDTH = 46;
 const LINE = 12;
 const PLAIN_HEIGHT = 26;
 const BESIDE_THE_LINE = 7;
+const LONGEST_DASHED = 8000; // A browser works out every dash, on screen or not.
 
 export class EdgeView implements Label {
   readonly element: SVGGElement;
@@ -43,10 +44,11 @@ export class EdgeView implements Label {
     this.passesOn = [target, source].map((box) =>
       ["frame", "section", "entry", "exit"].includes(projection.drawing.boxes[box].kind),
     );
+    const extent = Math.max(...points.map((at, index) => Math.abs(at - points[index % 2])));
     this.path = `M${points.slice(0, 2)}C${points.slice(2)}`;
     this.element = svg(
       "g",
-      { class: "wb-edge", "data-tensor": tensors[tensor].name, "data-long": long },
+      { class: "wb-edge", "data-tensor": tensors[tensor].name, "data-long": long && extent < LONGEST_DASHED },
       svg("title", {}, tensors[tensor].name),
       svg("path", { class: "wb-line", d: this.path }),
       this.arrow,
@@ -73,7 +75,7 @@ export class EdgeView implements Label {
     const hasValue = hasRoom && primal === undefined && hasCounters;
     const tiny =
       hasValue && (isOfAnIteration && norm !== null ? run.numbers.primalOf(carried) : run.numbers.of(tensor));
-    const value = tiny ? tinyText(tiny) : "";
+    const value = tiny ? (run.scene.tensors[tensor].stream ? `iter. ${tiny.iteration}: ` : "") + tinyText(tiny) : "";
     const shape = run.isPaging ? plainShape : run.now.label[primal ?? tensor];
     // Under a value, the 2 of a vector's shape would read as another value.
     const named = value && /^\d+$/.test(shape) ? `shape ${shape}` : shape;

@@ -6,7 +6,6 @@ import type { Drawing, Edge, NodeState } from "../scene";
 import { isGate } from "./groups";
 
 const MOST_TELLING_FIRST: NodeState[] = ["failed", "stalled", "ready", "blocked", "waiting", "done"];
-const READ_A_SLICE = ["ViewGrad", "SliceGrad"];
 
 /** The gradients that travel back along an edge. They are `several` if it leads to several readers' parts. */
 export interface Returning {
@@ -62,19 +61,12 @@ export class Projection {
 
   returning({ tensor, ports }: Edge): Returning {
     const { run } = this;
-    const { nodes, tensors } = run.scene;
     if (this.drawsBackward || !ports.length) return { gradients: this.seeds.get(tensor) ?? [], several: false };
-    // The reader of a slice hands back a gradient that has the slice's shape.
-    const partsOf = ({ op, outputs, origin }: (typeof nodes)[number]) =>
-      READ_A_SLICE.includes(op) && run.scene.ports[run.portsOf[origin][0]][2] === tensor
-        ? outputs
-        : outputs.filter((output) => tensors[output].primal === tensor);
-    const partsFrom = (readers: number[]) =>
-      [...new Set(readers.map((port) => run.scene.ports[port][0]))]
-        .map((reader) => run.backwardOf[reader].flatMap((node) => partsOf(nodes[node])))
-        .filter((outputs) => outputs.length);
-    const parts = partsFrom(ports);
-    const isOnlyReader = !this.seeds.has(tensor) && parts.length === partsFrom(run.readersOf[tensor]).length;
+    const all = run.partsOf(tensor);
+    const parts = [...new Set(ports.map((port) => all.get(run.scene.ports[port][0])))].filter(
+      (own) => own !== undefined,
+    );
+    const isOnlyReader = !this.seeds.has(tensor) && parts.length === all.size;
     if (parts.length > 1 && isOnlyReader) return { gradients: run.gradientsOf[tensor], several: false };
     return { gradients: parts.flat(), several: parts.length > 1, isOnlyReader };
   }

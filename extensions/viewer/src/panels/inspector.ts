@@ -28,6 +28,7 @@ interface Question {
   scope: Scope;
   name: string;
   step: number;
+  iteration?: number;
 }
 
 /** An element of one of the node's tensors. */
@@ -83,7 +84,7 @@ export class Inspector implements Part {
     const hurried = playing && speed > FASTEST_FOLLOWED_SPEED;
     if (name !== undefined && !hurried) {
       this.asked = viewed;
-      this.query.want({ scope: viewed.scope, name, step: viewed.cursor });
+      this.query.want({ scope: viewed.scope, name, step: viewed.cursor, iteration: picked?.iteration });
     }
     const shown = name === undefined ? null : this.shown;
     const isCurrent = shown?.name === name && shown?.run === viewed;

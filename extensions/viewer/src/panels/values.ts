@@ -66,14 +66,15 @@ function openEditor(element: HTMLElement, text: string, edit: (text: string) => 
 
 /** `areLogits` adds each one's share of the softmax. */
 export function topOfRow(top: Top, at: number[], areLogits: boolean, go: (column: number) => void): HTMLElement {
+  const hasShares = areLogits && top.every(([, , share]) => Number.isFinite(Number(share)));
   const line = ([column, value, share]: Top[0]) =>
     html(
       "button",
       { type: "button", "data-top": column, onclick: () => go(column) },
       html("span", { class: "wb-muted" }, String(column)),
       html("span", {}, formatCell(Number(value), "float64")),
-      areLogits && html("span", { class: "wb-muted" }, `${formatNumber(100 * Number(share))}%`),
+      hasShares && html("span", { class: "wb-muted" }, `${formatNumber(100 * Number(share))}%`),
     );
-  const title = `Top five of ${formatIndex(at.with(-1, -1))}${areLogits ? ", with their softmax" : ""}`;
+  const title = `Top five of ${formatIndex(at.with(-1, -1))}${hasShares ? ", with their softmax" : ""}`;
   return html("div", { class: "wb-top" }, html("p", { class: "wb-muted" }, title), ...top.map(line));
 }
