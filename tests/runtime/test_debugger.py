@@ -337,3 +337,16 @@ def test_editing_an_input_at_any_step_ends_like_a_fresh_run(graph, step, name):
     np.testing.assert_equal(dict(edited.outputs), dict(fresh.outputs))
     if fresh.ok:
         np.testing.assert_allclose(edited.grad("w"), fresh.grad("w"))
+
+
+def test_a_breakpoint_in_both_passes_stops_before_a_node_and_before_its_gradient():
+    b = wb.Builder()
+    debugger = wb.debug(b.build(b.Neg(b.Abs(b.input("x", (2,)), name="abs"))), backward=True)
+    debugger.break_at("abs", phase="both")
+    stops = []
+    for _ in range(3):
+        debugger.resume()
+        stops.append(debugger.next_node)
+    assert stops == ["abs", "abs.grad", None]
+    with pytest.raises(wb.WorkbenchError, match="needs a node or an op"):
+        debugger.break_at(phase="both")

@@ -77,8 +77,8 @@ export class EdgeView implements Label {
       hasValue && (isOfAnIteration && norm !== null ? run.numbers.primalOf(carried) : run.numbers.of(tensor));
     const value = tiny ? (run.scene.tensors[tensor].stream ? `iter. ${tiny.iteration}: ` : "") + tinyText(tiny) : "";
     const shape = run.isPaging ? plainShape : run.now.label[primal ?? tensor];
-    // Under a value, the 2 of a vector's shape would read as another value.
-    const named = value && /^\d+$/.test(shape) ? `shape ${shape}` : shape;
+    // Among values, the 2 of a vector's shape would read as another value.
+    const named = hasRoom && /^\d+$/.test(shape) ? `shape ${shape}` : shape;
     const second = norm === null ? named : this.gradientText(carried, sum !== null, norm, hasRoom);
     const isStarved = run.now.stuck[port] ?? false;
     setText(this.value, value);

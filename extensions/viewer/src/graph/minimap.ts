@@ -25,7 +25,7 @@ export class Minimap {
     // Networks are far taller than wide, so the two directions are scaled apart.
     const attributes = { viewBox: `0 0 ${drawing.width} ${drawing.height}`, preserveAspectRatio: "none" };
     const map = svg("svg", attributes, svg("path", { d: outline }), this.window);
-    this.isWide = drawing.width > Math.max(drawing.height, LEAST_WIDE);
+    this.isWide = drawing.width > Math.max(2 * drawing.height, LEAST_WIDE);
     this.element = html("div", { class: "wb-minimap", "aria-hidden": "true" }, map);
     onDrag(map, (event) => {
       const { left, top, width, height } = map.getBoundingClientRect();
