@@ -181,10 +181,10 @@ class Lab:
         self._set_cells([PRELUDE + code])
         self.page.evaluate("jupyterapp.shell.currentWidget.content.widgets[0].inputHidden = true")
         self.command("notebook:run-all-cells")
-        expect(self.page.locator(".jp-OutputArea-output").first).to_be_attached()
+        expect(self.page.locator(".jp-Notebook:visible .jp-OutputArea-output").first).to_be_attached()
         errors = self.page.locator("[data-mime-type='application/vnd.jupyter.stderr']").all_inner_texts()
         assert not any("Traceback" in text for text in errors), errors
-        viewer = self.page.locator("[data-workbench-ready]").first
+        viewer = self.page.locator(".jp-Notebook:visible [data-workbench-ready]").first
         expect(viewer).to_be_visible()
         return viewer
 
