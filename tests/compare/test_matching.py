@@ -290,3 +290,13 @@ def test_a_dropped_clip_that_the_other_side_spells_out(relu6, tmp_path):
     quantised = quantised_by_onnxruntime(clip, tmp_path, "QDQ", inputs)
     assert "Clip" not in {node.op for node in quantised.nodes}
     assert wb.compare(quantised, model(relu6, "other/"), inputs).ok
+
+
+def test_constants_that_only_share_a_number_are_not_paired_in_half_precision():
+    def model(first, second):
+        constants = f"{first} = Constant <value = float {{3.0}}> ()\n{second} = Constant <value = float {{0.5}}> ()"
+        tail = "y = Add (m, c1)" if first == "c0" else "a = Add (m, c0)\ny = Identity (a)"
+        return from_text(f"{constants}\nm = Mul (x, {first})\n{tail}")
+
+    halved = wb.with_precision(model("c0", "c1"), "float16")
+    assert wb.compare(halved, model("c1", "c0"), {"x": [1, 2]}).ok

@@ -199,8 +199,10 @@ class _Walk:
             made = (reference.maker[each] for each in operands if each in reference.maker and each not in self.taken)
             operands |= {read for each in made for read in each.reads[:1]}
         varying = [read for read in step.reads if read not in self.subject.stored]
-        if not varying:
-            return rules.is_narrow(self.gauge.coarsest) and self.subject.shape(address) == reference.shape(address)
+        if not varying:  # Exporters number their constants, so only its readers tell that it is the same one.
+            here, there = ({each.writes for each in run.readers.get(address, ())} for run in (self.subject, reference))
+            is_alike = self.subject.shape(address) == reference.shape(address) and not here.isdisjoint(there)
+            return is_alike and rules.is_narrow(self.gauge.coarsest)
         return all(read in self.pairs and self.pairs[read].address in operands for read in varying)
 
     def _fits_later(self, address: Address, value: Any, pair: Pair) -> bool:
