@@ -297,3 +297,40 @@ def test_a_module_may_keep_an_object_and_return_a_dataclass(tmp_path):
     module, x = module_of(counting, layer=nn.Linear(4, 3), state=types.SimpleNamespace(calls=0)), torch.randn(2, 4)
     assert wb.compare(legacy(module.layer, (x,), tmp_path), module, x).ok
     assert module.state.calls == 0
+
+
+def test_wrong_scores_beside_large_boxes_are_traced_to_their_layer(tmp_path):
+    def forward(self, x):
+        scores = self.cls(x).flatten(2).sigmoid()
+        return torch.cat([self.box(x).flatten(2).exp() * 320, scores], 1).transpose(1, 2), scores.argmax(1)
+
+    module, x = module_of(forward, box=nn.Conv2d(8, 4, 1), cls=nn.Conv2d(8, 5, 1)), torch.randn(1, 8, 4, 4) / 3
+    module.cls.bias.data.fill_(-6)
+    graph = legacy(module, (x,), tmp_path)
+    assert wb.compare(graph, module, x).ok
+    module.cls.bias.data[0] += 0.01
+    assert wb.compare(graph, module, x).module == "cls"
+
+
+def test_a_file_that_lacks_an_output_of_the_module(tmp_path):
+    fc, x = nn.Linear(4, 4), torch.randn(2, 4)
+    graph = legacy(fc, (x,), tmp_path)
+    for name, status in (("boxes", "inconclusive"), ("hidden_states", "agrees")):
+        module = module_of(lambda self, x, name=name: {"logits": self.fc(x), name: x.exp()}, fc=fc)
+        comparison = wb.compare(graph, module, x)
+        assert comparison.status == status and repr(comparison).count(f'also gives "{name}"') == 1
+
+
+def test_a_file_that_takes_its_inputs_in_another_order(tmp_path):
+    fc, args = nn.Linear(4, 4), (torch.randn(2, 4), torch.randn(2, 4))
+    graph = legacy(module_of(lambda self, y, x: self.fc(x) - y, fc=fc), args, tmp_path, input_names=["a", "b"])
+    comparison = wb.compare(graph, module_of(lambda self, x, y: self.fc(x) - y, fc=fc), args)
+    assert (comparison.status, comparison.module) == ("differs", None) and "may be swapped" in repr(comparison)
+
+
+@pytest.mark.parametrize("step", ["t", "flatten", "relu"])
+def test_an_extra_last_step_is_not_laid_at_the_layer_before(step, tmp_path):
+    fc, x = nn.Linear(4, 4), torch.randn(4, 4)
+    graph = legacy(module_of(lambda self, x: getattr(self.fc(x), step)(), fc=fc), (x,), tmp_path)
+    comparison = wb.compare(graph, module_of(lambda self, x: self.fc(x), fc=fc), x)
+    assert "not ok, the reference ends before" in repr(comparison) and comparison.module != "fc"

@@ -17,6 +17,7 @@ import numpy as np
 from workbench.compare import tolerance as rules
 from workbench.compare.difference import Difference, Layout, layouts, measure, why_not_comparable
 from workbench.compare.isolation import Isolation, cleared, facts, narrowed, region
+from workbench.compare.parts import way_from_a_concat
 from workbench.compare.tolerance import Gauge, Match, Pair
 from workbench.compare.twins import Twins
 from workbench.graph.dtypes import Array, DType
@@ -109,7 +110,7 @@ class _Walk:
         return region(self.subject, address, self.pairs, self.cleared)
 
     def is_twin(self, pair: Pair) -> bool:
-        if not self._is_within(pair):
+        if pair.is_flawed or not self._is_within(pair):
             return False
         is_strict = self.is_troubled and self.gauge.tolerance is None and not rules.is_narrow(pair.grain)
         return not is_strict or pair.sqnr >= _ROUNDING_ONLY
@@ -117,7 +118,22 @@ class _Walk:
     def pair(self, address: Address, value: Any, other: Address, how: Match, layout: Layout | None = None) -> Pair:
         ours, theirs = self.gauge.comparable(address, value, Pair(other, how, layout))
         grain = self._grain(address, other, ours, theirs)
-        return Pair(other, how, layout, grain, self._error(address, ours, theirs, grain))
+        pair = Pair(other, how, layout, grain, self._error(address, ours, theirs, grain))
+        return (
+            pair._replace(is_flawed=True)
+            if self._is_within(pair) and self._is_flawed(address, ours, theirs, grain)
+            else pair
+        )
+
+    def _is_flawed(self, address: Address, ours: Any, theirs: Any, grain: DType | None) -> bool:
+        is_in_parts = address in self._joined and not rules.is_quantised(grain)
+        return is_in_parts and bool(self.gauge.flaw(address, ours, theirs, grain))
+
+    @cached_property
+    def _joined(self) -> set[Address]:
+        """The outputs that are a Concat's result rearranged, and the tensors between. A small part may be wrong."""
+        ways = (way_from_a_concat(self.subject, address) for address in self.subject.outputs.values())
+        return {step.writes[0] for way in ways if all(step.moves for step in way) for step in way}
 
     def twin(self, step: Step, address: Address, value: Any, anchors: Iterable[Address]) -> Pair | None:
         """The best pair by values alone. It may be merely related."""
@@ -263,7 +279,9 @@ class _Walk:
         ours, theirs = self.gauge.comparable(address, self.subject.value(address), Pair(other, layout=layout))
         grain = self.gauge.coarsest if rules.grain_of(ours) else None
         error = self._error(address, ours, theirs, grain)
-        return error is not None and self.gauge.within(error, grain)
+        return (
+            error is not None and self.gauge.within(error, grain) and not self._is_flawed(address, ours, theirs, grain)
+        )
 
     # Gradients follow the tensors that they belong to.
 

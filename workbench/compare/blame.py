@@ -2,9 +2,10 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -25,6 +26,7 @@ from workbench.runners.runner import Step, at_top
 from workbench.text import listing, names, quoted, suggestion
 
 _WIDE = 24  # Nodes. A larger region narrows nothing down, unless it is a small part of the graph.
+_BY_PRODUCTS = "hidden_state|attentions|past_key_values|cache|pooler_output"  # Exports of transformers leave these out.
 
 
 def conclude(
@@ -139,23 +141,35 @@ class _Locating:
         subject, pinned = self._subject, self._pinned
         last = subject.maker.get(self._address) if self._address else None if self._measured.first else self._failed()
 
-        def parents(step: Step) -> list[Step]:
+        def parents(step: Step, cleared: Container[Address]) -> list[Step]:
             is_reordered = step.moves or facts(step).elementwise
             if step is not last and not pinned.isdisjoint(step.writes[:1]) and not is_reordered:
                 return []
             reads = step.reads[:1] if self._has_a_known_shape(step) else step.reads
-            return [subject.maker[read] for read in reads if read in subject.maker and self._is_suspect(read)]
+            return [subject.maker[read] for read in reads if read in subject.maker and self._is_suspect(read, cleared)]
 
-        return sorted(reachable([last] if last else [], parents), key=lambda step: subject.order.get(step, math.inf))
+        steps = reachable([last] if last else [], partial(parents, cleared=self._cleared))
+        if last and self._address and self._needs_compared_operands(last, steps):
+            inexact = {at for at in self._cleared if at not in subject.stored and self._is_float(at)}
+            steps = reachable([last], partial(parents, cleared=self._cleared - inexact))
+        return sorted(steps, key=lambda step: subject.order.get(step, math.inf))
 
-    def _is_suspect(self, address: Address) -> bool:
+    def _needs_compared_operands(self, last: Step, steps: Iterable[Step]) -> bool:
+        """A float that a later tensor clears may yet be a little off. That flips a decision, and convicts no node."""
+        is_alone = len(self._subject.varying(steps)) == 1
+        return is_alone or facts(last).stepwise or not any(map(self._is_float, last.writes))
+
+    def _is_float(self, address: Address) -> bool:
+        return address in self._subject.tensors and grain_of(self._subject.value(address)) is not None
+
+    def _is_suspect(self, address: Address, cleared: Container[Address]) -> bool:
         subject, pair = self._subject, self._pairs.get(address)
         may_reorder = subject.maker[address].moves and self._reference.naming == "own"
         if pair is None and address in subject.stored:
             theirs = (self._reference.value(at) for at in self._their_operands if at in self._reference.tensors)
-            return address not in self._cleared and not any(np.array_equal(subject.value(address), t) for t in theirs)
+            return address not in cleared and not any(np.array_equal(subject.value(address), t) for t in theirs)
         if pair is None or address not in self._pinned:
-            return address not in self._cleared or may_reorder
+            return address not in cleared or may_reorder
         # A twin shows that the elements are right, and not that they are in the order that the next step needs.
         is_doubtful = pair.matched_by == "values" and pair.address not in self._their_operands
         return is_doubtful and (may_reorder or pair.is_transposed)
@@ -260,6 +274,11 @@ def _doubts(alignment: Alignment, measured: Measurement) -> Iterator[str]:
         reasons = sorted({each.reason for each in measured.skipped if each.tensor in missed.values()})
         advice = "Add it under that name" if reference.naming == "dump" else "Give a reference that computes it itself"
         yield f"The output {names(missed)} was not compared, as {listing(reasons)}. {advice}."
+    elif lacking := _lacking(alignment):
+        yield (
+            f"The reference also gives {names(lacking)}, which the subject lacks. "
+            "If that is meant, give a reference that returns only the subject's outputs."
+        )
     uncomputed = (label for label, at in subject.outputs.items() if at in subject.weights)
     if absent := [label for label in uncomputed if reference.output(label) is None]:
         yield f"The output {names(absent)} was not compared. Give a reference that has it."
@@ -268,6 +287,13 @@ def _doubts(alignment: Alignment, measured: Measurement) -> Iterator[str]:
         yield "Every output is empty, which would hide any difference. Give inputs on which the model finds something."
     if reference.naming != "same" and any(grain_of(each) and each.size and np.isnan(each).all() for each in outputs):
         yield "An output is all NaN on both sides, which would hide any difference. Give inputs on which it is finite."
+
+
+def _lacking(alignment: Alignment) -> list[str]:
+    """What a module or a function returns, and is neither an output of ours, nor an inner tensor, nor a by-product."""
+    reference, taken = alignment.gauge.reference, {pair.address for pair in alignment.pairs.values()}
+    unmatched = (label for label in reference.further if label in reference.outputs or at_top(label) not in taken)
+    return [label for label in unmatched if not re.search(_BY_PRODUCTS, label)]
 
 
 def _remarks(alignment: Alignment, measured: Measurement) -> Iterator[str]:
@@ -290,5 +316,6 @@ def _remarks(alignment: Alignment, measured: Measurement) -> Iterator[str]:
         yield f"In the subject, {names(trace.edited)} was set by hand."
     if reference.naming == "dump":
         yield from causes.rearranged(reference, alignment.pairs.values())
-    if spare := [label for label in reference.outputs if label not in subject.outputs]:
+    told = {*subject.outputs, *(() if first else _lacking(alignment))}
+    if spare := [label for label in reference.outputs if label not in told]:
         yield f"The reference also gives {names(spare)}, which the subject does not compute."

@@ -70,6 +70,8 @@ class Evidence:
         last = short_title(nodes[-1])
         if gist:
             return f"{gist} at {last}"
+        if self._goes_on:
+            return f"the reference ends before {short_title(nodes[0])}"
         if module is not None and self._reference.trace is None and self._reference.steps:
             folded = {step.callers[-1].module for step in self._folded if step.callers} - {module}
             return f"the fault is in {module_title(module)}" + f", or in {names(folded)} folded into it" * bool(folded)
@@ -93,7 +95,8 @@ class Evidence:
 
     def module_and_source(self, nodes: Sequence[Node]) -> tuple[str | None, str | None]:
         """The innermost module that holds all the steps at fault. Without a live one, by what the exporter wrote."""
-        steps = [] if self._reference.trace else [step for step in self._at_fault if step not in self._folded]
+        is_theirs = not (self._reference.trace or self._goes_on)
+        steps = [step for step in self._at_fault if step not in self._folded] if is_theirs else []
         if callers := [step.callers for step in steps if step.callers]:
             return callers[0][len(_shared_start([each.module for each in chain] for chain in callers)) - 1]
         nodes = [node for node in nodes if node.reads] or nodes
@@ -138,6 +141,16 @@ class Evidence:
         """Whether a forward step of ours is wrong or has failed, and the reference has steps of its own."""
         row = self._row
         return self._reference.naming == "own" and (row is None or (row.phase == "forward" and row.kind != "input"))
+
+    @cached_property
+    def _goes_on(self) -> bool:
+        """Whether we had a live module's output already, and add steps to it."""
+        reference = self._reference
+        if not (self._address and self._has_two_regions and reference.steps) or reference.trace or self.is_stand_in:
+            return False
+        end = self._pairs[self._address].address
+        reads = {read for step in self._steps for read in step.reads if read in self._agreeing}
+        return end in reference.outputs.values() and any(self._pairs[read].address == end for read in reads)
 
     @cached_property
     def _theirs(self) -> list[Step]:

@@ -1,5 +1,6 @@
 """`wb.compare`: opening both sides, choosing the inputs, and taking the two runs through the stages."""
 
+import itertools
 import math
 import os
 from collections.abc import Iterator, Mapping
@@ -51,6 +52,9 @@ from workbench.text import listing, names, quoted
 from workbench.trace.file.reading import open_trace
 from workbench.trace.trace import Trace
 from workbench.tuning import few_collections
+
+_ALIKE = 80.0  # In dB. Rounding in float32 stays above it.
+_MOST_SWAPS = 6
 
 
 def compare(
@@ -222,6 +226,15 @@ class _Request:
         if self.backward and comparison.ok and not any(row.phase == "backward" for row in comparison.rows):
             doubt = "No gradient was compared. Give a reference that has them: a module, a graph or a trace."
             comparison = replace(comparison, status="inconclusive", problems=(*comparison.problems, doubt))
+        if comparison.status == "differs" and (order := _order_that_agrees(trace, runner, fed)):
+            problem = (
+                f"The inputs were paired by position, and the outputs agree once {names(order)} change places. "
+                "Name the inputs as the reference does, or change their order."
+            )
+            unblamed = Comparison(
+                trace=trace, reference=runner.title, status="differs", rows=(), skipped=(), files=comparison.files
+            )
+            return replace(unblamed, problems=(problem,), _blame="the inputs may be swapped")
         is_worth_two_runs = comparison.status == "differs" or trace.generated
         return with_mixed_rows(comparison, runner, fed) if is_worth_two_runs else comparison
 
@@ -315,6 +328,23 @@ def _swapped(gauge: rules.Gauge) -> dict[str, str]:
         if likeness[best] > max(likeness[label], 0) + rules.LEAST_SQNR:
             places[label] = best
     return places if sorted(places.values()) == sorted(places) else {}
+
+
+def _order_that_agrees(trace: Trace, runner: Runner, fed: Mapping[str, Any]) -> dict[str, str]:
+    """Input → the one to give the reference in its place, if that makes outputs agree that do not as they are."""
+
+    def agrees(order: Mapping[str, str]) -> bool:
+        try:
+            theirs = runner.outputs({name: fed[order.get(name, name)] for name in fed}).values()
+        except (Refused, WorkbenchError):
+            return False
+        return all(any(_sqnr(ours, each) > _ALIKE for each in theirs) for ours in trace.outputs.values())
+
+    kinds = {name: (fed[name].shape, fed[name].dtype) for name in runner.by_position if hasattr(fed.get(name), "dtype")}
+    alike = (pair for pair in itertools.combinations(kinds, 2) if kinds[pair[0]] == kinds[pair[1]])
+    orders = ({one: other, other: one} for one, other in itertools.islice(alike, _MOST_SWAPS) if trace.outputs)
+    found = next(filter(agrees, orders), {})
+    return found if found and not agrees({}) else {}
 
 
 def _sqnr(ours: Any, theirs: Any) -> float:

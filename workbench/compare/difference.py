@@ -238,10 +238,10 @@ def relation(ours: Array, theirs: Array, tolerance: float) -> str:
             if fits(fitted):
                 return listing([*how, words])
     for axis, step in itertools.product(range(ours.ndim), (1, -1)) if ours.shape == theirs.shape else ():
-        moved = np.roll(theirs, step, axis)
+        moved, unmoved = np.roll(theirs, step, axis), theirs.copy()
         edge: Any = (*[slice(None)] * axis, min(step, 0))
-        moved[edge] = ours[edge]
-        if ours.shape[axis] > 3 and fits(moved):
+        moved[edge] = unmoved[edge] = ours[edge]
+        if ours.shape[axis] > 3 and fits(moved) and not fits(unmoved):
             return f"moved by one place along axis {axis}"
     reordered = np.sort(theirs, None)[ours.argsort(None).argsort()].reshape(ours.shape)
     return "put in another order" if fits(reordered) else ""

@@ -1,5 +1,6 @@
 """Holding each output to the tolerance from end to end, and finding out why one is off though no row differs."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -105,7 +106,7 @@ class EndToEnd:
             note = "they agree only while every tensor is asked for, which keeps nodes from being fused"
             steps = self.where_the_plain_run_fails()
             return Charge(output, note, gist=f"{reference.title}'s optimisations go wrong" * bool(steps), steps=steps)
-        alike = (at for at in rows if subject.shape(at) == subject.shape(output))
+        alike = (at for at in rows if math.prod(subject.shape(at) or ()) == math.prod(subject.shape(output) or ()))
         for address in alike if flaw != rules.OUT_OF_TOLERANCE else ():
             alone, expected = self._alignment.isolated(address)
             if not why_not_comparable(alone, expected) and (own := gauge.flaw(address, alone, expected, grain)):

@@ -1,15 +1,15 @@
 """How much error is no fault. It follows a value's *grain*: the coarsest type that it came through on either side."""
 
-import itertools
 import math
 import re
-from collections.abc import Container, Iterable, Iterator, Mapping
-from functools import cache, cached_property
+from collections.abc import Container, Iterable, Mapping
+from functools import cache, cached_property, partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from workbench.compare.difference import MASKED, Difference, Layout, as_tensor, measure
+from workbench.compare.parts import extent, parts_of
 from workbench.graph.dtypes import Array, DType, float_limits, is_float
 from workbench.graph.graph import Graph
 from workbench.graph.iterations import Address
@@ -32,7 +32,8 @@ _OF_TWO_SEQUENCES = "encoder|decoder|memory|cross|context|tgt|target"
 _NOISE = 10 ** (-LEAST_SQNR / 20)
 _BIAS = 0.3  # The share of the tolerance that an error may take if it is the same throughout.
 _SIGNIFICANT = 6  # Standard errors.
-_NEGLIGIBLE = 1e-4  # Beside the whole tensor. A part as small as this may be all rounding.
+_NEGLIGIBLE = 1e-4  # Beside what it was computed with. A channel as small as this may be all rounding.
+_AGAINST_ONE = 4 * float(np.finfo(np.float32).eps)  # What a Sigmoid, for one, may be off by, however small its result.
 _LEAST_CHANNEL = 16  # With fewer elements, a channel's SQNR is a matter of luck.
 
 
@@ -175,6 +176,7 @@ class Pair(NamedTuple):
     error: Difference | None = None  # The isolated one, if finding the pair took it.
     is_sure: bool = False
     overwritten_by: Step | None = None
+    is_flawed: bool = False  # As an output would be, though the whole may be within tolerance.
 
     @property
     def sqnr(self) -> float:
@@ -273,11 +275,17 @@ class Gauge:
     @np.errstate(all="ignore")
     def _bad_part(self, address: Address, ours: Array, theirs: Array, allowed: float) -> str:
         noise, signal = (ours - theirs) ** 2, np.maximum(ours**2, theirs**2)
-        signal += _NEGLIGIBLE**2 * signal.mean()
-        for axis, start, end in self._joined_parts(address):
-            error, size = (np.moveaxis(each, axis, 0)[start:end].sum() for each in (noise, signal))
-            if error > allowed**2 * size > 0:
-                return f"its part {start}:{end} of axis {axis} has an SQNR of {10 * math.log10(size / error):.1f} dB"
+        floor = _NEGLIGIBLE**2 * signal.mean()
+        if (parts := parts_of(self.subject, address)) is None or parts.shape != ours.shape:
+            signal += floor
+        else:  # The rounding of a large part does not reach a small one.
+            total = partial(np.bincount, parts.ravel())
+            own = _NEGLIGIBLE**2 * total(signal.ravel()) / total()
+            signal += np.minimum(floor, own + np.square(np.divide(_AGAINST_ONE, allowed)))[parts]
+            ratios = np.nan_to_num(total(noise.ravel()) / total(signal.ravel()))
+            if ratios.max() > allowed**2:
+                where = extent(parts == ratios.argmax())
+                return f"its part {where} has an SQNR of {-10 * np.log10(ratios.max()):.1f} dB"
         for axis in (axis for axis, size in enumerate(ours.shape) if size > 1 and ours.size >= _LEAST_CHANNEL * size):
             rest = tuple(at for at in range(ours.ndim) if at != axis)
             # The few live elements of a channel that a Relu has nearly silenced are all close to its edge.
@@ -287,19 +295,6 @@ class Gauge:
                     f"index {ratios.argmax()} of its axis {axis} has an SQNR of {-10 * np.log10(ratios.max()):.1f} dB"
                 )
         return ""
-
-    def _joined_parts(self, address: Address) -> Iterator[tuple[int, int, int]]:
-        """The axis and the bounds of each operand of a Concat that a tensor comes from, with its shape unchanged."""
-        run, shape = self.subject, self.subject.shape(address)
-        step = run.maker.get(address)
-        while step and not step.op.endswith("Concat"):
-            first = next((read for read in step.reads if run.shape(read) == shape), None)
-            step = run.maker.get(first) if first else None
-        if step and step.node and shape:
-            axis = step.node.attributes.get("axis", 0) % len(shape)
-            shapes = (run.shape(read) or () for read in step.reads)
-            ends = np.cumsum([0, *(each[axis] for each in shapes if len(each) == len(shape))]).tolist()
-            yield from ((axis, start, end) for start, end in itertools.pairwise(ends))
 
 
 @np.errstate(all="ignore")

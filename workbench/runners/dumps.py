@@ -61,7 +61,11 @@ class FunctionRunner(Runner):
         ends = {name: array for name, array in arrays.items() if name in graph.outputs or not tensor_named(graph, name)}
         ours = {name: subject.outputs.get(name) for name in graph.outputs}
         labels = paired_outputs(ours, ends, ordered="result 0" in arrays)
-        return _run_of({labels.get(name, name): array for name, array in arrays.items()}, self.title, subject)
+        run = _run_of({labels.get(name, name): array for name, array in arrays.items()}, self.title, subject)
+        run.further = [name for name in ends if name not in labels]
+        if "result 0" in arrays:  # A dict may hold inner tensors too.
+            run.outputs |= {name: at_top(name) for name in run.further}
+        return run
 
 
 def raised(error: Exception) -> str:

@@ -33,6 +33,7 @@ class GraphRunner(Runner):
 
     def __init__(self, graph: Graph, subject: Graph, limits: Limits) -> None:
         self.title, self.graph, self._subject, self._limits = quoted(graph.name), graph, subject, limits
+        self.by_position = [ours for ours, theirs in paired_inputs(subject, graph).items() if ours != theirs]
 
     def outputs(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
         fed = renamed_inputs(self.graph, self._subject, inputs)

@@ -44,6 +44,7 @@ class Run:
     """naming: "same" if an address means what it does in the subject; "dump" if it does, but memory may have been
         laid out otherwise or written over; "own" if it is a hint at most.
     inputs, outputs: by the subject's names for them, where it has one.
+    further: what a module or a function returns beyond the subject's outputs.
     delivered: the outputs of a plain run, where looking at the tensors may have changed them.
     gradients: a tensor → its gradient.
     failure: why the model does not work there, which is a difference.
@@ -59,11 +60,12 @@ class Run:
     weights: set[Address] = field(default_factory=set)
     inputs: dict[str, Address] = field(default_factory=dict)
     outputs: dict[str, Address] = field(default_factory=dict)
+    further: list[str] = field(default_factory=list)
     delivered: Mapping[str, Any] = field(default_factory=dict)
     gradients: dict[Address, Address] = field(default_factory=dict)
     precision: DType | None = None  # What it computes in, if that is coarser than its tensors show.
     may_have_drawn: bool = True
-    absent: str = "the reference has no tensor that stands for it"
+    absent: str = "no tensor of the reference was matched to it"
     reasons: dict[str, str] = field(default_factory=dict)  # Node → why its results are absent, if not for that.
     unchecked: dict[str, str] = field(default_factory=dict)  # Node → why its agreement would prove nothing.
     failure: str = ""
@@ -131,6 +133,7 @@ class Runner(ABC):
 
     title: str
     repeatable = True
+    by_position: Sequence[str] = ()  # The inputs that only their order has paired with the reference's.
 
     @abstractmethod
     def outputs(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:

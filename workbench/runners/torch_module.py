@@ -53,6 +53,7 @@ class ModuleRunner(Runner):
         wanted = graph.inputs if graph else ()
         if given is None or isinstance(given, str | Path):
             self._call = self._placed({name: _Input(name) for name in wanted})
+            self.by_position = wanted if self._call[0] else ()
             return given
         if isinstance(given, Mapping):
             given = {name: self._as_array(value, name in wanted) for name, value in given.items()}
@@ -71,6 +72,7 @@ class ModuleRunner(Runner):
         if isinstance(given, Mapping) and not call[1]:
             own = [name for name in wanted if name in given] if given.keys() <= set(wanted) else list(given)
         labels = own if set(own) >= set(wanted) else [*wanted, *own[len(wanted) :]]
+        self.by_position = wanted if labels is not own or (isinstance(given, Mapping) and not call[1]) else ()
         inputs = {label: leaf for label, (_, leaf) in zip(labels, found, strict=False)}
         slots = iter(map(_Input, labels))
         self._call = layout.unflatten(
@@ -84,7 +86,7 @@ class ModuleRunner(Runner):
 
     def record(self, inputs: Mapping[str, Any], subject: Trace | None) -> Run:
         torch, backward = self._torch, subject and subject.plan.backward
-        run = Run(title=self.title, absent="the module computes no tensor that stands for it")
+        run = Run(title=self.title, absent="no tensor of the module was matched to it")
         recorder = _Recorder(torch, run, Store(self._limits))
         try:
             delivered = self.outputs(inputs)
@@ -97,6 +99,7 @@ class ModuleRunner(Runner):
                 labels = paired_outputs(ours, delivered, ordered=True)
                 results = {labels.get(name, name): tensor for name, tensor in results.items()}
                 run.outputs = {label: recorder.address(tensor) for label, tensor in results.items()}
+                run.further = [label for label in results if label not in ours]
                 run.delivered = {labels.get(name, name): array for name, array in delivered.items()}
                 if subject and backward:
                     tensor_of = dict(zip(subject.graph.output_tensors, map(results.get, ours), strict=True))
