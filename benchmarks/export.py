@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 from huggingface_hub import hf_hub_download
+from threadpoolctl import threadpool_limits
 
 import workbench as wb
 from benchmarks.timing import Ratio, best_of, mebibytes, print_ratios
@@ -24,7 +25,7 @@ def measure(model: str, page: Path) -> tuple[float, float, float]:
 
 def main() -> None:
     model = hf_hub_download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, threadpool_limits(1):
         page = Path(folder) / "run.html"
         first, export, later = map(min, zip(*(measure(model, page) for _ in range(REPEATS)), strict=True))
         work = f"a Piper voice, {len(wb.load(model).nodes):,} nodes, into {mebibytes(page.stat().st_size)}"

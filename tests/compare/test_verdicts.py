@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import re
 import weakref
 
 import numpy as np
@@ -348,6 +349,24 @@ def test_rounding_that_a_later_node_amplifies():
     ratio = np.float32(inputs["other"]) / s
     comparison = wb.compare(graph, {"s": s, "r": ratio, "y": np.arctan(ratio)}, inputs)
     assert headline(comparison) == 'not ok, the model amplifies rounding at Div "ratio"'
+
+
+@pytest.mark.parametrize(("change", "culprit"), [(np.float32(2**-23), None), (np.float32(0.01), "scale")])
+def test_rounding_is_no_fault_on_a_further_generated_input(change, culprit):
+    b, factors = wb.Builder(), np.full(8, 1e9, np.float32)
+    logits = b.Mul(b.Expand(b.Relu(b.Neg(b.input("x", (1,)))), [8]), factors, name="scale")
+    graph = b.build(y=b.Softmax(logits))
+
+    def reference(inputs):
+        logits = np.maximum(-inputs["x"], 0) * factors
+        logits[3] *= 1 + change
+        powers = np.exp(logits - logits.max())
+        return {"scale": logits, "y": powers / powers.sum()}
+
+    comparison = wb.compare(graph, reference)
+    assert (comparison.ok, comparison.culprit) == (culprit is None, culprit)
+    assert culprit or re.search("On generated inputs .*within what this model makes of rounding", repr(comparison))
+    assert wb.compare(graph, reference, {"x": [-0.5]}).status == "differs"
 
 
 def test_rounding_that_crosses_a_threshold():

@@ -114,7 +114,9 @@ def runner_for(reference: Any, subject: Graph, limits: Limits) -> Runner:
     return DumpRunner(_arrays(reference, subject), title)
 
 
-def compare_runs(subject: Trace, reference: Run, inputs: Mapping[str, Any], tolerance: float | None) -> Comparison:
+def compare_runs(
+    subject: Trace, reference: Run, inputs: Mapping[str, Any], tolerance: float | None, is_probe: bool = False
+) -> Comparison:
     """The stages. Each hands the next what it has found, and changes nothing of what it was given."""
     if reference.trace is None or reference.delivered:
         reference = reference.within(subject.plan.limits)
@@ -130,7 +132,7 @@ def compare_runs(subject: Trace, reference: Run, inputs: Mapping[str, Any], tole
     if are_two_quantisations(gauge):
         gauge = gauge.against(dequantised(gauge))
     alignment = align(gauge)
-    comparison = conclude(alignment, measure_all(alignment))
+    comparison = conclude(alignment, measure_all(alignment), is_probe=is_probe)
     if reference.naming == "dump" and _shape_is_the_fault(alignment, comparison.culprit):
         return compare_runs(subject, replace(reference, naming="same"), inputs, tolerance)
     return comparison
@@ -189,24 +191,25 @@ class _Request:
 
     def _on_generated(self, graph: Graph, wider: Graph, runner: Runner) -> Comparison:
         """The first comparison that differs; else the first that is inconclusive; else the first."""
-        chosen, tried, notes = None, list[str](), dict[str, None]()
+        chosen, tried, notes = None, list[str](), dict[str, str]()
         for description, fed in input_sets(wider, limits=self.limits):
             trace = self._run(graph, fed, generated=tuple(name for name in graph.inputs if name in fed))
             run = runner.record(fed, trace)
             has_failed = all(run.output(label) is None for label in run.outputs)
             if tried and has_failed and (run.doubts or why_unfinished(trace)):
-                notes[f"The reference does not run on {description}."] = None
+                notes[description] = f"The reference does not run on {description}."
                 continue
-            comparison = self._judged(trace, runner, fed, run)
+            comparison = self._judged(trace, runner, fed, run, is_probe=chosen is not None and chosen.ok)
             if comparison.status == "differs" or has_failed or not runner.repeatable:
                 where = [f"They differ on {description}, though not on the first that were tried."] * bool(tried)
                 return replace(comparison, notes=(*comparison.notes, *where))
             chosen = comparison if chosen is None or (chosen.ok and not comparison.ok) else chosen
+            for note in comparison.notes:
+                notes.setdefault(note, f"On {description}: {note}" if tried else note)
             tried.append(description.removeprefix("generated inputs "))
-            notes |= dict.fromkeys(comparison.notes)
         assert chosen is not None
         others = f", and on others {listing(tried[1:])}" if tried[1:] else ""
-        return replace(chosen, notes=(*notes, *[f"Tried on generated inputs{others}."] * bool(graph.inputs)))
+        return replace(chosen, notes=(*notes.values(), *[f"Tried on generated inputs{others}."] * bool(graph.inputs)))
 
     def _run(self, graph: Graph, fed: Mapping[str, Any], **facts: Any) -> Trace:
         own = {name: value for name, value in fed.items() if name in graph.sources or name in graph.readers}
@@ -221,8 +224,10 @@ class _Request:
             job = Job.of(graph, own, seeds or self.backward, None, None, self.limits)
         return run_job(replace(job, **facts))
 
-    def _judged(self, trace: Trace, runner: Runner, fed: Mapping[str, Any], run: Run | None = None) -> Comparison:
-        comparison = compare_runs(trace, run or runner.record(fed, trace), fed, self.tolerance)
+    def _judged(
+        self, trace: Trace, runner: Runner, fed: Mapping[str, Any], run: Run | None = None, is_probe: bool = False
+    ) -> Comparison:
+        comparison = compare_runs(trace, run or runner.record(fed, trace), fed, self.tolerance, is_probe)
         if self.backward and comparison.ok and not any(row.phase == "backward" for row in comparison.rows):
             doubt = "No gradient was compared. Give a reference that has them: a module, a graph or a trace."
             comparison = replace(comparison, status="inconclusive", problems=(*comparison.problems, doubt))

@@ -52,7 +52,8 @@ class Charge(NamedTuple):
 
 
 class EndToEnd:
-    def __init__(self, alignment: Alignment, measured: Measurement) -> None:
+    def __init__(self, alignment: Alignment, measured: Measurement, is_probe: bool) -> None:
+        self._drift = math.inf if is_probe else _DRIFT
         self._alignment, self._measured, self._rows = alignment, measured, measured.by_address
         self._gauge = alignment.gauge
         self._subject, self._reference = alignment.gauge.subject, alignment.gauge.reference
@@ -81,7 +82,7 @@ class EndToEnd:
         is_from_its_own_step = all(read in self._rows and _is_within(self._rows[read]) for read in computed)
         if row.note == ROUNDING and ours.dtype == theirs.dtype and is_from_its_own_step:
             return True
-        is_small = self._gauge.tolerance is None and row.accumulated.relative <= _DRIFT * row.tolerance
+        is_small = self._gauge.tolerance is None and row.accumulated.relative <= self._drift * row.tolerance
         if is_small and not rules.is_narrow(grain) and not self._small_fault and self._is_all_rounding(address, grain):
             self.notes.append(
                 f"{quoted(row.tensor)} is past the tolerance, but within what this model makes of rounding."
