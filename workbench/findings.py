@@ -23,6 +23,7 @@ class Finding:
     waiting: the nodes that could not run because of it.
     details: a traceback, or other text too long for the message.
     element, iteration: the index in `tensor` of the NaN or Inf that is blamed, and the iteration of a Builder's loop.
+    inside: for a fault in a body, the way to it as (node, iteration) pairs, from `node` to the inner node.
     """
 
     kind: Kind
@@ -36,6 +37,7 @@ class Finding:
     details: str = ""
     element: tuple[int, ...] | None = None
     iteration: int = 0
+    inside: tuple[tuple[str, int], ...] = ()
 
     def __str__(self) -> str:
         return f"{self.severity} [{self.kind}] {self.message}"

@@ -81,6 +81,21 @@ def test_an_export_holds_bodies_and_says_which_it_left_out(exported):
     expect(viewer.get_by_label("Iteration of decode", exact=True)).to_have_value("1999")
 
 
+@pytest.mark.parametrize("shown", ["trace", "debugger", "export"])
+@pytest.mark.parametrize("flip", ["flipped = Sqrt(twice)", "flipped = Gather(twice, n)"])
+def test_a_finding_inside_a_body_is_shown_at_the_inner_node(notebook, request, flip, shown):
+    if shown == "export":
+        viewer = request.getfixturevalue("exported")(wb.run(decoder(flip=flip), [4, -1]))
+    else:
+        start = f"debugger = wb.debug(decoder(flip={flip!r}), [4, -1]); debugger.resume(); trace = debugger.trace"
+        viewer = notebook.show(f"{start}; wb.show({shown}, height=700)")
+    click_button(viewer, "Show this finding")
+    expect(viewer.locator(".wb-inspector .wb-scope")).to_have_text("decode › iteration 1 › gate › then")
+    expect(viewer.locator(".wb-inspector")).to_contain_text("flip")
+    if "Sqrt" in flip:
+        expect_values(viewer, "value", ["4", "NaN"])
+
+
 def test_a_node_opens_on_the_output_that_holds_the_nan(exported):
     graph = from_text("""kept, y = Scan(x, x) <num_scan_inputs = 1,
         body = step (float[2] old, float item) => (float[2] new, float z) { new = Identity(old)  z = Log(item) }>""")

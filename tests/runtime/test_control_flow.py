@@ -111,7 +111,7 @@ def test_a_fault_inside_names_the_iteration_and_the_inner_node():
     trace = wb.run(load(FAULTY), {"x": [1, 2, 3], "n": 5})
     assert only(trace).message.startswith('In iteration 3 of Loop "y": Gather "pick"')
     assert (only(trace).node, only(trace).phase, only(trace).waiting) == ("y", "forward", ("z",))
-    assert only(trace.inside("y")).node == "pick"
+    assert (only(trace.inside("y")).node, only(trace).inside) == ("pick", (("y", 3), ("pick", 0)))
     assert trace.inside("y", 2).value("new") == pytest.approx(np.log(6))
 
 
@@ -119,6 +119,7 @@ def test_a_nan_is_blamed_on_the_inner_node_that_made_it():
     finding = only(wb.run(load(FAULTY), {"x": [1, -2, -3], "n": 3}))
     assert (finding.kind, finding.severity, finding.node) == ("nonfinite", "error", "y")
     assert finding.message.startswith('In iteration 1 of Loop "y": Log "log" made NaN')
+    assert finding.inside == (("y", 1), ("log", 0))
 
 
 def test_a_nan_that_only_passes_through_is_blamed_outside():

@@ -124,7 +124,7 @@ def power(times=3):
     )
 
 
-def decoder(times=3):
+def decoder(times=3, flip="flipped = Neg(twice)"):
     """A Loop "decode" that doubles its state, and holds an If "gate" that negates it once its sum is past 10."""
     return from_text(
         """[decode] last = Loop(n, "", x) <body = step (int64 i, bool go, float[2] old) => (bool go, float[2] new) {
@@ -132,9 +132,9 @@ def decoder(times=3):
             [total] sum = ReduceSum<keepdims=0>(twice)
             [large] flips = Greater(sum, ten)
             [gate] new = If(flips) <
-                then_branch = yes () => (float[2] flipped) { [flip] flipped = Neg(twice) },
+                then_branch = yes () => (float[2] flipped) { [flip] FLIP },
                 else_branch = no () => (float[2] kept) { [keep] kept = Identity(twice) }> }>
-        [square] y = Mul(last, last)""",
+        [square] y = Mul(last, last)""".replace("FLIP", flip),
         f"(float[2] x) => (float[2] y) <int64 n = {{{times}}}, float ten = {{10}}>",
     )
 

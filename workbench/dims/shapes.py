@@ -13,7 +13,7 @@ from workbench.graph.checks import second_writers
 from workbench.graph.graph import Graph, Shape, derived
 from workbench.graph.node import Node
 from workbench.graph.order import behind, topological
-from workbench.graph.wiring import place_inside, seen_from_outside
+from workbench.graph.wiring import seen_from_outside
 from workbench.limits import Limits
 from workbench.ops.core.call import UNKNOWN, Call, Info, Mismatch, Suspect, differ
 from workbench.ops.core.registry import runs_inside
@@ -126,7 +126,7 @@ class Shapes:
             weights = {name: Info.of(array) for name, array in body.weights.items()}
             inner = Shapes(body, {**weights, **given}, self._limits, self._precedents, self._unnamed)
             for fault in (*inner.faults.values(), *inner.inner_faults) if node.calls_function else ():
-                self.inner_faults.append(seen_from_outside(fault, node, place_inside(node, body, 0)))
+                self.inner_faults.append(seen_from_outside(fault, node, body, 0))
             return inner.info
 
         return Call(node, inputs, outputs_from_inside(Call(node, inputs), propagate))

@@ -85,11 +85,14 @@ def place_inside(node: Node, body: Graph, iteration: int | None) -> str:
     return f"the body of {node.title}" if iteration is None else f"iteration {iteration} of {node.title}"
 
 
-def seen_from_outside(finding: Finding, node: Node, place: str) -> Finding:
+def seen_from_outside(finding: Finding, node: Node, body: Graph, iteration: int | None) -> Finding:
     """Its message names the inner node. Its fields are names in the outer graph, so `node` is the one around it."""
+    place = place_inside(node, body, iteration)
+    onward = finding.inside or (((finding.node, finding.iteration),) if finding.node else ())
+    inside = ((node.name, iteration or 0), *onward) if onward else ()
     deeper = finding.message.startswith(("In iteration ", "In the "))
     message = f"In {place}, i{finding.message[1:]}" if deeper else f"In {place}: {finding.message}"
-    return Finding(finding.kind, finding.severity, message, node.name, details=finding.details)
+    return Finding(finding.kind, finding.severity, message, node.name, details=finding.details, inside=inside)
 
 
 def _function(node: Node) -> Wiring:

@@ -21,7 +21,7 @@ from workbench.graph.iterations import INNER_LOOP, Address
 from workbench.graph.nesting import bodies_of
 from workbench.graph.node import EMPTY
 from workbench.graph.values import as_operand, count_nonfinite, loaded
-from workbench.graph.wiring import Rows, Wiring, is_batched_scan, place_inside, seen_from_outside, wirings
+from workbench.graph.wiring import Rows, Wiring, is_batched_scan, seen_from_outside, wirings
 from workbench.ops.core.backward import NoGradient
 from workbench.ops.core.call import Call, Info, Mismatch
 from workbench.ops.randomness import may_draw
@@ -326,13 +326,13 @@ class Bodies:
         yield (frame := Frame(self._shared, executor, run, supply, finite=self._finite, iterations=self._iterations))
         self._finite = frame.finite
         self._seconds += sum(filter(None, run.seconds))
+        iteration = run.scope.iteration if run.scope else None
         for finding in run.findings(run.head) if run.found or run.plan.dims.findings else ():
             # Whether a NaN or Inf that leaves the body matters is for the run around it to say.
             leaves = finding.kind == "nonfinite" and finding.severity == "error"
             if not leaves and (finding.phase == "backward") == (phase == "backward"):
-                place = place_inside(self._node, run.plan.graph, run.scope.iteration if run.scope else None)
                 key = finding.kind, finding.severity, finding.node, finding.tensor
-                self._findings.setdefault(key, seen_from_outside(finding, self._node, place))
+                self._findings.setdefault(key, seen_from_outside(finding, self._node, run.plan.graph, iteration))
 
     def _report(self, kind: Kind, severity: Severity, message: str) -> None:
         node = self._node

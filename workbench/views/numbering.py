@@ -35,6 +35,7 @@ class Numbering:
             "tensor": self.tensors.get(finding.tensor or "", -1),
             "element": finding.element,
             "iteration": finding.iteration,
+            "inside": finding.inside,
             "path": [self.tensors[name] for name in finding.path if name in self.tensors],
             "waiting": [self.nodes[name] for name in finding.waiting if name in self.nodes],
         }

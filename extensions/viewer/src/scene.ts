@@ -179,6 +179,8 @@ export interface Finding {
   /** The NaN or Inf in that tensor which is blamed. */
   element: number[] | null;
   iteration: number;
+  /** The way to the node at fault, if that lies in a body. */
+  inside?: Address;
   path: number[];
   waiting: number[];
 }

@@ -367,21 +367,24 @@ export class Store {
     if (node !== undefined) this.select(run.scene.nodes[node].name, true, run);
   }
 
-  showFinding(finding: Finding): void {
+  async showFinding(finding: Finding): Promise<void> {
     this.pause();
     if (!this.status) this.seek(finding.step < 0 ? this.run.last : finding.step);
     this.update({ tab: this.ownTab ?? "Node", sought: "" });
     this.pickBlamed(finding);
+    if (!finding.inside?.length || (await this.selectAddress(finding.inside)) || !this.picked) return;
+    const { run, name } = this.picked;
+    const own = run.findings.find(({ node, kind }) => kind === finding.kind && run.scene.nodes[node]?.name === name);
+    if (own) this.pickBlamed(own, run);
   }
 
   /** Its node, and in that the very element that it names. */
-  pickBlamed(finding: Finding): void {
-    const { run } = this;
+  pickBlamed(finding: Finding, run = this.run): void {
     const { nodes, tensors } = run.scene;
     const name = nodes[finding.node]?.name ?? tensors[finding.tensor]?.name;
-    this.lit = finding;
+    if (run === this.run) this.lit = finding;
     if (name === undefined || !finding.element) {
-      this.select(name ?? null, true);
+      this.select(name ?? null, true, run);
       return;
     }
     const { primal = finding.tensor, iteration = finding.iteration } = tensors[finding.tensor];

@@ -155,7 +155,9 @@ class Flow:
     ) -> Finding:
         """The message names the inner node. The fields are names in the outermost graph."""
         made_at, name = (node.made_at, self.outermost(run, node).name) if node else ("", None)
-        return Finding("gradient", "warning", message + made_at, name, tensor, "backward", path)
+        around = [(holder.name, inner.scope.iteration if inner.scope else 0) for holder, inner in self.holders(run)]
+        inside = (*reversed(around), (node.name, 0)) if node and around else ()
+        return Finding("gradient", "warning", message + made_at, name, tensor, "backward", path, inside=inside)
 
 
 def backward_of(run: Recording) -> BackwardPass:

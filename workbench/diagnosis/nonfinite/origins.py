@@ -13,7 +13,7 @@ from workbench.graph.dtypes import Array, float_limits, is_float
 from workbench.graph.graph import Graph, derived
 from workbench.graph.iterations import Value
 from workbench.graph.order import reachable
-from workbench.graph.wiring import place_inside, seen_from_outside
+from workbench.graph.wiring import seen_from_outside
 from workbench.ops.core import registry
 from workbench.scheduler.state import Firing
 from workbench.trace.recording import Recording
@@ -114,8 +114,7 @@ def fault_inside(recording: Recording, value: Value) -> Finding | None:
     for run in reversed(runs) if firing.node.origin else runs:
         for finding in run.findings(run.head):
             if (finding.kind, finding.severity) == ("nonfinite", "error"):
-                place = place_inside(node, run.plan.graph, run.scope.iteration if run.scope else None)
-                return seen_from_outside(finding, node, place)
+                return seen_from_outside(finding, node, run.plan.graph, run.scope.iteration if run.scope else None)
     return None
 
 

@@ -5,6 +5,7 @@ the result without a trace, and nothing if it is a mask or was discarded.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeGuard
 
@@ -238,9 +239,9 @@ class _Blame:
         (tensor, iteration), message = origin.value, text + made_at
         is_sequence = isinstance(self._recording.kept(origin.value), SharedSequence)
         element = None if is_sequence else tuple(map(int, origin.index))
-        return Finding(
-            "nonfinite", severity, message, name, tensor, self._phase, tensors, element=element, iteration=iteration
-        )
+        inner = fault_inside(self._recording, origin.value) if node and origin.firing else None
+        finding = Finding("nonfinite", severity, message, name, tensor, self._phase, tensors)
+        return replace(finding, element=element, iteration=iteration, inside=inner.inside if inner else ())
 
 
 class _Reason(NamedTuple):
