@@ -82,7 +82,7 @@ def test_the_parts_of_a_sum_arrive():
     assert lines_of(trace)[2:] == [
         "d(x) from square (use 1 of 2) = d(square) · x = 1 · 3 = 3",
         "d(x) from square (use 2 of 2) = d(square) · x = 1 · 3 = 3",
-        "d(x) so far (2 of 2 parts) = 3 from square + 3 from square = 6",
+        "d(x) so far (2 of 2 parts) = 3 from square + 3 from square",
         "d(x) = 3 from square + 3 from square = 6",
     ]
     trace = wb.run(of_a_scalar(lambda b, x: b.Neg(x, name="minus") + b.Exp(x, name="exp")), 0, backward=True)

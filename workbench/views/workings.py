@@ -161,7 +161,9 @@ class Workings:
             return _equation(label, _in_numbers(added(terms), arrays, self._tiny((joiner.outputs[0], 0))))
         sides = _in_numbers(added(terms), arrays, totals[arrived])
         label = f"{label} so far ({arrived:,} of {len(joiner.inputs):,} parts)"
-        return _equation(label, sides[:1] if arrived == 1 and parts[0].region == WHOLE else sides)
+        # The sum of all parts is a step of its own, which a student may be asked to predict.
+        has_no_total = arrived == len(joiner.inputs) or (arrived == 1 and parts[0].region == WHOLE)
+        return _equation(label, sides[:1] if has_no_total else sides)
 
     def _running_totals(self, joiner: Node, shape: Any) -> list[Any]:
         if joiner not in self._totals:
