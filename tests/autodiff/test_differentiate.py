@@ -164,7 +164,7 @@ def test_a_users_rule_has_no_second_derivative_and_says_so():
 @pytest.mark.parametrize(
     ("wrong", "words"),
     [
-        (lambda: wb.differentiate("model.onnx"), "takes a graph"),
+        (lambda: wb.differentiate(wb.Builder()), "takes a graph"),
         (lambda: wb.differentiate(mlp(), "los"), "Did you mean"),
         (lambda: wb.differentiate(mlp(), False), "of takes"),
         (lambda: wb.differentiate(mlp(), 3), "of takes"),

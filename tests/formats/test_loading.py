@@ -424,3 +424,19 @@ def test_too_many_nodes_are_refused_however_the_graph_was_made(monkeypatch):
 def test_a_function_that_calls_itself_is_refused():
     with pytest.raises(wb.WorkbenchError, match="calls itself"):
         wb.load(parsed(f"g (float x) => (float y) {{ y = local.F(x) }} {LOCAL} F (a) => (b) {{ b = local.F(a) }}"))
+
+
+def test_a_path_stands_for_its_graph(tmp_path):
+    b = wb.Builder()
+    wb.save(b.build(y=b.input("x", ()) * b.parameter("w", np.float32(3))), path := tmp_path / "m.onnx")
+    fed = {"x": 2}
+    assert wb.run(str(path), fed).outputs["y"] == 6
+    assert wb.debug(path, fed).next_node and wb.infer_dims(path).shape("y") == ()
+    assert wb.run(wb.differentiate(path).graph, fed).value("d(w)") == 2
+    assert wb.check_gradients(path).ok and wb.place(path, ["numpy"]).ok and wb.plan_memory(path).arena_bytes
+    assert wb.train(path, fed, 1, wb.SGD(lr=0.5), progress=False).graph.weights["w"] == 2
+    wb.save(path, tmp_path / "copy.onnx")
+    with pytest.raises(wb.WorkbenchError, match="would be lost"):
+        wb.save(path, path)
+    with pytest.raises(wb.WorkbenchError, match="Cannot read"):
+        wb.run(tmp_path / "missing.onnx")

@@ -73,7 +73,8 @@ def test_past_the_size_of_a_message_weights_go_beside_it(tmp_path, monkeypatch):
 
 def test_a_wrong_call_leaves_nothing_behind(tmp_path):
     for arguments, words in [
-        ((tmp_path / "m.onnx", examples.mlp()), "takes a graph"),
+        ((tmp_path / "m.onnx", examples.mlp()), "takes a path"),
+        ((wb.Builder(), tmp_path / "m.onnx"), "takes a graph"),
         ((examples.mlp(), None), "takes a path"),
         ((examples.mlp(), tmp_path), "a folder"),
         ((examples.mlp(), f"{tmp_path}/new/"), "a folder"),

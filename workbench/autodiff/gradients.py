@@ -12,7 +12,8 @@ from workbench.autodiff.request import parse_request
 from workbench.dims.dims import Dims, infer_dims
 from workbench.errors import WorkbenchError, is_whole
 from workbench.findings import Finding, root_cause_first
-from workbench.graph.graph import Dim, Graph, require_graph
+from workbench.formats.onnx.load import GraphOrPath, as_graph
+from workbench.graph.graph import Dim, Graph
 from workbench.graph.node import Node
 from workbench.graph.regions import SUM_SLICES
 from workbench.limits import DEFAULT_LIMITS, Limits
@@ -75,7 +76,7 @@ class Gradients:
 
 
 def differentiate(
-    graph: Graph,
+    graph: GraphOrPath,
     of: Any = None,
     wrt: Any = None,
     *,
@@ -92,7 +93,7 @@ def differentiate(
     wrt: the names to differentiate with respect to; by default every float input and parameter.
     shapes: fixes dynamic axes, as in `wb.infer_dims`. The graph runs without that, but saves only with it.
     """
-    require_graph(graph, "differentiate")
+    graph = as_graph(graph, "differentiate")
     dims = infer_dims(graph, shapes, limits=limits)
     if shapes:
         fixed = {

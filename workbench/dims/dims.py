@@ -14,9 +14,10 @@ from workbench.display import Displayable
 from workbench.errors import WorkbenchError, is_whole
 from workbench.events import Event
 from workbench.findings import Finding, no_errors, root_cause_first
+from workbench.formats.onnx.load import GraphOrPath, as_graph
 from workbench.graph.checks import loose_ends
 from workbench.graph.dtypes import DType
-from workbench.graph.graph import Declaration, Dim, Graph, Shape, derived, parsed_shape, require_graph
+from workbench.graph.graph import Declaration, Dim, Graph, Shape, derived, parsed_shape
 from workbench.graph.nesting import checked_extent
 from workbench.limits import DEFAULT_LIMITS, Limits
 from workbench.ops.core.call import Info
@@ -82,13 +83,13 @@ class Dims(Displayable):
 
 
 def infer_dims(
-    graph: Graph, shapes: Mapping[str, Sequence[Dim] | int] | None = None, *, limits: Limits = DEFAULT_LIMITS
+    graph: GraphOrPath, shapes: Mapping[str, Sequence[Dim] | int] | None = None, *, limits: Limits = DEFAULT_LIMITS
 ) -> Dims:
     """Work out every tensor's shape, dtype and axis names, without running the model.
 
     shapes: input name → its shape, or name of a dynamic axis → its size. What is left out keeps its declared shape.
     """
-    require_graph(graph, "infer_dims")
+    graph = as_graph(graph, "infer_dims")
     checked_extent(graph)
     if not isinstance(shapes, Mapping | None):
         raise WorkbenchError(f"shapes maps input names to shapes, as in {{'x': (1, 3)}}. It is not {shapes!r}.")

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from workbench.findings import Finding
+from workbench.formats.onnx.load import GraphOrPath, as_graph
 from workbench.gradcheck.differences import CannotProbe, Point, Probe, Trial, is_float_array
 from workbench.graph.dtypes import FLOAT32, read_only
 from workbench.graph.graph import Graph
@@ -67,7 +68,7 @@ class GradientCheck:
 
 
 def check_gradients(
-    graph: Graph,
+    graph: GraphOrPath,
     inputs: Any = None,
     backward: Any = True,
     wrt: Any = None,
@@ -81,6 +82,7 @@ def check_gradients(
     and its rule is set against finite differences. Elements at a kink, such as a Relu at 0, are left out. With no
     inputs given, a node is also tried with its operands negated and enlarged, where it is defined.
     """
+    graph = as_graph(graph, "check_gradients")
     trace = run_job(
         Job.of(graph, inputs, True if backward is None or backward is False else backward, wrt, dims, limits)
     )

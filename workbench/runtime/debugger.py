@@ -15,8 +15,8 @@ from workbench.display import Displayable
 from workbench.errors import WorkbenchError, is_whole
 from workbench.events import Counter, Event, Failed, Fired, Rewound, Started
 from workbench.findings import Phase
+from workbench.formats.onnx.load import GraphOrPath, as_graph
 from workbench.graph.dtypes import Array, converted
-from workbench.graph.graph import Graph
 from workbench.graph.iterations import Address
 from workbench.limits import DEFAULT_LIMITS, Limits
 from workbench.ops.core import registry
@@ -444,7 +444,7 @@ def _may_change_shape(trace: Trace, name: str) -> bool:
 
 
 def debug(
-    graph: Graph,
+    graph: GraphOrPath,
     inputs: Any = None,
     backward: Any = False,
     wrt: Any = None,
@@ -455,4 +455,4 @@ def debug(
     workers: int = 1,
 ) -> Debugger:
     """Prepare a run and pause it before the first firing. The arguments are those of `wb.run`."""
-    return Debugger(Job.of(graph, inputs, backward, wrt, dims, limits).ordered(order, workers))
+    return Debugger(Job.of(as_graph(graph, "debug"), inputs, backward, wrt, dims, limits).ordered(order, workers))

@@ -8,7 +8,7 @@ from workbench.diagnosis import diagnose
 from workbench.display import in_notebook
 from workbench.errors import WorkbenchWarning
 from workbench.findings import Finding
-from workbench.graph.graph import Graph
+from workbench.formats.onnx.load import GraphOrPath, as_graph
 from workbench.limits import DEFAULT_LIMITS, Limits
 from workbench.runtime.engine import Engine
 from workbench.runtime.frames import Supply
@@ -18,7 +18,7 @@ from workbench.tuning import few_collections
 
 
 def run(
-    graph: Graph,
+    graph: GraphOrPath,
     inputs: Any = None,
     backward: Any = False,
     wrt: Any = None,
@@ -45,6 +45,7 @@ def run(
 
     A fault in the model does not raise. It becomes one of `trace.findings`, and the trace holds all that ran.
     """
+    graph = as_graph(graph, "run")
     with few_collections():
         trace = run_job(Job.of(graph, inputs, backward, wrt, dims, limits).ordered(order, workers))
     if not trace.ok and not in_notebook():

@@ -1,7 +1,6 @@
 """`wb.scan`: checking the call, and gathering the outcomes as they come."""
 
 import math
-import os
 import sys
 from contextlib import closing
 from numbers import Real
@@ -10,9 +9,9 @@ from typing import Any
 from workbench.compare.compare import opened_side
 from workbench.display import in_notebook
 from workbench.errors import WorkbenchError, is_whole
-from workbench.formats.onnx.load import load
+from workbench.formats.onnx.load import GraphOrPath, as_graph
 from workbench.graph.checks import unloaded_weight
-from workbench.graph.graph import Graph, require_graph
+from workbench.graph.graph import Graph
 from workbench.graph.nesting import checked_extent
 from workbench.limits import DEFAULT_LIMITS, Limits
 from workbench.runners.dumps import raised
@@ -24,7 +23,7 @@ from workbench.text import names
 
 
 def scan(
-    graph: Any,
+    graph: GraphOrPath,
     samples: Any,
     reference: Any = None,
     client: Any = None,
@@ -50,7 +49,7 @@ def scan(
     """
     from tqdm.auto import tqdm  # It would load the widgets with `import workbench`.
 
-    graph = load(graph) if isinstance(graph, str | os.PathLike) else graph
+    graph = as_graph(graph, "scan")
     _check(graph, reference, client, tolerance, workers, limits)
     is_stored = isinstance(reference, str) and reference == STORED
     with closing(
@@ -89,7 +88,6 @@ def _examined(samples: Samples, examiner: Examiner, client: Any, workers: int | 
 
 
 def _check(graph: Graph, reference: Any, client: Any, tolerance: Any, workers: Any, limits: Any) -> None:
-    require_graph(graph, "scan")
     checked_extent(graph)
     if lost := [name for name in graph.unreadable if name in graph.readers]:
         raise WorkbenchError(str(unloaded_weight(graph, lost[0], None)))

@@ -9,7 +9,7 @@ from typing import Any
 
 from workbench.display import in_notebook, live_plot
 from workbench.errors import WorkbenchError, WorkbenchWarning, is_whole, one_or_several
-from workbench.graph.graph import Graph, require_graph
+from workbench.formats.onnx.load import GraphOrPath, as_graph
 from workbench.limits import DEFAULT_LIMITS, Limits
 from workbench.text import number
 from workbench.training.batches import batches, step_count
@@ -21,7 +21,7 @@ _LAST = -1
 
 
 def train(
-    graph: Graph,
+    graph: GraphOrPath,
     data: Any = None,
     steps: int | None = None,
     optimizer: Optimizer = PLAIN_SGD,
@@ -49,7 +49,7 @@ def train(
     An interrupt, or an exception after the first step as from a bad batch, carries the history so far as `.history`.
     That is also `wb.History.unfinished`, until another training ends early.
     """
-    require_graph(graph, "train")
+    graph = as_graph(graph, "train")
     total = step_count(graph, data, steps)
     kept = _steps_to_keep(keep, total)
     history = History(graph)

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeAlias
 
 import onnx
 from google.protobuf.message import DecodeError
@@ -17,13 +18,15 @@ from workbench.formats.onnx.wire import parse_model
 from workbench.formats.signatures import HEAD_BYTES, what_it_is
 from workbench.graph.checks import read_too_early
 from workbench.graph.from_protos import MissingWeights, Reader, Scope, detached, opsets_of
-from workbench.graph.graph import Graph
+from workbench.graph.graph import Graph, require_graph
 from workbench.graph.learning import with_outer_weights
 from workbench.graph.nesting import bodies_of, check_limits, checked_extent
 from workbench.graph.order import reachable
 from workbench.limits import MOST_NESTING
 from workbench.text import printable, quoted
 from workbench.tuning import few_collections
+
+GraphOrPath: TypeAlias = Graph | str | os.PathLike[str]
 
 _HEADER_FIELDS = ("ir_version", "producer_name", "producer_version", "domain", "model_version", "doc_string")
 _HINTS = {
@@ -51,6 +54,13 @@ def load(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Graph:
     path = user_path(source, "load")
     with reading(path, holding="*.onnx"), path.open("rb") as file:
         return _read(file, path)
+
+
+def as_graph(given: GraphOrPath, function: str) -> Graph:
+    """The argument of a public function that takes a graph."""
+    graph = load(given) if isinstance(given, str | os.PathLike) else given
+    require_graph(graph, function)
+    return graph
 
 
 def _read(file: io.BufferedIOBase, path: Path | None) -> Graph:

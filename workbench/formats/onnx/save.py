@@ -10,7 +10,8 @@ import numpy as np
 import onnx
 
 from workbench.errors import WorkbenchError
-from workbench.formats.files import MODEL, WEIGHTS, replacing, writable
+from workbench.formats.files import MODEL, WEIGHTS, replacing, user_path, writable
+from workbench.formats.onnx.load import GraphOrPath, as_graph
 from workbench.formats.onnx.lowering import lowered, means_the_same
 from workbench.graph.dtypes import Array, to_onnx
 from workbench.graph.graph import Graph, require_graph
@@ -25,13 +26,14 @@ _ALIGNMENT = 4096
 _FNUZ = onnx.TensorProto.FLOAT8E4M3FNUZ, onnx.TensorProto.FLOAT8E5M2FNUZ
 
 
-def save(graph: Graph, path: str | os.PathLike[str]) -> None:
+def save(graph: GraphOrPath, path: str | os.PathLike[str]) -> None:
     """Write a graph as an ONNX file. If that fails, a file that was there stays as it was.
 
     It replaces no file but an ONNX model, and never the one that the graph was loaded from.
     Past 2 GB the weights go to a second file beside it, with ".data" added to the name.
     """
-    require_graph(graph, "save")
+    user_path(path, MODEL.writer)  # First, since the two arguments may be swapped.
+    graph = as_graph(graph, "save")
     target = writable(path, MODEL, graph.files)
     with ExitStack() as files:
         model_file = files.enter_context(replacing(target))

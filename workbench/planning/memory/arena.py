@@ -10,7 +10,8 @@ from typing import Any
 from workbench.display import Displayable
 from workbench.errors import WorkbenchError
 from workbench.findings import Finding
-from workbench.graph.graph import Graph, require_graph
+from workbench.formats.onnx.load import GraphOrPath, as_graph
+from workbench.graph.graph import Graph
 from workbench.graph.iterations import Value
 from workbench.graph.nesting import bodies_of
 from workbench.limits import DEFAULT_LIMITS, Limits
@@ -153,7 +154,7 @@ class MemoryPlan(Displayable):
 
 
 def plan_memory(
-    graph: Graph,
+    graph: GraphOrPath,
     inputs: Any = None,
     backward: Any = False,
     *,
@@ -171,7 +172,7 @@ def plan_memory(
 
     The result has `.arena_bytes`, `.lower_bound` and `.blocks`. If the run does not finish, it has `.findings` instead.
     """
-    require_graph(graph, "plan_memory")
+    graph = as_graph(graph, "plan_memory")
     if placement is None:
         job = Job.of(graph, inputs, backward, wrt, dims, limits)
         workload = Workload(job.ordered(order))

@@ -15,6 +15,7 @@ from typing import Any
 from workbench.display import Displayable, in_notebook
 from workbench.errors import WorkbenchError, WorkbenchWarning
 from workbench.findings import Finding, root_cause_first
+from workbench.formats.onnx.load import GraphOrPath, as_graph
 from workbench.graph.graph import Graph
 from workbench.graph.iterations import Value
 from workbench.graph.names import Namespace
@@ -175,7 +176,7 @@ def _parents_first(tasks: Sequence[Task]) -> list[Task]:
 
 
 def place(
-    graph: Graph,
+    graph: GraphOrPath,
     backends: Any = None,
     inputs: Any = None,
     *,
@@ -192,6 +193,7 @@ def place(
     The other arguments are those of `wb.run`: the graph runs once, to learn its sizes. A node that no backend supports
     becomes one of the result's `.findings`, with each backend's reason.
     """
+    graph = as_graph(graph, "place")
     given = list(_each_backend(available() if backends is None else backends))
     if not given:
         raise WorkbenchError('There is no backend to place nodes on. Pass at least one, such as ["numpy"].')
