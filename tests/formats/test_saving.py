@@ -120,3 +120,23 @@ def test_graphs_and_traces_are_copied_as_they_are_and_a_trace_is_never_pickled()
         assert copy.deepcopy([item])[0] is copy.copy(item) is item
     with pytest.raises(wb.WorkbenchError, match="Write it with"):
         pickle.dumps(item)
+
+
+def with_inner_types(batch):
+    """ONNX's inference cannot tell the shape of "flat"."""
+    return onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["" : 18]>
+        g (float[N, 4] x, int64[2] to) => (float[?, ?] y) <float[{batch}, 4] a, float[{batch}, 4] flat, float[1] gone> {{
+            [a] a = Relu(x)  [flat] flat = Reshape(a, to)  [size] size = Shape(flat)  [y] y = Expand(flat, size) }}""")
+
+
+def test_the_types_of_inner_tensors_are_kept_while_they_are_true(tmp_path):
+    def entries(graph):
+        saved(graph, tmp_path)
+        return list(onnx.load(tmp_path / "m.onnx").graph.value_info)
+
+    graph = wb.load(model := with_inner_types("N"))
+    assert entries(graph) == model.graph.value_info[:2]
+    assert entries(wb.with_precision(graph, "float16")) == entries(graph.subgraph(["a"])) == []
+    assert entries(wb.load(with_inner_types(1))) == []  # Its batch was made dynamic by hand.
+    fed = {"x": np.ones((3, 4), "float32"), "to": np.array([3, 4])}
+    assert onnxruntime_tensors(tmp_path / "m.onnx", fed)["size"].tolist() == [3, 4]

@@ -56,7 +56,7 @@ class Graph(Displayable):
     cuts: Mapping[str, "Graph"] = field(default_factory=lambda: EMPTY)  # Input → the graph that it was cut from.
     opsets: Mapping[str, int] = field(default_factory=lambda: EMPTY)
     functions: tuple[Any, ...] = ()  # The file's local functions, as onnx.FunctionProto.
-    header: Any = None  # The file's onnx.ModelProto with only its versions, descriptions and metadata.
+    header: Any = None  # The file's onnx.ModelProto with only its versions, descriptions, metadata and value_info.
     listed_weights: frozenset[str] = frozenset()  # Weights that the file also lists as inputs.
     files: tuple[Path, ...] = ()  # Those that it was loaded from, which nothing made from it may replace.
     findings: tuple[Finding, ...] = ()  # What was found as it was made. Every run of it reports them.

@@ -91,7 +91,7 @@ def _graph(model: onnx.ModelProto, weights: Weights, what: str) -> Graph:
             graph,
             name=printable(weights.path.name) if weights.path else graph.name,
             functions=tuple(map(detached, model.functions)),
-            header=_header(model),
+            header=_header(model, graph),
             files=weights.files,
             findings=(*_difference(model, graph), *warnings),
         )
@@ -155,11 +155,12 @@ def _check_text(parts: Sequence[Graph]) -> None:
         raise ValueError("a name is not UTF-8 text") from error
 
 
-def _header(model: onnx.ModelProto) -> onnx.ModelProto:
+def _header(model: onnx.ModelProto, graph: Graph) -> onnx.ModelProto:
     header = onnx.ModelProto(**{name: getattr(model, name) for name in _HEADER_FIELDS if model.HasField(name)})
     header.metadata_props.extend(model.metadata_props)
     header.graph.name = model.graph.name
     header.graph.metadata_props.extend(model.graph.metadata_props)
+    header.graph.value_info.extend(info for info in model.graph.value_info if info.name in graph.writer)
     if model.graph.doc_string:
         header.graph.doc_string = model.graph.doc_string
     return header

@@ -1,7 +1,7 @@
 """Writing a Graph as an ONNX model."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import cache
 from typing import BinaryIO
@@ -14,10 +14,10 @@ from workbench.formats.files import MODEL, WEIGHTS, replacing, user_path, writab
 from workbench.formats.onnx.load import GraphOrPath, as_graph
 from workbench.formats.onnx.lowering import lowered, means_the_same
 from workbench.graph.dtypes import Array, to_onnx
-from workbench.graph.graph import Graph, require_graph
+from workbench.graph.graph import Declaration, Graph, require_graph
 from workbench.graph.nesting import with_bodies
 from workbench.graph.node import GRADIENT_DOMAIN, OWN_DOMAIN, Node
-from workbench.graph.protos import WriteTensor, as_onnx_has_it, fill_graph, tensor_proto
+from workbench.graph.protos import WriteTensor, as_onnx_has_it, fill_graph, shape_from_proto, tensor_proto
 from workbench.text import quoted
 
 _MOST_INLINE_BYTES = 2**31 - 2**26  # Protobuf ends at 2 GiB, and the nodes need some room.
@@ -66,18 +66,45 @@ def _typed_model(graph: Graph, write: WriteTensor) -> onnx.ModelProto:
             )
     _require_one_opset(graph)
     model = _model(graph, write)
-    if untyped := [info for info in (*model.graph.input, *model.graph.output) if not info.HasField("type")]:
-        types = _inferred_types(graph)
-        for info in untyped:
-            if info.name in types:
-                info.type.CopyFrom(types[info.name])
+    untyped = [info for info in (*model.graph.input, *model.graph.output) if not info.HasField("type")]
+    stated = graph.header.graph.value_info if graph.header else ()
+    stated = stated if all(info.name in graph.writer for info in stated) else ()
+    types = _inferred_types(graph) if untyped or stated else {}
+    for info in untyped:
+        if info.name in types:
+            info.type.CopyFrom(types[info.name])
+    model.graph.value_info.extend(_still_true(stated, types, graph))
     return model
+
+
+def _still_true(
+    stated: Sequence[onnx.ValueInfoProto], inferred: Mapping[str, onnx.TypeProto], graph: Graph
+) -> list[onnx.ValueInfoProto]:
+    """Of the file's types for inner tensors. An exporter knows more than inference, and onnxruntime fuses by that.
+
+    Inference must confirm the dtype. One entry that it refutes shows that all describe another graph.
+    """
+    axes = {size for name in graph.inputs for size in graph.declared.get(name, Declaration()).shape or () if size}
+    kept = []
+    for info in stated:
+        said, found = info.type.tensor_type, inferred.get(info.name, onnx.TypeProto()).tensor_type
+        if info.name in graph.outputs or not found.elem_type:
+            continue
+        one, other = shape_from_proto(said), shape_from_proto(found)
+        if said.elem_type != found.elem_type or (one is not None and other is not None and len(one) != len(other)):
+            return []
+        for sizes in zip(one or (), other or (), strict=False):
+            if sizes[0] != sizes[1] and all(isinstance(size, int) or size in axes for size in sizes):
+                return []
+        kept.append(info)
+    return kept
 
 
 def _model(graph: Graph, write: WriteTensor) -> onnx.ModelProto:
     model = onnx.ModelProto(producer_name="workbench")
     if graph.header is not None:
         model.CopyFrom(graph.header)
+        del model.graph.value_info[:]
     opsets = _opsets(graph)
     model.opset_import.extend(onnx.helper.make_opsetid(*entry) for entry in opsets.items())
     if not model.ir_version:
