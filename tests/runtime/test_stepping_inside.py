@@ -172,6 +172,32 @@ def test_an_edit_of_a_state_or_further_out_discards_those_behind_it():
     assert (debugger.trace.outputs["y"].tolist(), debugger.trace.edited) == ([1, 16], ("x",))
 
 
+@pytest.mark.parametrize(
+    ("first", "later", "stands", "rows"),
+    [
+        ("row", "old", True, [10, -7, -14]),  # A row is not carried on.
+        ("old", "factor", True, [-10, -20, -140]),  # No state leads to the factor.
+        ("old", "row", False, [-10, -20, -40]),
+        ("go", "factor", False, [-2, -4, -8]),
+    ],
+)
+def test_an_edit_in_a_loop_discards_only_the_later_ones_that_it_feeds(first, later, stands, rows):
+    graph = from_text(
+        """n = Constant<value_int=3>()
+        [loop] last, y = Loop(n, "", x) <body = a (int64 i, bool go, float old) => (bool go, float new, float row) {
+            [factor] factor = Identity(x)  [new] new = Mul(old, factor)  [row] row = Neg(old) }>""",
+        "(float x) => (float[3] y)",
+    )
+    debugger = wb.debug(graph, {"x": 2})
+    debugger.run_to("factor", iteration=1)
+    debugger.set_value(later, 7)
+    debugger.seek(0)
+    debugger.run_to("factor", iteration=0)
+    debugger.set_value(first, True if first == "go" else 10)
+    debugger.resume()
+    assert (len(debugger.edits), debugger.value("y").tolist()) == (1 + stands, rows)
+
+
 def test_undo_redo_and_clearing_one_edit():
     def result():
         debugger.resume()

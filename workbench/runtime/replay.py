@@ -12,6 +12,7 @@ from workbench.graph.iterations import Address, Value, differentiated_iteration
 from workbench.graph.nesting import all_nodes, bodies_of, is_onnx_loop
 from workbench.graph.node import GRADIENT_DOMAIN, Node
 from workbench.graph.order import reachable
+from workbench.graph.wiring import wirings
 from workbench.ops.core import registry
 from workbench.runtime.engine import Engine
 from workbench.runtime.executor import Outcome, recorded_outcome
@@ -157,11 +158,26 @@ def edits_that_stand(
         in_one_node = ours is not changed and theirs is not edit and ours.name == theirs.name
         if is_forward != _is_forward(graph, edit) and (ours.scope or in_one_node):
             return is_forward  # Nearly every gradient in a body follows from each of its values.
+        if in_one_node and is_forward and theirs.iteration > ours.iteration:
+            outer, body = plans[ours.scope], plans[ours]
+            holder = outer.graph.by_name[ours.name]
+            if outer.streams or not is_onnx_loop(holder):  # A Builder's loop may feed any of its results back.
+                return True
+            return _is_carried(holder, body, following(ours), _spots(graph, body, theirs, edit))
         if in_one_node:
-            return is_forward == (theirs.iteration > ours.iteration)
+            return not is_forward and theirs.iteration < ours.iteration
         return not following(ours.scope).isdisjoint(_spots(graph, plans[ours.scope], ours.scope, edit))
 
     return {edit: array for edit, array in edits.items() if edit == changed or not follows(edit)}
+
+
+def _is_carried(loop: Node, body: Plan, changed: Set[_Spot], later: Iterable[_Spot]) -> bool:
+    """Whether a change in one iteration may reach these spots of a later one: by a state, or by ending the loop."""
+    wiring = wirings(loop)[0]
+    if (wiring.condition[1], 0) in changed:
+        return True
+    in_a_state = any((name, 0) in changed for name in wiring.results)
+    return in_a_state and not _dependents(body, [(name, 0) for name in wiring.states]).isdisjoint(later)
 
 
 def _is_forward(graph: Graph, address: Address) -> bool:
