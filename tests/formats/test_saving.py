@@ -125,7 +125,8 @@ def test_graphs_and_traces_are_copied_as_they_are_and_a_trace_is_never_pickled()
 def with_inner_types(batch):
     """ONNX's inference cannot tell the shape of "flat"."""
     return onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["" : 18]>
-        g (float[N, 4] x, int64[2] to) => (float[?, ?] y) <float[{batch}, 4] a, float[{batch}, 4] flat, float[1] gone> {{
+        g (float[N, 4] x, int64[2] to) => (float[?, ?] y)
+        <float[{batch}, 4] a, float[{batch}, 4] flat, float[1] gone> {{
             [a] a = Relu(x)  [flat] flat = Reshape(a, to)  [size] size = Shape(flat)  [y] y = Expand(flat, size) }}""")
 
 

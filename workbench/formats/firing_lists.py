@@ -20,7 +20,7 @@ Measured = dict[str, tuple[int, float, float]]
 
 _MOST_BYTES = 2**30
 _MOST_UNKNOWN_SHOWN = 3
-_CELL = re.compile(r""""([^"]*)"|'([^']*)'|([^\s,;|]+)""")
+_CELL = re.compile(r""""([^"]*)"|'([^']*)'|`([^`]*)`|->|((?:(?!->)[^\s,;|])+)""")
 _HOLDERS = ("If", "Loop", "Scan")
 _IF_FUSED = (
     " If onnxruntime fused nodes, profile with graph_optimization_level = ORT_DISABLE_ALL. Or save its graph with"
@@ -80,7 +80,7 @@ def read_order(graph: Graph, forward: Graph, source: object) -> tuple[list[str],
 
 def _names_in(text: str, known: _Names, what: str) -> list[str]:
     """One name a line, which may stand among other columns, or several names and nothing else."""
-    if text.lstrip().startswith("[") and text.rstrip().endswith("]"):  # As JSON and Python print a list.
+    if re.fullmatch(r"""\[.*\]|\(["'].*\)""", text.strip(), re.DOTALL):  # As JSON and Python print a list.
         text = text.strip()[1:-1]
     lines = [(number, line.strip()) for number, line in enumerate(text.splitlines(), 1) if line.strip(" \t,;")]
     rows = {at: _cells(line, known) for at, line in lines if known.get(line) is not None or not line.startswith("#")}
@@ -102,7 +102,7 @@ def _cells(line: str, known: _Names) -> list[str]:
     """Without the arrows, dashes and colons between them."""
     if known.get(line) is not None:
         return [line]
-    cells = (double or single or bare.removesuffix(":") for double, single, bare in _CELL.findall(line))
+    cells = ("".join(quotes) or bare.removesuffix(":") for *quotes, bare in _CELL.findall(line.partition(" # ")[0]))
     return [cell for cell in cells if re.search(r"\w", cell) or known.get(cell)]
 
 
@@ -113,7 +113,7 @@ def _names_among(cells: Sequence[str], known: _Names) -> list[str]:
 
 
 def _is_a_heading(cell: str) -> bool:
-    return _loosely(cell.lower()) in ("name", "node", "nodes", "node_name", "order", "schedule")
+    return _loosely(cell.lower()) in ("name", "node", "nodes", "node_name", "layer", "order", "schedule")
 
 
 def _loosely(name: str) -> str:

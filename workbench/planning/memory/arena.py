@@ -177,7 +177,7 @@ def plan_memory(
         job = Job.of(graph, inputs, backward, wrt, dims, limits)
         workload = Workload(job.ordered(order))
     elif not isinstance(placement, Placement) or placement._workload is None or placement.graph is not graph:
-        raise WorkbenchError("placement takes the result of wb.place for this same graph.")
+        raise WorkbenchError("placement takes the result of wb.place for this same graph, which is its .graph.")
     elif any(given is not None for given in (inputs, wrt, dims)) or backward is not False or limits != DEFAULT_LIMITS:
         raise WorkbenchError("A placement has its own inputs, backward, wrt, dims and limits. Give them to wb.place.")
     elif not (isinstance(order, str) and order == "file"):
