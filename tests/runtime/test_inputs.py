@@ -328,3 +328,14 @@ def test_a_failure_on_made_up_integers_is_not_called_the_models():
     graph = from_text("t = Reshape(x, s) y = MatMul(t, w)", "(float[2, 6] x, int64[2] s, float[4, 3] w) => (y)")
     assert wb.run(graph).findings[0].message.startswith("Could not generate inputs on which MatMul")
     assert wb.run(graph, [np.ones((2, 6)), [3, 4], np.ones((4, 3))]).ok
+
+
+def test_a_file_of_inputs_may_hold_the_outputs_too(tmp_path):
+    b = wb.Builder()
+    graph = b.build(y=b.Neg(b.input("x", (1,))))
+    np.savez(tmp_path / "sample.npz", x=[1], y=[5])
+    assert wb.run(graph, tmp_path / "sample.npz").outputs["y"] == [-1]
+    for held in ({"y": [5]}, {"x": [1], "z": [5]}):
+        np.savez(tmp_path / "other.npz", **held)
+        with pytest.raises(wb.WorkbenchError, match="has no input"):
+            wb.run(graph, tmp_path / "other.npz")

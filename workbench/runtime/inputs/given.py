@@ -18,6 +18,8 @@ from workbench.text import count, names, quoted
 def fed_inputs(graph: Graph, inputs: Any) -> dict[str, Any]:
     if isinstance(inputs, str | os.PathLike):
         inputs = read_tensors(inputs, {name: declaration(graph, name) for name in graph.inputs})
+        if isinstance(inputs, dict) and inputs.keys() >= set(graph.inputs):  # A sample may hold its results too.
+            inputs = {name: each for name, each in inputs.items() if name in graph.sources or name not in graph.outputs}
     if _are_arguments(graph, inputs):
         inputs = dict(zip(graph.inputs, inputs, strict=True))
     if not isinstance(inputs, Mapping):
