@@ -318,11 +318,18 @@ def profiled(nodes, folder, dtype="float", **options):
         ("a = Mish(x) b = HardSwish(a) y = Neg(b)", "float"),
         ("a = Sin(x) b = Exp(a) c = Relu(b) y = Add(a, c)", "float16"),
         ("h = Cast<to=10>(x) a = Sin(h) y = Cast<to=1>(a)", "float"),
+        ("a = Cast<to=1>(x) b = CastLike(a, a) y = Mul(a, b)", "float"),
     ],
 )
 def test_a_profile_of_what_onnxruntime_rewrites_even_with_optimisation_off(nodes, dtype, tmp_path):
     trace = profiled(nodes, tmp_path, dtype)
     assert (trace.findings, [slot.node for slot in trace.schedule()]) == ([], list(trace.graph.by_name))
+
+
+@pytest.mark.parametrize("nodes", ["y = Add(late, c)", "y = Add(c, late)", "y = Neg(c)"])
+def test_an_inlined_node_that_did_not_wait_for_an_input_is_no_stall(nodes, tmp_path):
+    trace = profiled(f"a = Sin(x) late = Exp(a) b = CastLike(x, late) c = Mul(b, b) {nodes}", tmp_path)
+    assert trace.ok and sorted(trace.order()) == sorted(trace.graph.by_name)
 
 
 def test_a_node_that_a_profile_lacks_may_have_been_optimised_away(tmp_path):

@@ -148,11 +148,9 @@ def _from_profile(graph: Graph, known: _Names, text: str, what: str) -> tuple[li
         ) from error
     meant = known.resolved(given, what, _IF_FUSED) if any(given) or not given else given
     measured = {name: span for name, span in zip(meant, spans, strict=True) if name}
-    # A CPU works on float16 as float, so the Casts around such nodes may go.
-    has_half = any(node.op == "Cast" and node.attributes.get("to") == onnx.TensorProto.FLOAT16 for node in counted)
     lacking = [node for node in counted if node.name not in measured]
-    if all(given):
-        return _filled_in(graph, meant, [node for node in lacking if has_half and node.op == "Cast"]), measured
+    if all(given):  # Even with optimisation off, Casts go that change nothing, or that float16 makes needless.
+        return _filled_in(graph, meant, [node for node in lacking if node.op in ("Cast", "CastLike")]), measured
     if fused := [node.title for node in lacking if node.op != "Cast" and not _may_be_inlined(node)]:
         raise WorkbenchError(f"{what} has nodes that the graph lacks, in place of {listing(fused)}.{_IF_FUSED}")
     return _filled_in(graph, meant, lacking), measured
@@ -189,12 +187,19 @@ def _may_be_inlined(node: Node) -> bool:
 
 
 def _filled_in(graph: Graph, listed: Sequence[str], lacking: Sequence[Node]) -> list[str]:
-    """With each of the lacking nodes just before its first reader."""
+    """With each of the lacking nodes just before its first reader.
+
+    The parts of an inlined node need not wait for all of its inputs. Here it is one firing, so their writers move up.
+    """
     places = {name: place for place, name in reversed(list(enumerate(listed)))}
-    before: dict[int, list[str]] = {}
-    for node in filter(set(lacking).__contains__, reversed(topological(graph))):
-        places[node.name] = min(
-            (places.get(each.name, len(listed)) for each in children(graph, node)), default=len(listed)
-        )
-        before.setdefault(places[node.name], []).append(node.name)
-    return [name for place, entry in enumerate([*listed, ""]) for name in (*before.get(place, [])[::-1], entry)]
+    entries, moved, before = [*listed, ""], set(lacking), dict[int, list[str]]()
+    for node in reversed(topological(graph)):
+        readers = (each for each in children(graph, node) if node in moved or each in moved)
+        due = min((places.get(each.name, len(listed)) for each in readers), default=len(listed))
+        if places.get(node.name, -1) >= due:
+            entries[places[node.name]] = ""
+            moved.add(node)
+        if node in moved:
+            places[node.name] = due
+            before.setdefault(due, []).append(node.name)
+    return [name for place, entry in enumerate(entries) for name in (*before.get(place, [])[::-1], entry)]
