@@ -84,3 +84,26 @@ def test_inputs_that_are_paired_in_the_wrong_order_blame_no_node():
     comparison = wb.compare(model("a", "b", swap=True), model("x", "y"), inputs)
     assert (headline(comparison), comparison.culprit) == ("not ok, the inputs may be swapped", None)
     assert "exp" in region(wb.compare(model("a", "b", swap=True), model("a", "b"), inputs))
+
+
+@pytest.mark.parametrize("rows", [1, 32])
+@pytest.mark.parametrize("large", [1e3, 1e5, 1e7])
+def test_large_channels_do_not_hide_a_wrong_small_one(large, rows):
+    x, sizes = X["x"].T[:rows], np.float32([large, large, large, 1])
+
+    def regressor(gain):
+        b = wb.Builder()
+        head = b.MatMul(b.Tanh(b.input("x", x.shape)), BOX.T * sizes * np.float32([1, 1, 1, gain]), name="head")
+        return b.build(b.Add(head, sizes / 10))
+
+    expected = (np.tanh(x.astype(float)) @ BOX.T * sizes + sizes / 10).astype(np.float32)
+    assert [wb.compare(regressor(gain), expected, x).status for gain in (1, 1.2)] == ["agrees", "differs"]
+    assert headline(wb.compare(regressor(1.2), "onnxruntime", x)) == "ok"
+    assert headline(wb.compare(regressor(1.2), regressor(1), x)) == 'not ok, the culprit is MatMul "head"'
+
+
+@pytest.mark.parametrize("logit", [-13, -15, -17])
+def test_a_small_channel_may_hold_a_sigmoids_rounding_scaled_up(logit):
+    b = wb.Builder()
+    graph = b.build(b.Sigmoid(b.input("x", (1, 3))) * np.float32(640))
+    assert wb.compare(graph, "onnxruntime", [[0.3, logit + 0.1, 1.2]]).ok

@@ -12,9 +12,9 @@ import numpy as np
 from workbench.compare import tolerance as rules
 from workbench.compare.alignment import Alignment
 from workbench.compare.comparison import Row
-from workbench.compare.difference import measure, why_not_comparable
+from workbench.compare.difference import as_tensor, measure, why_not_comparable
 from workbench.compare.isolation import Isolation, facts, region
-from workbench.compare.measuring import ROUNDING, Measurement, is_rounding
+from workbench.compare.measuring import ATTEMPTS, ROUNDING, Measurement, is_rounding
 from workbench.diagnosis.nonfinite.elements import first_index
 from workbench.errors import WorkbenchError
 from workbench.graph.dtypes import FLOAT32, Array, DType, is_float
@@ -27,6 +27,7 @@ from workbench.text import quoted
 _DRIFT = 100  # How many times its tolerance an output may be off, if rounding is shown to account for that.
 _AMPLIFIED = 30  # The growth of an error in one step that singles the step out.
 _NOTICEABLE = 0.1  # The share of the tolerance from which a row's error is looked into, once an output is off.
+_NO_ROUNDING = 1000  # An error this many times what rounding was seen to do has another cause.
 _FEW = 10
 
 
@@ -70,7 +71,38 @@ class EndToEnd:
                 flaw = gauge.flaw(address, *self._arrays(address), grain)
                 if flaw and not self._is_excused(address, grain):
                     return self.hidden_overflow(address) or self._underflow() or self._cause(address, flaw, grain)
+                if drowned := self._drowned(address, grain):
+                    return drowned
         return None
+
+    def _drowned(self, output: Address, grain: DType | None) -> Charge | None:
+        """For a channel that is plainly wrong, but too small beside the others for the tolerance to show that."""
+        alignment, rows = self._alignment, self._rows
+        whole = Isolation(self._gauge, against_one=True)
+        if not (rows[output].accumulated.relative and (shown := self._wrong_channel(whole, output, grain))):
+            return None
+        before = (at for step in region(self._subject, output) for at in step.writes if at in rows)
+        computed = (at for at in before if rows[at].isolated and not rows[at].note)
+        charges = (self._wrong_channel(alignment.isolation, at, alignment.pairs[at].grain) for at in computed)
+        return next(filter(None, charges), Charge(problem=f"In {quoted(output.name)}, {shown.note}."))
+
+    def _wrong_channel(self, isolation: Isolation, address: Address, grain: DType | None) -> Charge | None:
+        """It answers to its own rounding alone. If that of larger channels reaches it, the trials show as much."""
+        ours, theirs = as_tensor(isolation.result(address)), self._arrays(address)[1]
+        if grain is None or rules.is_narrow(grain) or not is_float(theirs.dtype) or np.shape(ours) != theirs.shape:
+            return None
+        ours = self._gauge.unpadded(ours, theirs, address in self._subject.outputs.values())
+        allowed, noise = _DRIFT * self._gauge.allowed(grain), np.zeros(())
+        for attempt in range(ATTEMPTS):
+            is_off = rules.wrong_channel(ours, theirs, allowed, noise)
+            if not is_off or (moved := isolation.moved(address, grain, attempt)) is None:
+                return None
+            noise = np.maximum(noise, _NO_ROUNDING * moved)
+        if (found := rules.wrong_channel(ours, theirs, allowed, noise)) is None:
+            return None
+        axis, elements = found
+        note = f"index {first_index(elements)[axis]} of axis {axis} is far off for its own small size"
+        return Charge(address, note, elements)
 
     def _arrays(self, address: Address) -> tuple[Array, Array]:
         return self._measured.arrays[self._rows[address]]()

@@ -26,7 +26,10 @@ from workbench.trace.store import Store
 
 
 class Isolation:
-    def __init__(self, gauge: Gauge) -> None:
+    """With `against_one`, its trials of rounding also move a Sigmoid's result, and the like, by that of a 1."""
+
+    def __init__(self, gauge: Gauge, *, against_one: bool = False) -> None:
+        self._against_one = against_one
         self.subject, self._store = gauge.subject, Store(gauge.trace.plan.limits)
         self._edited = {at_top(edit.tensor, edit.iteration) for edit in gauge.trace.recording.edits}
         self.pinned: set[Address] = set()
@@ -83,16 +86,21 @@ class Isolation:
 
     def noise(self, address: Address, grain: DType, attempt: int = 0) -> Array | None:
         """How far rounding in its region may have moved each element of a result, or None if that cannot be tried."""
+        if (noise := self.moved(address, grain, attempt)) is None:
+            return None
+        # The median, so that the jump of a few elements at a tie does not excuse the others.
+        usual = np.median(noise[live]) if (live := self.result(address) != 0).any() else typical(np.ravel(noise))
+        # Sums round once per term, and are kept in float32 even for narrower types.
+        return np.asarray((4 if is_narrow(grain) else 32) * np.maximum(noise, usual))
+
+    def moved(self, address: Address, grain: DType, attempt: int) -> Array | None:
+        """How far one draw of rounding errors does move each element."""
         actual, nudged = self.result(address), self._nudge_region(address, grain, attempt)
         if getattr(nudged, "shape", None) != actual.shape:
             return None
         with np.errstate(all="ignore"):
             wide = nudged.astype(np.complex128 if actual.dtype.kind == "c" else float)
-            noise = np.asarray(np.nan_to_num(np.abs(wide - actual), posinf=0))
-        # The median, so that the jump of a few elements at a tie does not excuse the others.
-        usual = np.median(noise[actual != 0]) if actual.any() else typical(np.ravel(noise))
-        # Sums round once per term, and are kept in float32 even for narrower types.
-        return np.asarray((4 if is_narrow(grain) else 32) * np.maximum(noise, usual))
+            return np.asarray(np.nan_to_num(np.abs(wide - actual), posinf=0))
 
     def _nudge_region(self, address: Address, grain: DType, attempt: int) -> Any:
         """The result again, with every operand in its region moved by one rounding error."""
@@ -108,6 +116,8 @@ class Isolation:
                 for read in floats if not varying or (attempt and is_narrow(grain)) else varying:
                     operands[read] = _nudge(operands[read], epsilon(grain), random)
             results = dict(zip(step.writes, _results(step, operands.__getitem__), strict=True))
+            if self._against_one and facts(step).rounds_against_one and grain_of(own := results[step.writes[0]]):
+                results[step.writes[0]] = np.asarray(own + epsilon(grain) * random.normal(size=own.shape), own.dtype)
             for written in (each for each in step.writes if each not in self.pinned):
                 is_smooth = is_float(getattr(results[written], "dtype", None)) and not facts(step).stepwise
                 known[written] = results[written] if is_smooth else self.operand(written)

@@ -20,7 +20,7 @@ from workbench.graph.node import GRADIENT_DOMAIN, Node
 from workbench.runners.runner import Step, at_top
 
 ROUNDING = "its operands' rounding accounts for the error"
-_ATTEMPTS = 4
+ATTEMPTS = 4
 _NARROW_ATTEMPTS = 12  # Few digits put many elements near the tolerance, so rarer roundings must be drawn too.
 _HOPELESS = 1000  # An error this many times the noise will not be covered by another attempt.
 _MOST_TIES = 0.02
@@ -78,7 +78,7 @@ def is_rounding(
         floor = 2 * float(float_limits(grain).smallest_subnormal)
     elif step.op in ("DFT", "STFT"):  # Its sines are rounded too, which spreads over all frequencies.
         floor = 16 * rules.epsilon(grain) * float(np.abs(actual).max(initial=0, where=np.isfinite(actual)))
-    for attempt in range(_NARROW_ATTEMPTS if rules.is_narrow(grain) else _ATTEMPTS):
+    for attempt in range(_NARROW_ATTEMPTS if rules.is_narrow(grain) else ATTEMPTS):
         if (noise := isolation.noise(address, grain, attempt)) is None:
             return False
         left = beyond(actual, expected, slack := np.maximum(slack, noise + floor))

@@ -35,6 +35,7 @@ _SIGNIFICANT = 6  # Standard errors.
 _NEGLIGIBLE = 1e-4  # Beside what it was computed with. A channel as small as this may be all rounding.
 _AGAINST_ONE = 4 * float(np.finfo(np.float32).eps)  # What a Sigmoid, for one, may be off by, however small its result.
 _LEAST_CHANNEL = 16  # With fewer elements, a channel's SQNR is a matter of luck.
+_FEW_CHANNELS = 256
 
 
 def coarsest(dtypes: Iterable[DType | None]) -> DType | None:
@@ -312,6 +313,23 @@ def bias(ours: Array, theirs: Array, allowed: float) -> str:
                 return f"its values are {abs(amount):.1%} too {'large' if amount > 0 else 'small'} throughout"
             return f"its values are {abs(amount):.3g} too {'high' if amount > 0 else 'low'} throughout"
     return ""
+
+
+@np.errstate(all="ignore")
+def wrong_channel(ours: Array, theirs: Array, allowed: float, noise: Any = 0.0) -> tuple[int, Array] | None:
+    """An axis, and the elements that are off by their own size in a channel where most are.
+
+    Both values and their difference must stand above the `noise`, so an exact 0 is no evidence.
+    """
+    ours, theirs = _plain(ours, theirs)
+    error, size = np.abs(ours - theirs), np.minimum(np.abs(ours), np.abs(theirs))
+    wrong = (error > np.maximum(allowed * size, _AGAINST_ONE)) & (np.minimum(error, size) > noise)
+    for axis, length in enumerate(ours.shape) if wrong.any() else ():
+        shares = wrong.mean(tuple(at for at in range(ours.ndim) if at != axis), keepdims=True)
+        # Among many single values, some are near 0 by chance.
+        if 1 < length <= max(_FEW_CHANNELS, ours.size // _LEAST_CHANNEL) and shares.max() > 0.5:
+            return axis, wrong & (shares == shares.max())
+    return None
 
 
 def _plain(ours: Array, theirs: Array) -> tuple[Array, Array]:
