@@ -28,6 +28,8 @@ def has_lost_precision(gauge: rules.Gauge) -> bool:
 def is_noise(alignment: Alignment, address: Address, row: Row) -> bool:
     """Whether rounding to a quantised type can account for a row's error. A note would tell of a bias."""
     pair, ours, theirs = alignment.pairs[address], alignment.gauge.subject, alignment.gauge.reference
+    if pair.grain is None:
+        return _is_right_on_floats(alignment, address)
     if row.isolated is None or row.isolated.sqnr <= _WRONG or row.note or not rules.is_quantised(pair.grain):
         return False
     if sum(rules.is_quantised(each.grain) for each in alignment.pairs.values()) == 1:
@@ -42,6 +44,16 @@ def is_noise(alignment: Alignment, address: Address, row: Row) -> bool:
         for run, other, steps in regions
         for read in {read for step in steps for read in step.reads} & run.weights
     )
+
+
+def _is_right_on_floats(alignment: Alignment, address: Address) -> bool:
+    """An ArgMax, for one, may read 8-bit integers, which have ties where the reference's floats have none."""
+    gauge, pairs, step = alignment.gauge, alignment.pairs, alignment.gauge.subject.maker.get(address)
+    if not (step and step.rerun and (scaled := gauge.ours.scales.keys() & pairs.keys() & {*step.reads})):
+        return False
+    operands = [alignment.isolated(at)[1] if at in scaled else alignment.isolation.operand(at) for at in step.reads]
+    results = step.rerun(operands)
+    return results is not None and np.array_equal(results[step.writes.index(address)], alignment.isolated(address)[1])
 
 
 def _is_rounded(weight: Any, other: Run) -> bool:
