@@ -334,3 +334,47 @@ def test_an_extra_last_step_is_not_laid_at_the_layer_before(step, tmp_path):
     graph = legacy(module_of(lambda self, x: getattr(self.fc(x), step)(), fc=fc), (x,), tmp_path)
     comparison = wb.compare(graph, module_of(lambda self, x: self.fc(x), fc=fc), x)
     assert "not ok, the reference ends before" in repr(comparison) and comparison.module != "fc"
+
+
+def test_a_tensor_that_is_returned_twice(tmp_path):
+    module, x = module_of(lambda self, x: (y := self.fc(x), y, -y), fc=nn.Linear(4, 4)), torch.randn(2, 4)
+    assert wb.compare(legacy(module, (x,), tmp_path), module, x).ok
+
+
+def test_ties_in_a_topk_are_called_so(tmp_path):
+    module, x = module_of(lambda self, x: x.relu().topk(30)), torch.randn(3, 40)
+    graph = legacy(module, (x,), tmp_path)
+    assert "pick equal values" in repr(wb.compare(graph, module, x))
+    other = module_of(lambda self, x: (x.relu().topk(30)[0], x.abs().topk(30)[1]))
+    assert "pick equal values" not in repr(wb.compare(graph, other, x))
+
+
+def test_an_epsilon_beside_large_values_is_not_overlooked(tmp_path):
+    def forward(self, x):
+        return self.conv((self.bank @ x.square() + 1e-6).log())
+
+    module = module_of(forward, bank=torch.eye(20, 24), conv=nn.Conv1d(20, 2, 3))
+    x = torch.randn(1, 24, 26) * torch.logspace(-4, 3, 24)[:, None]
+    comparison = wb.compare(legacy(module, (x,), tmp_path), module, x, backward=True)
+    assert comparison.ok and max(row.isolated.relative for row in comparison.rows) < 1e-5
+
+
+def test_a_folded_weight_is_not_the_parameter_that_it_starts_equal_to():
+    module, x = nn.utils.parametrizations.weight_norm(nn.Linear(4, 3, bias=False)), torch.randn(2, 4)
+    b = wb.Builder()
+    graph = b.build(b.Gemm(b.input("input", (2, 4)), b.parameter("folded", module.weight.detach().numpy()), transB=1))
+    assert wb.compare(graph, module, x, backward=True).ok
+
+
+def test_weights_that_two_exports_merge_differently():
+    def model(*biases):
+        b = wb.Builder()
+        h, zeros = (
+            b.input("x", (2, 4)),
+            {name: b.parameter(name, np.zeros(4, np.float32)) for name in set(biases) - {""}},
+        )
+        for name in biases:
+            h = b.Sin(h + zeros[name] if name else h)
+        return b.build(h)
+
+    assert wb.compare(model("", "b", "b"), model("a", "a", "a"), torch.randn(2, 4).numpy(), backward=True).ok

@@ -507,3 +507,13 @@ def test_a_mask_excuses_nothing_beside_another_sequence_of_its_length(mask, sour
 
     inputs = {"d": np.arange(1, 25).reshape(2, 4, 3), mask: [[1, 1, 1, 0], [1, 1, 0, 0]]}
     assert wb.compare(decoder(1), decoder(2), inputs).status == "differs"
+
+
+def test_a_wrong_transposition_is_a_suspect_though_a_later_one_shows_it():
+    def model(perm):
+        text = f"a = Sin(x)  [turn] t = Transpose<perm = {perm}>(a)  b = Softmax(t)  c = Exp(b)"
+        text += "  u = Transpose<perm = [2, 0, 1]>(c)  y = CumSum(u, axis)"
+        return from_text("axis = Constant<value = int64 {1}>()  " + text, "(float[3,4,4] x) => (float[3,4,4] y)")
+
+    x = RANDOM.normal(size=(3, 4, 4))
+    assert "turn" in region(wb.compare(model([2, 1, 0]), renamed(model([1, 2, 0]), "other {}".format), x))

@@ -22,10 +22,10 @@ from workbench.compare.tolerance import Gauge, Match, Pair
 from workbench.compare.twins import Twins
 from workbench.graph.dtypes import Array, DType
 from workbench.graph.iterations import Address
-from workbench.graph.node import EMPTY
+from workbench.graph.node import EMPTY, GRADIENT_DOMAIN
 from workbench.graph.order import reachable
 from workbench.runners.dumps import same_elements
-from workbench.runners.runner import Step
+from workbench.runners.runner import Run, Step
 
 _RELATED = 10.0  # In dB. Quantised tensors this alike are counterparts, though they may be out of tolerance.
 _ROUNDING_ONLY = 105.0  # In dB. A fault that has faded to within tolerance is still far above float32's rounding.
@@ -293,8 +293,14 @@ class _Walk:
         if paired is None or (other := self.reference.gradients.get(paired.address)) not in self.reference.tensors:
             return None
         pair = self.pair(address, value, other, paired.matched_by, paired.layout)
-        if primal not in self.subject.maker or self.is_twin(pair):
+        if self.is_twin(pair):
             return pair
+        if primal not in self.subject.maker:
+            # A stranger with a weight's values may stand for more or less: others that were merged, or what is folded.
+            is_stranger = primal in self._weight_pairs and paired.address != primal
+            return (
+                None if is_stranger and _uses(self.subject, primal) != _uses(self.reference, paired.address) else pair
+            )
         # Of several tensors with equal values, each has the gradient of its own readers only.
         makers = self.subject.maker[primal], self.reference.maker.get(paired.address)
         is_original = all(step and not step.moves for step in makers) and self._claims[paired.address] == 1
@@ -509,6 +515,17 @@ class _Restart:
         )
         readers = (step for pair in pairs if walk.is_twin(pair) for step in theirs.readers.get(pair.address, ()))
         return next((step.writes[0] for step in readers if step.writes[0] in self._offered), None)
+
+
+def _uses(run: Run, weight: Address) -> tuple[int, bool]:
+    """How many steps compute with a weight, and whether one of them makes another weight of it."""
+
+    def views(address: Address) -> list[Address]:
+        return [at for step in run.readers.get(address, ()) if step.moves for at in step.writes if at in run.stored]
+
+    readers = {step for at in reachable([weight], views) for step in run.readers.get(at, ())}
+    computing = [step for step in readers if not (step.moves or (step.node and step.node.domain == GRADIENT_DOMAIN))]
+    return len(computing), len(run.varying(computing)) < len(computing)
 
 
 def _squeezed(shape: tuple[int, ...] | None) -> list[int]:

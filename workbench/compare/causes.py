@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,9 +89,9 @@ class Evidence:
 
     @property
     def before_the_gap(self) -> list[Step]:
-        """A step that is missing lies between two of ours, and neither is more to blame than the other."""
+        """A missing step lies between two of ours, which share the blame. So does an earlier change of layout."""
         step = self._gap.after and self._subject.maker.get(self._gap.after)
-        return [step] if step else []
+        return [*filter(None, [step]), *(step for step in self._where_axes_part[0] if step.moves)]
 
     def module_and_source(self, nodes: Sequence[Node]) -> tuple[str | None, str | None]:
         """The innermost module that holds all the steps at fault. Without a live one, by what the exporter wrote."""
@@ -120,7 +120,9 @@ class Evidence:
         if row and address:
             is_alone = row.isolated and not row.note
             ours, theirs = self._alignment.isolated(address) if is_alone else measured.arrays[row]()
-            if how := relation(ours, theirs, max(row.tolerance, 1e-4)):
+            if self._are_ties(address, ours, theirs):
+                yield "Both sides pick equal values. ONNX takes the first of those, and PyTorch any."
+            elif how := relation(ours, theirs, max(row.tolerance, 1e-4)):
                 yield f"It equals the reference's once that is {how}."
         if not self._has_two_regions:
             return
@@ -135,6 +137,17 @@ class Evidence:
         elif row:
             yield from self._changed_nodes(row)
             yield from self._changed_weights()
+
+    def _are_ties(self, address: Address, ours: Any, theirs: Any) -> bool:
+        """Whether a TopK's indices differ only among equal values."""
+        step = self._subject.maker.get(address)
+        if not (step and step.node and step.op == "TopK" and address != step.writes[0]):
+            return False
+        values, axis = self._alignment.isolation.operand(step.reads[0]), step.node.attributes.get("axis", -1)
+        if values is None or (ours.shape, "i") != (theirs.shape, theirs.dtype.kind):
+            return False
+        picked = partial(np.take_along_axis, values, axis=axis)
+        return bool(np.isin(theirs, range(values.shape[axis])).all()) and np.array_equal(picked(ours), picked(theirs))
 
     @property
     def _has_two_regions(self) -> bool:
@@ -216,6 +229,16 @@ class Evidence:
         after, before = self._reference.readers.get(twin, [])[:1], self._reference.maker.get(twin)
         return [*after, *filter(None, [before])] if self._address else after
 
+    @property
+    def _is_slight(self) -> bool:
+        """Whether the whole tensor is within tolerance as it is, so that a trial proves nothing by being so too."""
+        return bool(self._row and self._row.isolated and self._row.isolated.relative <= self._row.tolerance)
+
+    @property
+    def _better(self) -> float:
+        """The SQNR past which the error is gone."""
+        return max(100, self._row.isolated.sqnr + 6 if self._row and self._row.isolated else 0)
+
     @cached_property
     def _lacking_after(self) -> list[Step]:
         """The reference's last steps, if our result is already there before them."""
@@ -223,7 +246,7 @@ class Evidence:
         ours: Any = self._address and self._alignment.isolation.result(self._address)
         for at in range(max(len(steps) - _MOST_LACKING, 0), len(steps) - 1):
             theirs = self._reference.value(steps[at].writes[0])
-            if not why_not_comparable(ours, theirs) and measure(ours, theirs).sqnr > 100 and ours.size > 1:
+            if not why_not_comparable(ours, theirs) and measure(ours, theirs).sqnr > self._better and ours.size > 1:
                 return _computing(steps[at + 1 :])
         return []
 
@@ -266,19 +289,25 @@ class Evidence:
             trial = isolation.trial(operand, narrowed(value.reshape(own.shape), own.dtype), within=self._steps)
             for at, result, pair in ((at, result, self._pairs[at]) for _, at, result in trial if at == address):
                 error = self._gauge.error(*self._gauge.comparable(at, result, pair), pair.grain)
-                if self._gauge.within(error, pair.grain):
+                if self._gauge.within(error, pair.grain) and (not self._is_slight or error.sqnr > self._better):
                     yield _Gap([step for step in region(reference, other) if step in self._theirs], operand)
 
     def _gaps_by_layout(self) -> Iterator[_Gap]:
-        """Where the reference transposes and we do not. Steps that mind no layout have kept that from showing."""
-        subject, pairs = self._subject, self._pairs
-        chain = reachable(
-            filter(None, [self._address]), lambda at: self._transposed_operands(region(subject, at, pairs))
-        )
-        if len(chain) > 1 and is_reordered(*self._alignment.isolated(chain[0])):
-            theirs = self._reference.varying(region(self._reference, pairs[chain[-1]].address, self._taken))
-            reads = (read for step in subject.varying(region(subject, chain[-1], pairs)) for read in step.reads)
-            yield _Gap([*itertools.takewhile(lambda step: step.moves, theirs)], next(reads, None))
+        """Where the reference transposes and we do not."""
+        ours, theirs = self._where_axes_part
+        reads = (read for step in ours for read in step.reads)
+        yield _Gap([*itertools.takewhile(lambda step: step.moves, theirs)], next(reads, None))
+
+    @cached_property
+    def _where_axes_part(self) -> tuple[list[Step], list[Step]]:
+        """Our steps and theirs, if only the order is wrong. Later ones that mind no layout kept that from showing."""
+        subject, reference, pairs = self._subject, self._reference, self._pairs
+        last = [self._address] if self._address and self._has_two_regions else []
+        chain = reachable(last, lambda at: self._transposed_operands(region(subject, at, pairs)))
+        if len(chain) < 2 or not is_reordered(*self._alignment.isolated(chain[0])):
+            return [], []
+        theirs = region(reference, pairs[chain[-1]].address, self._taken)
+        return subject.varying(region(subject, chain[-1], pairs)), reference.varying(theirs)
 
     def _transposed_operands(self, steps: Sequence[Step]) -> list[Address]:
         reads = (read for step in steps for read in step.reads if read not in self._subject.stored)

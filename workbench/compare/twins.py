@@ -71,7 +71,15 @@ class Twins:
         def unlikeliness(candidate: tuple[Address, Layout]) -> tuple[int, ...]:
             address, layout = candidate
             is_reshaped = self._run.shape(address) != ours.shape
-            return bool(layout.axes), address not in near, is_reshaped, address in taken, near.get(address, 0)
+            is_inexact = distances[candidate] > 0  # A step may change little, as adding an epsilon does.
+            return (
+                bool(layout.axes),
+                address not in near,
+                is_inexact,
+                is_reshaped,
+                address in taken,
+                near.get(address, 0),
+            )
 
         return sorted((each for each, distance in distances.items() if distance <= bound), key=unlikeliness)
 

@@ -98,6 +98,8 @@ class ModuleRunner(Runner):
                 ours = {name: subject.outputs.get(name) for name in subject.graph.outputs} if subject else delivered
                 labels = paired_outputs(ours, delivered, ordered=True)
                 results = {labels.get(name, name): tensor for name, tensor in results.items()}
+                paired = {id(tensor) for label, tensor in results.items() if label in ours}  # One may come twice.
+                results = {label: each for label, each in results.items() if label in ours or id(each) not in paired}
                 run.outputs = {label: recorder.address(tensor) for label, tensor in results.items()}
                 run.further = [label for label in results if label not in ours]
                 run.delivered = {labels.get(name, name): array for name, array in delivered.items()}
