@@ -517,3 +517,12 @@ def test_a_wrong_transposition_is_a_suspect_though_a_later_one_shows_it():
 
     x = RANDOM.normal(size=(3, 4, 4))
     assert "turn" in region(wb.compare(model([2, 1, 0]), renamed(model([1, 2, 0]), "other {}".format), x))
+
+
+def test_a_transposition_that_does_nothing_is_a_suspect():
+    signature = "(float[3,3,3] x) => (float[3,3,3] y)"
+    theirs = from_text("a = Sin(x)  y = Transpose<perm = [1, 2, 0]>(a)", signature)
+    ours = "s = Sin(x)  [turn] t = Transpose<perm = [%s, 2]>(s)  y = Transpose<perm = [0, 2, 1]>(t)"
+    x = RANDOM.normal(size=(3, 3, 3))
+    assert wb.compare(from_text(ours % "1, 0", signature), theirs, x).ok
+    assert "turn" in region(wb.compare(from_text(ours % "0, 1", signature), theirs, x))

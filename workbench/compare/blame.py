@@ -181,8 +181,14 @@ class _Locating:
         if pair is None or address not in self._pinned:
             return address not in cleared or may_reorder
         # A twin shows that the elements are right, and not that they are in the order that the next step needs.
-        is_doubtful = pair.matched_by == "values" and pair.address not in self._their_operands
-        return is_doubtful and (may_reorder or pair.is_transposed)
+        is_doubtful = pair.address not in self._their_operands or self._has_only_handed_on(address)
+        return pair.matched_by == "values" and is_doubtful and (may_reorder or pair.is_transposed)
+
+    def _has_only_handed_on(self, address: Address) -> bool:
+        """Whether it shares its operand's twin, before a wrong rearrangement. It may be the one that should reorder."""
+        maker, pairs = self._subject.maker, self._pairs
+        twins = [pairs[read].address for read in maker[address].reads[:1] if read in pairs]
+        return twins == [pairs[address].address] and bool(self._address and maker[self._address].moves)
 
     def _has_a_known_shape(self, step: Step) -> bool:
         """Whether it reshapes to a shape that the reference has too, which clears the nodes that compute that shape."""
