@@ -16,7 +16,7 @@ from benchmarks.timing import Ratio, best_of_each, print_ratios, print_table
 from tests.support import models
 from workbench.runners.child import in_child
 
-SEED, EACH = 12, 2  # The comparison was developed on the seeds 1, 2, 3, 7 and 11.
+SEED, EACH = 13, 2  # The comparison was developed on the seeds 1, 2, 3, 7, 11 and 12.
 
 
 def ranking(subject: wb.Graph, reference: Any, inputs: dict[str, Any]) -> list[Any]:

@@ -354,7 +354,7 @@ def test_rounding_that_a_later_node_amplifies():
 @pytest.mark.parametrize(("change", "culprit"), [(np.float32(2**-23), None), (np.float32(0.01), "scale")])
 def test_rounding_is_no_fault_on_a_further_generated_input(change, culprit):
     b, factors = wb.Builder(), np.full(8, 1e9, np.float32)
-    logits = b.Mul(b.Expand(b.Relu(b.Neg(b.input("x", (1,)))), [8]), factors, name="scale")
+    logits = b.Mul(b.Relu(b.Neg(b.input("x", (1,)))), factors, name="scale")
     graph = b.build(y=b.Softmax(logits))
 
     def reference(inputs):

@@ -24,6 +24,8 @@ from workbench.ops.core.definition import Operator
 from workbench.runners.runner import Run, Step, at_top
 from workbench.trace.store import Store
 
+_ALWAYS_WHOLE = 2.0**23  # In float32.
+
 
 class Isolation:
     """With `against_one`, its trials of rounding also move a Sigmoid's result, and the like, by that of a 1."""
@@ -180,8 +182,9 @@ def _results(step: Step, value: Callable[[Address], Any]) -> Sequence[Any]:
 
 
 def _nudge(array: Array, step: float, random: np.random.Generator) -> Array:
-    """Whole numbers are exact, and many are exponents or counts, so they stay."""
-    wide = array.astype(np.float64 if array.itemsize > 4 else np.float32)
+    """Whole numbers are exact, and many are exponents or counts, so they stay. Huge ones are whole by rounding."""
+    wide: Array = array.astype(np.float64 if array.itemsize > 4 else np.float32)
     signs = random.integers(0, 2, array.shape, np.int8) * 2 - 1
     with np.errstate(all="ignore"):
-        return np.asarray(np.where(wide == np.rint(wide), wide, wide + wide * signs * step)).astype(array.dtype)
+        stays = (wide == np.rint(wide)) & (wide < _ALWAYS_WHOLE)  # Also masks, which are far below 0.
+        return np.asarray(np.where(stays, wide, wide + wide * signs * step)).astype(array.dtype)
