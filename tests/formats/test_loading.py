@@ -435,6 +435,12 @@ def test_a_path_stands_for_its_graph(tmp_path):
     assert wb.run(wb.differentiate(path).graph, fed).value("d(w)") == 2
     assert wb.check_gradients(path).ok and wb.place(path, ["numpy"]).ok and wb.plan_memory(path).arena_bytes
     assert wb.train(path, fed, 1, wb.SGD(lr=0.5), progress=False).graph.weights["w"] == 2
+    assert wb.run(wb.with_precision(path), fed).outputs["y"].dtype == np.float16
+    wb.save_golden(path, tmp_path / "golden.npz", fed, 1)
+    assert wb.compare(path, tmp_path / "golden.npz").ok
+    assert wb.place(path, wb.CostTable.measure(path, backends="numpy")).ok
+    assert repr(wb.show(str(path))) == repr(wb.show(wb.load(path)))
+    assert "Mul" in wb.to_graphviz(path).source
     wb.save(path, tmp_path / "copy.onnx")
     with pytest.raises(wb.WorkbenchError, match="would be lost"):
         wb.save(path, path)

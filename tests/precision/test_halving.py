@@ -142,7 +142,7 @@ def test_onnxruntime_runs_the_saved_copy(tmp_path):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: wb.with_precision("model.onnx"), "takes a graph"),
+        (lambda: wb.with_precision(3), "takes a graph"),
         (lambda: wb.with_precision(mlp(), "int8"), '"float16" or "bfloat16"'),
         (lambda: wb.with_precision(mlp(), "fp16"), '"float16" or "bfloat16"'),
         (lambda: wb.with_precision(mlp(), keep=["fc_1"]), 'Did you mean "fc1"'),

@@ -20,9 +20,10 @@ from workbench.dims.dims import infer_dims
 from workbench.dims.inference import Inference
 from workbench.dims.shapes import Shapes
 from workbench.errors import WorkbenchError, WorkbenchWarning, one_or_several
+from workbench.formats.onnx.load import GraphOrPath, as_graph
 from workbench.formats.onnx.lowering import means_the_same
 from workbench.graph.dtypes import FLOAT32, HALF_PRECISION, INT64, DType, read_only, rounded, to_onnx
-from workbench.graph.graph import Declaration, Graph, require_graph
+from workbench.graph.graph import Declaration, Graph
 from workbench.graph.names import Namespace
 from workbench.graph.nesting import bodies_of, checked_extent
 from workbench.graph.node import EMPTY, OWN_DOMAIN, Node
@@ -42,7 +43,7 @@ _CAST_TAKES_A_NUMBER = 6  # The opsets from which a Cast does.
 _CAST_TAKES_BFLOAT16 = 13
 
 
-def with_precision(graph: Graph, dtype: Any = "float16", *, keep: Any = (), inputs: Any = None) -> Graph:
+def with_precision(graph: GraphOrPath, dtype: Any = "float16", *, keep: Any = (), inputs: Any = None) -> Graph:
     """A copy of a float32 graph that computes in "float16" or "bfloat16". Names stay, so the two can be compared:
 
         wb.compare(wb.with_precision(graph, "float16"), graph, inputs)
@@ -54,7 +55,7 @@ def with_precision(graph: Graph, dtype: Any = "float16", *, keep: Any = (), inpu
     The inputs stay float32. Every node rounds its result, also inside an If, a Loop, a Scan or a function, and sums
     within a node are kept in float32. An operator that has no such type computes in float32, between Casts.
     """
-    require_graph(graph, "with_precision")
+    graph = as_graph(graph, "with_precision")
     checked_extent(graph)
     narrow = next((each for each in HALF_PRECISION if dtype in (each.name, each.type)), None)
     if narrow is None:

@@ -11,9 +11,9 @@ from workbench.compare.golden.entries import SETTINGS, settings_array
 from workbench.errors import WorkbenchError
 from workbench.formats.archives import directory_of
 from workbench.formats.files import Kind, writable
+from workbench.formats.onnx.load import GraphOrPath, as_graph
 from workbench.formats.tensors import write_npz
 from workbench.graph.dtypes import Array, is_float
-from workbench.graph.graph import Graph, require_graph
 from workbench.runtime.job import Job
 from workbench.runtime.run import run_job
 from workbench.text import quoted
@@ -27,7 +27,7 @@ _GOLDEN = Kind("save_golden", "a golden file", lambda path: f"{SETTINGS}.npy" in
 
 
 def save_golden(
-    graph: Graph,
+    graph: GraphOrPath,
     path: str | os.PathLike[str],
     data: Any = None,
     steps: int = 3,
@@ -42,7 +42,7 @@ def save_golden(
     A training that is not ok raises WorkbenchError, and an earlier golden file stays as it was. No other
     kind of file is replaced.
     """
-    require_graph(graph, "save_golden")
+    graph = as_graph(graph, "save_golden")
     target, total = writable(path, _GOLDEN, graph.files), step_count(graph, data, steps)
     if target.suffix.lower() != ".npz":
         raise WorkbenchError(f"The name of a golden file ends in .npz, and {quoted(target.name)} does not.")

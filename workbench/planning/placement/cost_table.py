@@ -9,7 +9,7 @@ from typing import Any
 
 from workbench.errors import WorkbenchError
 from workbench.formats.files import Kind, head_of, reading, replacing, user_path, writable
-from workbench.graph.graph import Graph
+from workbench.formats.onnx.load import GraphOrPath, as_graph
 from workbench.limits import DEFAULT_LIMITS, Limits
 from workbench.planning.placement.backend import TRAITS, Backend, CostKey, add_timing, demands
 from workbench.planning.placement.profiling import Profiler, available, require_real
@@ -37,7 +37,7 @@ class CostTable(Mapping[str, Backend]):
 
     @staticmethod
     def measure(
-        graph: Graph,
+        graph: GraphOrPath,
         inputs: Any = None,
         backward: Any = False,
         *,
@@ -52,7 +52,7 @@ class CostTable(Mapping[str, Backend]):
         """
         wanted = [backends] if isinstance(backends, str) else backends
         chosen = available() if wanted is None else [*map(require_real, wanted)]
-        workload = Workload(Job.of(graph, inputs, backward, wrt, dims, limits))
+        workload = Workload(Job.of(as_graph(graph, "CostTable.measure"), inputs, backward, wrt, dims, limits))
         if not workload.finished:
             raise WorkbenchError(f"The graph cannot be timed: its run does not finish. {workload.faults[0].message}")
         return CostTable(map(Profiler(workload, dict(demands(workload))).measure, map(Backend, chosen)))

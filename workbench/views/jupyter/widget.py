@@ -7,6 +7,7 @@ The page moves first and reports its cursor afterwards, which may be much later 
 from Python is counted, and a report counts only if the page had seen the latest. See the viewer's connection.ts.
 """
 
+import os
 import threading
 import weakref
 from typing import Any
@@ -92,7 +93,7 @@ class Viewer(PacedWidget):
     def __init__(self, obj: object, height: int | None) -> None:
         subject = subject_of(obj)
         self._kept: Subject | None = subject
-        self._shown = weakref.ref(obj)
+        self._shown = weakref.ref(subject.plan.graph if isinstance(obj, str | os.PathLike) else obj)
         self._debugger = obj if isinstance(obj, Debugger) else None
         scene = Scene(subject)
         self._drawing: Any = scene.drawing

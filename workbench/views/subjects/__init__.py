@@ -1,8 +1,11 @@
 """The kinds of thing that the viewer shows."""
 
+import os
+
 from workbench.compare.comparison import Comparison
 from workbench.dims.dims import Dims, infer_dims
 from workbench.errors import WorkbenchError
+from workbench.formats.onnx.load import load
 from workbench.graph.graph import Graph
 from workbench.planning.memory.arena import MemoryPlan
 from workbench.planning.placement.placing import Placement
@@ -18,6 +21,8 @@ from workbench.views.subjects.subject import Subject, without_a_run
 
 def subject_of(obj: object) -> Subject:
     match obj:
+        case str() | os.PathLike():
+            return subject_of(load(obj))
         case Debugger():
             return Subject(obj.trace.recording, obj.trace.recording.head, obj)
         case Trace():
