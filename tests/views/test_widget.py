@@ -75,7 +75,9 @@ def test_the_cursor_and_a_debugger_move_each_other():
 
 def test_a_wrong_call_says_what_is_expected():
     with pytest.raises(wb.WorkbenchError, match="a graph, dims, a trace"):
-        wb.show("model.onnx")
+        wb.show(wb.Builder())
+    with pytest.raises(wb.WorkbenchError, match="Cannot read"):
+        wb.show("missing.onnx")
     with pytest.raises(wb.WorkbenchError, match='no node "ad"'):
         wb.show(diamond()).selection = "ad"
 
