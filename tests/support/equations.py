@@ -74,21 +74,23 @@ def worked_out(side, trace=None, shape=None):
             case ast.BinOp():
                 return _OPERATORS[type(node.op)](value(node.left), value(node.right))
             case ast.Compare(ops=[op], comparators=[right]):
-                return np.float64(_OPERATORS[type(op)](value(node.left), value(right)))
+                return np.asarray(_OPERATORS[type(op)](value(node.left), value(right)), float)
             case ast.Attribute(attr="T"):
                 return np.swapaxes(value(node.value), -1, -2)
             case ast.Call(func=ast.Name(id="d")):
-                return np.float64(trace.grad(*named(node.args[0])))
+                return np.asarray(trace.grad(*named(node.args[0])), float)
             case ast.Call(func=ast.Name(id="reshape" | "broadcast" as name)):
                 return _FUNCTIONS.get(name, np.reshape)(value(node.args[0]), sizes(node.args[1]))
             case ast.Call(func=ast.Name(id=name)):
                 if name not in _FUNCTIONS and not name.islower():
                     raise NoArithmetic
                 keywords = {keyword.arg: plain(keyword.value) for keyword in node.keywords}
-                return np.float64((_FUNCTIONS.get(name) or getattr(np, name))(*map(value, node.args), **keywords))
+                return np.asarray(
+                    (_FUNCTIONS.get(name) or getattr(np, name))(*map(value, node.args), **keywords), float
+                )
             case ast.Subscript() if not is_stream(node.value):
                 return value(node.value)[eval(f"np.s_[{ast.unparse(node).rpartition('[')[2]}")]
-        return np.float64(trace.value(*named(node)))
+        return np.asarray(trace.value(*named(node)), float)
 
     def is_stream(node):
         return isinstance(node, ast.Name | ast.Attribute | ast.Constant) and any(

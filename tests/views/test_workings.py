@@ -40,7 +40,7 @@ def assert_true(trace):
                 shape, results = worked_out(label.partition(" so far")[0], trace).shape, []
                 results.append(worked_out(sides[-1], trace, shape))
             elif re.search(r"\) from |set by hand", label):
-                results = [np.float64(each) for each in written if isinstance(each, np.ndarray)]
+                results = [each.astype(float) for each in written if isinstance(each, np.ndarray)]
             else:
                 results = [worked_out(label, trace)]
             try:
