@@ -5,7 +5,6 @@ the result without a trace, and nothing if it is a mask or was discarded.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeGuard
 
@@ -240,8 +239,18 @@ class _Blame:
         is_sequence = isinstance(self._recording.kept(origin.value), SharedSequence)
         element = None if is_sequence else tuple(map(int, origin.index))
         inner = fault_inside(self._recording, origin.value) if node and origin.firing else None
-        finding = Finding("nonfinite", severity, message, name, tensor, self._phase, tensors)
-        return replace(finding, element=element, iteration=iteration, inside=inner.inside if inner else ())
+        return Finding(
+            "nonfinite",
+            severity,
+            message,
+            name,
+            tensor,
+            self._phase,
+            tensors,
+            element=element,
+            iteration=iteration,
+            inside=inner.inside if inner else (),
+        )
 
 
 class _Reason(NamedTuple):

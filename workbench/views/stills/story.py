@@ -1,11 +1,9 @@
 """What the exports take from the thing that is shown: its steps, and the words for each."""
 
-import os
 from functools import cached_property
 from typing import Any
 
 from workbench.errors import WorkbenchError, is_whole
-from workbench.formats.onnx.load import load
 from workbench.runtime.debugger import Debugger
 from workbench.text import count
 from workbench.views.playback import wordings
@@ -19,7 +17,6 @@ MOST_NODES = 10_000
 
 class Story:
     def __init__(self, obj: object, function: str) -> None:
-        obj = load(obj) if isinstance(obj, str | os.PathLike) else obj
         self._function, self._is_paused = function, isinstance(obj, Debugger)
         self.subject = subject = subject_of(obj.trace if isinstance(obj, Debugger) else obj)
         if (nodes := len(subject.plan.graph.nodes)) > MOST_NODES:
